@@ -1,0 +1,1 @@
+"""YAML to validated dataclasses, and back."""

@@ -1,0 +1,25 @@
+"""The errors that dbx_lib raises on purpose. Each message names the cause and the fix."""
+
+
+class InputError(ValueError):
+    """The experiment, the data or an argument is wrong. The command exits with status 2."""
+
+
+class RunError(RuntimeError):
+    """A run could not go on. The command exits with status 1."""
+
+
+class WorkerError(RunError):
+    """A rank raised an exception; the message holds the rank's own traceback."""
+
+    def __init__(self, message: str, rank: int | None = None) -> None:
+        super().__init__(message)
+        self.rank = rank
+
+
+class WorkerLostError(WorkerError):
+    """A rank died, stalled or was cut off: the one failure that a relaunch can cure."""
+
+
+class SupersededError(RunError):
+    """A newer attempt has taken over the run folder."""
