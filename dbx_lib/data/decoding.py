@@ -1,0 +1,92 @@
+"""The one way that stored bytes become upright RGB pictures and masks of stored values."""
+
+import contextlib
+import io
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from PIL import Image, UnidentifiedImageError
+
+from dbx_lib.errors import InputError
+
+_EXIF_ORIENTATION = 0x0112
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+# Pillow stretches these grey depths to 0-255 for display; a mask's numbers must not change.
+_GREY_STRETCH = {"L;2": 85, "L;4": 17}
+
+Colors = Sequence[tuple[int, int, int]]
+
+
+@contextlib.contextmanager
+def _opened(content: bytes, name: str) -> Iterator[Image.Image]:
+    try:
+        yield Image.open(io.BytesIO(content))
+    except UnidentifiedImageError:
+        problem = "is not a picture" if content else "is empty"
+        raise InputError(f"{name} {problem}. Replace or remove it.") from None
+    except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
+        raise InputError(f"{name} cannot be decoded ({error}). Replace or remove it.") from None
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    image.load()
+    # Not `exif_transpose`: it rewrites the metadata, and fails on some that cameras write.
+    turn = _UPRIGHT.get(image.getexif().get(_EXIF_ORIENTATION, 1))
+    return image if turn is None else image.transpose(turn)
+
+
+def decode_image(content: bytes, name: str) -> Image.Image:
+    with _opened(content, name) as image:
+        image = _upright(image)
+        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
+            image = Image.fromarray((np.clip(np.asarray(image), 0, 65535) >> 8).astype(np.uint8))
+        elif "transparency" in image.info and image.mode == "P":
+            image = image.convert("RGBA")
+        return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def decode_mask(content: bytes, name: str, colors: Colors | None = None) -> np.ndarray:
+    """The stored values, (height, width): palette indices, grey levels or places in `colors`."""
+    with _opened(content, name) as image:
+        tiles = getattr(image, "tile", None)
+        stretch = _GREY_STRETCH.get(str(tiles[0][3]), 1) if tiles else 1
+        image = _upright(image)
+        values = np.asarray(image.convert("RGB") if colors else image)
+    if colors:
+        return _look_up_colors(values, colors, name)
+    if values.ndim == 3:
+        bands = values[..., :3] if values.shape[-1] >= 3 else values[..., :1]
+        if (bands != bands[..., :1]).any():
+            raise InputError(
+                f"{name} is a colour mask. List the classes' colours in order in the source, "
+                "such as colors: [[0, 0, 0], [128, 0, 0]]."
+            )
+        values = bands[..., 0]
+    if values.dtype.kind == "f":
+        if (values != np.round(values)).any():
+            raise InputError(f"{name} holds fractions. Save masks as whole class numbers.")
+        values = values.astype(np.int32)
+    if values.dtype == bool:
+        return np.where(values, 1, 0).astype(np.uint8)
+    return values if stretch == 1 else values // stretch
+
+
+def _look_up_colors(pixels: np.ndarray, colors: Colors, name: str) -> np.ndarray:
+    weights = np.array([1 << 16, 1 << 8, 1])
+    packed, known = pixels @ weights, np.array(colors) @ weights
+    order = np.argsort(known)
+    places = order[np.searchsorted(known[order], packed).clip(max=len(known) - 1)]
+    if (unknown := known[places] != packed).any():
+        raise InputError(
+            f"{name} has the colour {pixels[unknown][0].tolist()}, which 'colors' does not list. "
+            "Add it, and save masks without smoothing or JPEG compression."
+        )
+    return places

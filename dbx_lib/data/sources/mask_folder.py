@@ -1,0 +1,109 @@
+"""Segmentation data as a folder of pictures and a folder of masks, paired by file stem."""
+
+import posixpath
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from dbx_lib import storage
+from dbx_lib.config.schema import Location
+from dbx_lib.data.sources.base import Channel, Source, SourceSettings
+from dbx_lib.data.sources.files import FileList, FileSource, list_pictures
+from dbx_lib.errors import InputError
+
+Stems = dict[str, list[str]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaskFolder(SourceSettings):
+    has_masks: ClassVar[bool] = True
+
+    type: Literal["mask_folder"] = "mask_folder"
+    images: Location
+    masks: Location
+    list: Location | None = None
+    colors: tuple[tuple[Channel, Channel, Channel], ...] | None = None
+
+    def check(self) -> None:
+        if self.images == self.masks:
+            raise InputError("'images' and 'masks' are one folder. Keep masks in their own.")
+        if self.colors and len(set(self.colors)) < len(self.colors):
+            raise InputError("'colors' lists a colour twice. Give each class its own.")
+
+    def open(self, class_names: tuple[str, ...] | None = None) -> Source:
+        image_sizes = _list_apart(self.images, "images", other=self.masks)
+        mask_sizes = _list_apart(self.masks, "masks", other=self.images)
+        images, masks = _by_stem(image_sizes), _by_stem(mask_sizes)
+        stems = sorted(_read_list(self.list, images, self.images) if self.list else images)
+        if unpaired := [stem for stem in stems if stem not in masks]:
+            raise InputError(
+                f"{self.images}/{images[unpaired[0]][0]} has no mask in {self.masks} "
+                f"({len(unpaired)} of {len(stems)} pictures have none). Add a mask named "
+                f"{unpaired[0]}.png, or name the pictures to use in a 'list' file."
+            )
+        return FileSource(
+            _select(self.images, image_sizes, images, stems),
+            _select(self.masks, mask_sizes, masks, stems),
+        )
+
+
+def _list_apart(folder: str, key: str, *, other: str) -> dict[str, int]:
+    """The pictures in `folder`, less those in `other` if it lies inside."""
+    sizes = list_pictures(folder, key)
+    return {n: size for n, size in sizes.items() if not f"{folder}/{n}".startswith(f"{other}/")}
+
+
+def _by_stem(names: Collection[str]) -> Stems:
+    stems = defaultdict(list)
+    for name in names:
+        stems[unicodedata.normalize("NFC", posixpath.splitext(name)[0])].append(name)
+    return dict(stems)
+
+
+def _select(folder: str, sizes: dict[str, int], by_stem: Stems, stems: list[str]) -> FileList:
+    for stem in stems:
+        if len(by_stem[stem]) > 1:
+            raise InputError(
+                f"{folder} has {' and '.join(by_stem[stem])}, so the pairing is unclear. "
+                "Remove or rename one."
+            )
+    return FileList(folder=folder, sizes=sizes, names=[by_stem[stem][0] for stem in stems])
+
+
+def _read_list(path: str, images: Stems, folder: str) -> list[str]:
+    try:
+        content = storage.read_bytes(path)
+        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except OSError as error:
+        raise InputError(f"Cannot read the list {path}: {error.strerror}. Check the path.") from None
+    except UnicodeError:
+        raise InputError(f"The list {path} is not UTF-8 text. Save it as UTF-8.") from None
+    stems = []
+    for number, line in enumerate(unicodedata.normalize("NFC", text).splitlines(), 1):
+        line = line.strip()
+        if stem := _listed_stem(line, images):
+            stems.append(stem)
+        elif line and not line.startswith("#"):
+            raise InputError(
+                f"Line {number} of {path}, '{line}', names no picture in {folder}. "
+                "Add the picture or remove the line."
+            )
+    if not stems:
+        raise InputError(f"The list {path} is empty. Put one picture's name on each line.")
+    if repeated := [stem for stem, count in Counter(stems).items() if count > 1]:
+        raise InputError(f"{path} lists '{repeated[0]}' more than once. Remove the repeats.")
+    return stems
+
+
+def _listed_stem(line: str, images: Stems) -> str | None:
+    """A line starts with a name, which may hold spaces, and may go on with other columns."""
+    ends = [len(line), *reversed([match.start() for match in re.finditer(r"[\s,;]", line)])]
+    for end in ends:
+        name = line[:end].strip('"').replace("\\", "/").removeprefix("./")
+        for stem in (name, posixpath.splitext(name)[0]):
+            if stem in images:
+                return stem
+    return None
