@@ -1,0 +1,117 @@
+"""Fetches ResNet weights in PyTorch's naming and converts them, with NumPy alone."""
+
+import re
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from dbx_lib import storage
+from dbx_lib.errors import InputError
+from dbx_lib.models.settings import RESNET_LAYOUTS, PSPNet, ResNet, is_hub_id
+
+Weights = dict[str, np.ndarray]
+
+_HUB_FILE = "model.safetensors"
+_NORM_NAMES = {
+    "weight": "gamma",
+    "bias": "beta",
+    "running_mean": "moving_mean",
+    "running_var": "moving_variance",
+}
+_PLAIN_STEM = {"conv1": "stem_conv1", "bn1": "stem_norm1"}
+_DEEP_STEM = {
+    "conv1.0": "stem_conv1",
+    "conv1.1": "stem_norm1",
+    "conv1.3": "stem_conv2",
+    "conv1.4": "stem_norm2",
+    "conv1.6": "stem_conv3",
+    "bn1": "stem_norm3",
+}
+_SHORTCUT = {"downsample.0": "shortcut_conv", "downsample.1": "shortcut_norm"}
+
+
+def fetch_weights(settings: PSPNet | ResNet) -> Weights | None:
+    """The weights that the settings ask for, as `layer/variable` arrays in Keras' layouts."""
+    if settings.weights is None:
+        return None
+    origin = f"timm/{settings.backbone}.a1_in1k" if settings.weights == "imagenet" else settings.weights
+    path = _download(origin) if is_hub_id(origin) else origin
+    if storage.is_folder(path):
+        path = storage.join(path, _HUB_FILE)
+    try:
+        weights = convert_weights(safetensors.numpy.load(storage.read_bytes(path)))
+    except OSError as error:
+        raise InputError(
+            f"Cannot read the weights {path}: {error.strerror}. Give 'imagenet', a Hugging Face "
+            "id, or the path of a .safetensors file."
+        ) from None
+    except (SafetensorError, KeyError) as error:
+        raise InputError(
+            f"{path} is not a safetensors file of float32 or float16 weights ({error}). Save a "
+            "timm or torchvision ResNet's state dict with safetensors."
+        ) from None
+    _check_fit(weights, settings, origin)
+    return weights
+
+
+def _download(hub_id: str) -> str:
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    if isinstance(cached := try_to_load_from_cache(hub_id, _HUB_FILE), str):
+        return cached
+    try:
+        return str(hf_hub_download(hub_id, _HUB_FILE))
+    except Exception as error:  # the hub's error types differ between its versions
+        raise InputError(
+            f"Cannot download {_HUB_FILE} of {hub_id} from the Hugging Face hub "
+            f"({type(error).__name__}). Check the name, or fetch the file elsewhere and give its "
+            "path as model.weights."
+        ) from None
+
+
+def convert_weights(state: Weights) -> Weights:
+    """Rename and transpose a timm or torchvision ResNet's state dict."""
+    stem = _DEEP_STEM if "conv1.0.weight" in state else _PLAIN_STEM
+    converted = {}
+    for key, value in state.items():
+        module, _, variable = key.removeprefix("module.").rpartition(".")
+        if variable == "num_batches_tracked":
+            continue
+        if block := re.fullmatch(r"layer(\d)\.(\d+)\.(.+)", module):
+            part = _SHORTCUT.get(block[3], block[3].replace("bn", "norm"))
+            layer = f"stage{block[1]}_block{int(block[2]) + 1}_{part}"
+        else:
+            layer = "logits" if module == "fc" else stem.get(module, module)
+        if value.ndim > 1:  # (out, in, *space) to (*space, in, out)
+            variable, value = "kernel", np.moveaxis(value, (1, 0), (-2, -1))
+        elif layer != "logits":
+            variable = _NORM_NAMES.get(variable, variable)
+        converted[f"{layer}/{variable}"] = np.ascontiguousarray(value, np.float32)
+    return converted
+
+
+def _check_fit(weights: Weights, settings: PSPNet | ResNet, origin: str) -> None:
+    def count(pattern: str) -> int:
+        return sum(bool(re.fullmatch(f"{pattern}/kernel", name)) for name in weights)
+
+    blocks = tuple(count(rf"stage{stage}_block\d+_conv1") for stage in range(1, 5))
+    layout = (blocks, count(r"stage1_block1_conv\d"))
+    depth = next((name for name, known in RESNET_LAYOUTS.items() if known == layout), None)
+    if depth is None:
+        raise InputError(
+            f"{origin} does not hold a ResNet-18, 34, 50 or 101 in timm's or torchvision's naming. "
+            "Use weights such as timm/resnet50.a1_in1k."
+        )
+    stem = "deep" if count(r"stem_conv\d") > 1 else "plain"
+    channels = weights["stage1_block1_conv1/kernel"].shape[-1]
+    if (depth, stem, channels) != (settings.backbone, settings.stem, scaled(64, settings.width)):
+        raise InputError(
+            f"{origin} holds a {depth} with stem: {stem} and width: {channels / 64:g}, but the "
+            f"model is a {settings.backbone} with stem: {settings.stem} and width: "
+            f"{settings.width:g}. Make them agree."
+        )
+
+
+def scaled(channels: int, width: float) -> int:
+    return max(1, round(channels * width))

@@ -1,0 +1,110 @@
+"""The layers of PSPNet that Keras lacks. All of them take any height and width."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+register = keras.saving.register_keras_serializable(package="dbx_lib")
+
+
+def _side(x: tf.Tensor, axis: int) -> Any:
+    """Static where it is known, so that the matrices below become constants."""
+    return x.shape[axis] if x.shape[axis] is not None else tf.shape(x)[axis]
+
+
+def _apply_to_axes(x: tf.Tensor, rows: tf.Tensor, columns: tf.Tensor) -> tf.Tensor:
+    """Multiply the height of (batch, height, width, channels) by `rows`, its width by `columns`."""
+    batch, height, width, channels = (_side(x, axis) for axis in range(4))
+    x = tf.matmul(tf.cast(rows, x.dtype), tf.reshape(x, [batch, height, width * channels]))
+    x = tf.reshape(x, [batch, _side(rows, 0), width, channels])
+    return tf.matmul(tf.cast(columns, x.dtype), x)
+
+
+def _pooling_matrix(bins: int, length: Any) -> tf.Tensor:
+    """(bins, length): bin i averages floor(i * length / bins) up to ceil((i + 1) * length / bins)."""
+    number, place = tf.range(bins)[:, None], tf.range(length)[None, :]
+    start, stop = number * length // bins, ((number + 1) * length + bins - 1) // bins
+    inside = tf.cast((place >= start) & (place < stop), tf.float32)
+    return inside / tf.cast(stop - start, tf.float32)
+
+
+def _tap_matrix(bins: int, length: Any, taps: int) -> tf.Tensor:
+    """(length, bins * taps): a bilinear resize to `length`, as each zero-padded tap sees it."""
+    place = tf.range(length)[:, None, None] + tf.range(taps)[None, None, :] - taps // 2
+    centre = (tf.cast(place, tf.float32) + 0.5) * bins / tf.cast(length, tf.float32) - 0.5
+    distance = tf.clip_by_value(centre, 0, bins - 1) - tf.range(bins, dtype=tf.float32)[:, None]
+    weights = tf.nn.relu(1 - tf.abs(distance))
+    weights *= tf.cast((place >= 0) & (place < length), tf.float32)
+    return tf.reshape(weights, [length, bins * taps])
+
+
+@register
+class AdaptiveAveragePooling(keras.layers.Layer):
+    def __init__(self, bins: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.bins = bins
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        return _apply_to_axes(x, *(_pooling_matrix(self.bins, _side(x, a)) for a in (1, 2)))
+
+    def compute_output_shape(self, shape: Any) -> Any:
+        return (shape[0], self.bins, self.bins, shape[3])
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "bins": self.bins}
+
+
+@register
+class PyramidFusion(keras.layers.Layer):
+    """Resize the pooled maps to the features, join them all, and convolve: without the join.
+
+    Resizing and convolving are both linear, so each tap of the kernel is applied to the tiny
+    pooled map and resized afterwards. Kernel and result are those of the plain convolution.
+    The input is `[features, *pooled maps]`.
+    """
+
+    def __init__(self, filters: int, kernel_size: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.filters, self.kernel_size = filters, kernel_size
+
+    def build(self, shapes: Any) -> None:
+        joined = sum(shape[-1] for shape in shapes)
+        self.kernel = self.add_weight(
+            name="kernel",
+            shape=(self.kernel_size, self.kernel_size, joined, self.filters),
+            initializer="he_normal",
+        )
+
+    def call(self, inputs: list[tf.Tensor]) -> tf.Tensor:
+        features, taps = inputs[0], self.kernel_size
+        kernel = tf.cast(tf.convert_to_tensor(self.kernel), features.dtype)
+        kernels = tf.split(kernel, [x.shape[-1] for x in inputs], axis=2)
+        total = tf.nn.conv2d(features, kernels[0], strides=1, padding="SAME")
+        for pooled, part in zip(inputs[1:], kernels[1:], strict=True):
+            _, bins, _, channels = pooled.shape
+            tapped = tf.matmul(tf.reshape(pooled, [-1, channels]), part)
+            tapped = tf.reshape(tapped, [taps, taps, -1, bins, bins, self.filters])
+            tapped = tf.transpose(tapped, [2, 3, 0, 4, 1, 5])
+            tapped = tf.reshape(tapped, [-1, bins * taps, bins * taps, self.filters])
+            matrices = (_tap_matrix(bins, _side(features, axis), taps) for axis in (1, 2))
+            total += _apply_to_axes(tapped, *matrices)
+        return total
+
+    def compute_output_shape(self, shapes: Any) -> Any:
+        return (*shapes[0][:3], self.filters)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "filters": self.filters, "kernel_size": self.kernel_size}
+
+
+@register
+class ResizeLike(keras.layers.Layer):
+    """Resize the first input to the second's height and width: bilinear, corners not aligned."""
+
+    def call(self, inputs: list[tf.Tensor]) -> tf.Tensor:
+        x, reference = inputs
+        return tf.cast(tf.image.resize(x, [_side(reference, 1), _side(reference, 2)]), x.dtype)
+
+    def compute_output_shape(self, shapes: Any) -> Any:
+        return (*shapes[1][:3], shapes[0][3])
