@@ -1,0 +1,1 @@
+"""The one description of a run, composed of each part's own settings."""

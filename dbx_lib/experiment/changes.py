@@ -1,0 +1,36 @@
+"""Decides whether an experiment is still the one that a run folder began with."""
+
+from typing import Any
+
+from dbx_lib.config.schema import convert, flatten
+from dbx_lib.experiment.definition import SPLIT_KEYS, Experiment, to_record
+
+# These do not alter the steps that a run has already made.
+_FREE_KEYS = ("name", "epochs", "deterministic", "early_stopping", "checkpoint", "mlflow")
+# Data is known by its fingerprint, so that it can be moved.
+_SOURCE_KEYS = ("type", "label_offset", "label_map", "colors")
+
+
+def fixed_settings(record: dict[str, Any]) -> dict[str, Any]:
+    """By dotted key, the settings of a stored experiment that a resume may not change."""
+    # Parsing fills in keys that are newer than the record.
+    plain = to_record(convert(record, Experiment, ""))
+    for key in (*_FREE_KEYS, "test_data"):
+        del plain[key]
+    for key in SPLIT_KEYS:
+        if source := plain.get(key):
+            plain[key] = {name: source[name] for name in _SOURCE_KEYS if name in source}
+    # A builder may move too: the ranks compare the model that it returns.
+    if "builder" in plain["model"]:
+        plain["model"]["builder"] = "custom"
+    return flatten(plain)
+
+
+def describe_changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    """A line for each difference between two dicts of `experiment` record and `data` prints."""
+    old, new = (fixed_settings(d["experiment"]) | flatten(d["data"]) for d in (before, after))
+    return [
+        f"{key}: {old.get(key)} -> {new.get(key)}"
+        for key in old | new
+        if old.get(key) != new.get(key)
+    ]

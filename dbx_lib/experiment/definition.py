@@ -1,0 +1,102 @@
+"""The Experiment, and the ways to get one: a YAML file, a dict, or the dataclass itself."""
+
+import os
+import posixpath
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from dbx_lib import storage
+from dbx_lib.config import document
+from dbx_lib.config.schema import Count, Must, Settings, convert, suggest, to_plain
+from dbx_lib.data.augment import Augmentation
+from dbx_lib.data.sources import AnySource
+from dbx_lib.errors import InputError
+from dbx_lib.experiment.optimization import AnyOptimizer, EarlyStopping, ReduceOnPlateau
+from dbx_lib.models.settings import AnyModel, Custom, PSPNet
+from dbx_lib.redaction import redact
+from dbx_lib.store.settings import CheckpointSettings, MlflowSettings
+from dbx_lib.tasks import Task
+
+SPLIT_KEYS = ("train_data", "validation_data", "test_data")
+
+_Share = Annotated[float, Must("between 0 and 1", lambda value: 0 < value < 1)]
+_Seed = Annotated[int, Must("between 0 and 4294967295", lambda value: 0 <= value < 2**32)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experiment(Settings):
+    """What to train, on what, and how. Each part may be given as a dict of its YAML keys."""
+
+    name: str = "dbx-lib"
+    task: Task
+    model: AnyModel
+    image_size: Count | tuple[Count, Count]
+    train_data: AnySource
+    validation_data: AnySource | None = None
+    validation_fraction: _Share | None = None
+    test_data: AnySource | None = None
+    augment: tuple[Augmentation, ...] = ()
+    optimizer: AnyOptimizer
+    global_batch_size: Count
+    epochs: Count
+    seed: _Seed = 0
+    deterministic: bool = False
+    monitor: str = "val_loss"
+    early_stopping: EarlyStopping | None = None
+    reduce_on_plateau: ReduceOnPlateau | None = None
+    checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
+    mlflow: MlflowSettings = field(default_factory=MlflowSettings)
+
+    @property
+    def height_width(self) -> tuple[int, int]:
+        size = self.image_size
+        return (size, size) if isinstance(size, int) else size
+
+    def check(self) -> None:
+        object.__setattr__(self, "image_size", self.height_width)
+        for key in SPLIT_KEYS:
+            source = getattr(self, key)
+            if source is not None and source.has_masks != self.task.has_masks:
+                raise InputError(
+                    f"{key} is of type {source.type}, which has no labels for {self.task.type}. "
+                    "Use mask_folder for segmentation and image_folder for classification."
+                )
+        is_segmenter = isinstance(self.model, PSPNet)
+        if not isinstance(self.model, Custom) and is_segmenter != self.task.has_masks:
+            raise InputError(
+                f"The model {self.model.name} is not for {self.task.type}. "
+                "Use pspnet for segmentation and a resnet for classification."
+            )
+        if self.validation_data and self.validation_fraction:
+            raise InputError("Give validation_data or validation_fraction, and set the other null.")
+        metrics = [f"val_{name}" for name in ("loss", *self.task.metric_names())]
+        if self.monitor not in metrics:
+            raise InputError(f"monitor cannot be '{self.monitor}'. {suggest(self.monitor, metrics)}")
+        for key in ("early_stopping", "reduce_on_plateau"):
+            if getattr(self, key) and not (self.validation_data or self.validation_fraction):
+                raise InputError(f"{key} needs validation_data or validation_fraction. Add one.")
+
+
+ExperimentLike = Experiment | Mapping[str, Any] | str | os.PathLike[str]
+
+
+def load_experiment(experiment: ExperimentLike, overrides: Sequence[str] = ()) -> Experiment:
+    base = None
+    if isinstance(experiment, str | os.PathLike):
+        path = storage.absolute(experiment)
+        plain, base = document.read_document(path), posixpath.dirname(path)
+    elif isinstance(experiment, Experiment | Mapping):
+        plain = to_plain(experiment)
+    else:
+        raise InputError(f"Give the experiment as a path, dict or Experiment, not {experiment!r}.")
+    document.apply_overrides(plain, overrides)
+    return convert(document.expand_variables(plain), Experiment, "", base)
+
+
+def to_record(experiment: Experiment) -> dict[str, Any]:
+    """The experiment as it is stored and logged: plain values, no code, no credentials."""
+    plain = to_plain(experiment)
+    if callable(builder := plain["model"].get("builder")):
+        plain["model"]["builder"] = f"<{getattr(builder, '__name__', type(builder).__name__)}>"
+    return document.map_text(plain, redact)

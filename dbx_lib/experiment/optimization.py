@@ -1,0 +1,105 @@
+"""Settings for the optimizer, its rate over time, and the reactions to a stagnant metric."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from dbx_lib.config.schema import Count, Fraction, Must, NonNegative, Positive, Settings, Whole
+from dbx_lib.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Constant(Settings):
+    name: Literal["constant"] = "constant"
+    warmup_epochs: NonNegative = 0.0
+
+    def decayed(self, peak: float, done: float) -> float:
+        return peak
+
+
+@dataclass(frozen=True, kw_only=True)
+class Poly(Settings):
+    name: Literal["poly"] = "poly"
+    warmup_epochs: NonNegative = 0.0
+    power: Positive = 0.9
+    end_learning_rate: NonNegative = 0.0
+
+    def decayed(self, peak: float, done: float) -> float:
+        return self.end_learning_rate + (peak - self.end_learning_rate) * (1 - done) ** self.power
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cosine(Settings):
+    name: Literal["cosine"] = "cosine"
+    warmup_epochs: NonNegative = 0.0
+    end_learning_rate: NonNegative = 0.0
+
+    def decayed(self, peak: float, done: float) -> float:
+        left = (1 + math.cos(math.pi * done)) / 2
+        return self.end_learning_rate + (peak - self.end_learning_rate) * left
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerSettings(Settings):
+    learning_rate: NonNegative
+    weight_decay: NonNegative = 0.0
+    schedule: Constant | Poly | Cosine = field(default_factory=Constant)
+
+    def check(self) -> None:
+        if (end := getattr(self.schedule, "end_learning_rate", 0)) > self.learning_rate:
+            raise InputError(
+                f"schedule.end_learning_rate ({end:g}) is above learning_rate "
+                f"({self.learning_rate:g}). Lower it."
+            )
+
+    def rate_at(self, step: int, *, steps_per_epoch: int, epochs: int) -> float:
+        """The rate of the update that follows `step` finished ones."""
+        warmup = round(self.schedule.warmup_epochs * steps_per_epoch)
+        if step < warmup:
+            return self.learning_rate * (step + 1) / warmup
+        done = (step - warmup) / max(1, steps_per_epoch * epochs - warmup)
+        return self.schedule.decayed(self.learning_rate, min(done, 1.0))
+
+
+@dataclass(frozen=True, kw_only=True)
+class SGD(OptimizerSettings):
+    name: Literal["sgd"] = "sgd"
+    learning_rate: NonNegative = 0.01
+    momentum: Fraction = 0.0
+    nesterov: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Adaptive(OptimizerSettings):
+    learning_rate: NonNegative = 0.001
+    beta_1: Fraction = 0.9
+    beta_2: Fraction = 0.999
+    epsilon: Positive = 1e-7
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adam(_Adaptive):
+    name: Literal["adam"] = "adam"
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdamW(_Adaptive):
+    name: Literal["adamw"] = "adamw"
+    weight_decay: NonNegative = 0.004
+
+
+AnyOptimizer = SGD | Adam | AdamW
+
+
+@dataclass(frozen=True, kw_only=True)
+class EarlyStopping(Settings):
+    patience: Whole = 3
+    min_delta: NonNegative = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReduceOnPlateau(Settings):
+    factor: Annotated[float, Must("between 0 and 1", lambda value: 0 < value < 1)] = 0.1
+    patience: Count = 3
+    min_delta: NonNegative = 0.0
+    min_learning_rate: NonNegative = 0.0

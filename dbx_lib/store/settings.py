@@ -1,0 +1,32 @@
+"""What an experiment can say under `checkpoint` and `mlflow`."""
+
+import re
+from dataclasses import dataclass
+from typing import Annotated
+
+from dbx_lib import storage
+from dbx_lib.config.document import ShellText
+from dbx_lib.config.schema import Anchor, Count, Positive, Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointSettings(Settings):
+    every_steps: Count | None = None
+    every_minutes: Positive | None = None
+    every_epochs: Count = 1
+    keep: Count = 3  # the newest ones; the best is kept beside them
+
+
+def _anchor_tracking_uri(uri: str, base: str | None) -> str:
+    if isinstance(uri, ShellText) or base is None or (base := storage.local_path(base)) is None:
+        base = None
+    if match := re.fullmatch(r"sqlite:///([^/:].*)", uri):
+        return f"sqlite:///{storage.absolute(match[1], base)}"
+    is_folder = ":" not in uri and not uri.startswith("databricks")
+    return storage.absolute(uri, base) if is_folder else uri
+
+
+@dataclass(frozen=True, kw_only=True)
+class MlflowSettings(Settings):
+    experiment: str | None = None
+    tracking_uri: Annotated[str, Anchor(_anchor_tracking_uri)] | None = None
