@@ -62,7 +62,9 @@ def read_document(path: str) -> dict[str, Any]:
         reader = yaml.reader.Reader(storage.read_bytes(path))
         document = _parse(reader.buffer.rstrip("\0").lstrip("\ufeff"))
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from None
+        raise InputError(
+            f"Cannot read {path}: {error.strerror or error}. Check the path."
+        ) from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line} is not valid YAML: {error.problem}.") from None

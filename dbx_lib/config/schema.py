@@ -56,7 +56,8 @@ class Settings:
     """Base of all settings: fields are converted and checked however the object was made."""
 
     def __post_init__(self) -> None:
-        for name, hint in _hints(type(self)).items():
+        cls: type = type(self)
+        for name, hint in _hints(cls).items():
             object.__setattr__(self, name, convert(getattr(self, name), hint, name))
         self.check()
 
@@ -227,7 +228,8 @@ def _convert_settings(value: Any, classes: list[type], key: str, base: str | Non
 def to_plain(value: Any) -> Any:
     """Settings as dicts, lists and scalars. Callables stay as they are."""
     if isinstance(value, Settings):
-        names = sorted(_hints(type(value)), key=lambda name: name not in ("type", "name"))
+        names = [field.name for field in dataclasses.fields(value)]
+        names.sort(key=lambda name: name not in ("type", "name"))
         return {name: to_plain(getattr(value, name)) for name in names}
     if isinstance(value, Mapping):
         return {name: to_plain(item) for name, item in value.items()}

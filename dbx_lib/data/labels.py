@@ -46,7 +46,7 @@ class LabelCoding:
                 f"{name} has the label values {list_values(stored)}, of which {list_values(wrong)} "
                 f"cannot be among the classes 0 to {self.num_classes - 1}{offset}. Set "
                 "task.num_classes, or shift the values with the source's label_offset, or "
-                f"translate them with its label_map, such as {{{wrong[0]}: {self.num_classes - 1}}}."
+                f"map them with its label_map, such as {{{wrong[0]}: {self.num_classes - 1}}}."
             )
         return [label for label in classes if label is not None]
 

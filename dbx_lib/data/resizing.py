@@ -26,6 +26,8 @@ def evaluation_views(
     if isinstance(example.label, int):
         corners = [((height - tile_height) // 2, (width - tile_width) // 2)]
     else:
-        corners = [(y, x) for y in range(0, height, tile_height) for x in range(0, width, tile_width)]
+        corners = [
+            (y, x) for y in range(0, height, tile_height) for x in range(0, width, tile_width)
+        ]
     tiles = [example.window(top, left, image_size) for top, left in corners]
     return [(tile.pixels(), tile.labels()) for tile in tiles]

@@ -96,7 +96,9 @@ def _inspect(
         (record,) = source.read([position])
         _, values = decode_example(record, coding)
         label = record.label if isinstance(record.label, bytes) else b"%d" % record.label
-        return hashlib.sha256(record.image + label).digest(), dict.fromkeys(values, record.label_name)
+        return hashlib.sha256(record.image + label).digest(), dict.fromkeys(
+            values, record.label_name
+        )
 
     with ThreadPoolExecutor(8) as pool:
         yield from pool.map(inspect, positions.tolist())

@@ -72,7 +72,9 @@ class Experiment(Settings):
             raise InputError("Give validation_data or validation_fraction, and set the other null.")
         metrics = [f"val_{name}" for name in ("loss", *self.task.metric_names())]
         if self.monitor not in metrics:
-            raise InputError(f"monitor cannot be '{self.monitor}'. {suggest(self.monitor, metrics)}")
+            raise InputError(
+                f"monitor cannot be '{self.monitor}'. {suggest(self.monitor, metrics)}"
+            )
         for key in ("early_stopping", "reduce_on_plateau"):
             if getattr(self, key) and not (self.validation_data or self.validation_fraction):
                 raise InputError(f"{key} needs validation_data or validation_fraction. Add one.")

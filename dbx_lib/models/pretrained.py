@@ -4,7 +4,6 @@ import re
 
 import numpy as np
 import safetensors.numpy
-from safetensors import SafetensorError
 
 from dbx_lib import storage
 from dbx_lib.errors import InputError
@@ -35,22 +34,27 @@ def fetch_weights(settings: PSPNet | ResNet) -> Weights | None:
     """The weights that the settings ask for, as `layer/variable` arrays in Keras' layouts."""
     if settings.weights is None:
         return None
-    origin = f"timm/{settings.backbone}.a1_in1k" if settings.weights == "imagenet" else settings.weights
+    origin = (
+        f"timm/{settings.backbone}.a1_in1k" if settings.weights == "imagenet" else settings.weights
+    )
     path = _download(origin) if is_hub_id(origin) else origin
     if storage.is_folder(path):
         path = storage.join(path, _HUB_FILE)
     try:
-        weights = convert_weights(safetensors.numpy.load(storage.read_bytes(path)))
+        content = storage.read_bytes(path)
     except OSError as error:
         raise InputError(
             f"Cannot read the weights {path}: {error.strerror}. Give 'imagenet', a Hugging Face "
             "id, or the path of a .safetensors file."
         ) from None
-    except (SafetensorError, KeyError) as error:
+    try:
+        state = safetensors.numpy.load(content)
+    except Exception as error:  # SafetensorError, or a KeyError for a type that NumPy lacks
         raise InputError(
             f"{path} is not a safetensors file of float32 or float16 weights ({error}). Save a "
             "timm or torchvision ResNet's state dict with safetensors."
         ) from None
+    weights = convert_weights(state)
     _check_fit(weights, settings, origin)
     return weights
 

@@ -22,7 +22,7 @@ def _apply_to_axes(x: tf.Tensor, rows: tf.Tensor, columns: tf.Tensor) -> tf.Tens
 
 
 def _pooling_matrix(bins: int, length: Any) -> tf.Tensor:
-    """(bins, length): bin i averages floor(i * length / bins) up to ceil((i + 1) * length / bins)."""
+    """(bins, length): bin i of n averages floor(i * length / n) to ceil((i + 1) * length / n)."""
     number, place = tf.range(bins)[:, None], tf.range(length)[None, :]
     start, stop = number * length // bins, ((number + 1) * length + bins - 1) // bins
     inside = tf.cast((place >= start) & (place < stop), tf.float32)

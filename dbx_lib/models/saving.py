@@ -1,4 +1,4 @@
-"""Describes a model and names its weights in ways that outlast the process and the Keras version."""
+"""Describes a model and names its weights so as to outlast the process and the Keras version."""
 
 import json
 import re

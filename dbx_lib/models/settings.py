@@ -35,7 +35,9 @@ _FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".h5", ".keras", ".ckpt
 
 
 def is_hub_id(weights: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", weights)) and not weights.endswith(_FILE_SUFFIXES)
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", weights)) and not weights.endswith(
+        _FILE_SUFFIXES
+    )
 
 
 def _anchor_weights(weights: str, base: str | None) -> str:

@@ -76,9 +76,13 @@ def _select(folder: str, sizes: dict[str, int], by_stem: Stems, stems: list[str]
 def _read_list(path: str, images: Stems, folder: str) -> list[str]:
     try:
         content = storage.read_bytes(path)
-        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = content.decode(
+            "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        )
     except OSError as error:
-        raise InputError(f"Cannot read the list {path}: {error.strerror}. Check the path.") from None
+        raise InputError(
+            f"Cannot read the list {path}: {error.strerror}. Check the path."
+        ) from None
     except UnicodeError:
         raise InputError(f"The list {path} is not UTF-8 text. Save it as UTF-8.") from None
     stems = []
