@@ -31,8 +31,10 @@ def absolute(path: str | os.PathLike[str], base: str | None = None) -> str:
     if is_absolute(path):
         return path if path.endswith(":/") else path.rstrip("/") or "/"
     if base is not None and not base.startswith("/"):
-        scheme, _, rest = base.partition(":/")
-        return f"{scheme}:/{posixpath.normpath(posixpath.join(rest, path))}"
+        scheme, _, rest = base.partition(":")
+        slashes = "/" * max(1, len(rest) - len(rest.lstrip("/")))
+        inner = posixpath.normpath(posixpath.join("/", rest.lstrip("/"), path))
+        return f"{scheme}:{slashes}{inner.lstrip('/')}"
     return os.path.abspath(os.path.join(base or "", path))
 
 
@@ -108,11 +110,12 @@ def _sync(descriptor: int) -> None:
 
 
 def remove(path: str) -> None:
-    """Remove a file, or a folder of files, if it is there."""
+    """Remove a file, or a folder of files, if it is there. Links are not followed."""
     filesystem, inner = _locate(path)
     # Not `rm(recursive=True)`: that reads brackets in a name as a pattern.
     with contextlib.suppress(FileNotFoundError):
-        if not filesystem.isdir(inner):
+        is_link = local_path(path) is not None and os.path.islink(inner)
+        if is_link or not filesystem.isdir(inner):
             filesystem.rm_file(inner)
             return
         for name in list_names(path):

@@ -31,6 +31,10 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+# No setting is a date, but runs and folders are often named after one.
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
+
+
 def _parse(text: str) -> Any:
     # The braces and comma of a variable would end a value inside YAML's own braces.
     variables: list[str] = []

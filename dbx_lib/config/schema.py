@@ -80,6 +80,8 @@ def suggest(word: object, choices: Iterable[object]) -> str:
 def convert(value: Any, hint: Any, key: str, base: str | None = None) -> Any:
     """Return `value` as `hint` describes it. `key` is for messages, `base` for relative paths."""
     origin, arguments = get_origin(hint), get_args(hint)
+    if value is None and (origin in (tuple, dict) or _is_settings(hint)):
+        value = () if origin is tuple else {}  # a key whose entries are all commented out
     if origin is Annotated:
         value = convert(value, arguments[0], key, base)
         for rule in arguments[1:]:

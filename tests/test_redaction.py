@@ -1,0 +1,26 @@
+import pytest
+
+from dbx_lib.redaction import redact
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("postgresql://ann:p@ss@db.example/x", "postgresql://ann:***@db.example/x"),
+        ("https://a.example/f?sv=1&sig=abc%2F&x=2", "https://a.example/f?sv=1&sig=***&x=2"),
+        ("'s3://b/k?X-Amz-Signature=abc' failed", "'s3://b/k?X-Amz-Signature=***' failed"),
+        ("http://a.example:5000/ann@example.com", "http://a.example:5000/ann@example.com"),
+        ("abfss://data@account.example/x", "abfss://data@account.example/x"),
+    ],
+)
+def test_urls_lose_their_secrets_and_nothing_else(text, expected):
+    assert redact(text) == expected
+
+
+def test_only_values_of_secret_variables_are_masked(monkeypatch):
+    monkeypatch.setenv("DATABRICKS_TOKEN", "dummy-token-value")
+    monkeypatch.setenv("SOME_TOKEN_FILE", "/folder/file")
+    monkeypatch.setenv("TOKENIZER", "wordpiece")
+    monkeypatch.setenv("USE_PASSWORD", "true")
+    text = "dummy-token-value /folder/file wordpiece true"
+    assert redact(text) == "*** /folder/file wordpiece true"

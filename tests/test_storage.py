@@ -1,0 +1,94 @@
+import uuid
+
+import pytest
+
+from dbx_lib import storage
+from dbx_lib.errors import InputError
+
+
+@pytest.fixture
+def mount(tmp_path, monkeypatch):
+    monkeypatch.setenv("DBX_LIB_MOUNT_ROOT", str(tmp_path))
+    return tmp_path
+
+
+@pytest.fixture(params=["{tmp}/a", "file://{tmp}/a", "dbfs:/a", "/Volumes/a", "memory://{id}"])
+def folder(request, mount):
+    return request.param.format(tmp=mount, id=uuid.uuid4().hex)
+
+
+def test_every_store_writes_lists_and_removes(folder):
+    assert storage.list_names(folder) == []
+    for name in ("b[1]/x.bin", "b1/y.bin", "a.bin", ".hidden/z.bin"):
+        storage.write_bytes(storage.join(folder, name), name.encode())
+    assert storage.read_bytes(f"{folder}/b[1]/x.bin") == b"b[1]/x.bin"
+    assert storage.is_folder(f"{folder}/b1") and not storage.is_folder(f"{folder}/a.bin")
+    listed = storage.list_files(folder, skip=lambda name: name.startswith("."))
+    assert list(listed.items()) == [("a.bin", 5), ("b1/y.bin", 8), ("b[1]/x.bin", 10)]
+
+    storage.remove(f"{folder}/b[1]")
+    storage.remove(f"{folder}/never-there")
+    assert storage.list_names(folder) == [".hidden", "a.bin", "b1"]
+    assert not storage.exists(f"{folder}/b[1]/x.bin")
+
+
+@pytest.mark.parametrize(
+    ("path", "lands"),
+    [
+        ("dbfs:/runs/x", "dbfs/runs/x"),
+        ("dbfs:///runs/x", "dbfs/runs/x"),
+        ("/dbfs/runs/x", "dbfs/runs/x"),
+        ("/Volumes/ml/x", "Volumes/ml/x"),
+        ("dbfs:/Volumes/ml/x", "Volumes/ml/x"),
+        ("dbfs:/VolumesOfOld/x", "dbfs/VolumesOfOld/x"),
+    ],
+)
+def test_databricks_paths_land_under_the_mount_root(mount, path, lands):
+    storage.write_bytes(path, b"1")
+    assert (mount / lands).read_bytes() == b"1"
+
+
+def test_a_missing_mount_is_refused_and_not_created(tmp_path, monkeypatch):
+    monkeypatch.setenv("DBX_LIB_MOUNT_ROOT", str(tmp_path / "absent"))
+    with pytest.raises(InputError, match="DBX_LIB_MOUNT_ROOT"):
+        storage.write_bytes("dbfs:/runs/x", b"1")
+    assert not (tmp_path / "absent").exists()
+
+
+def test_an_unknown_scheme_is_named():
+    with pytest.raises(InputError, match="Cannot open nosuch://a/b"):
+        storage.exists("nosuch://a/b")
+
+
+@pytest.mark.parametrize(
+    ("path", "base", "expected"),
+    [
+        ("../data", "/home/conf", "/home/data"),
+        ("../data", "dbfs:/home/conf", "dbfs:/home/data"),
+        ("data", "dbfs:", "dbfs:/data"),
+        ("../data", "s3://bucket/conf", "s3://bucket/data"),
+        ("data", "file:///conf", "file:///conf/data"),
+        ("s3://bucket/data/", "/home", "s3://bucket/data"),
+        ("dbfs:/", "/home", "dbfs:/"),
+    ],
+)
+def test_relative_paths_are_anchored_on_any_store(path, base, expected):
+    assert storage.absolute(path, base) == expected
+
+
+def test_listing_follows_links_but_not_in_circles(tmp_path):
+    storage.write_bytes(f"{tmp_path}/real/a.png", b"12")
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/cat").symlink_to(tmp_path / "real")
+    (tmp_path / "data/loop").symlink_to(tmp_path / "data")
+    (tmp_path / "data/dangling.png").symlink_to(tmp_path / "gone")
+    listed = storage.list_files(f"{tmp_path}/data", skip=lambda name: False)
+    assert listed == {"cat/a.png": 2, "dangling.png": 0}
+
+
+def test_removing_a_folder_spares_what_its_links_point_to(tmp_path):
+    storage.write_bytes(f"{tmp_path}/real/a.png", b"12")
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/link").symlink_to(tmp_path / "real")
+    storage.remove(f"{tmp_path}/run")
+    assert (tmp_path / "real/a.png").exists() and not (tmp_path / "run").exists()
