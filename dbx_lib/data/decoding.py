@@ -38,6 +38,8 @@ def _opened(content: bytes, name: str) -> Iterator[Image.Image]:
 
 def _upright(image: Image.Image) -> Image.Image:
     image.load()
+    if image.format == "TIFF":  # Pillow has just turned it, and its older versions keep the tag
+        return image
     # Not `exif_transpose`: it rewrites the metadata, and fails on some that cameras write.
     turn = _UPRIGHT.get(image.getexif().get(_EXIF_ORIENTATION, 1))
     return image if turn is None else image.transpose(turn)
@@ -57,12 +59,14 @@ def decode_mask(content: bytes, name: str, colors: Colors | None = None) -> np.n
     """The stored values, (height, width): palette indices, grey levels or places in `colors`."""
     with _opened(content, name) as image:
         tiles = getattr(image, "tile", None)
-        stretch = _GREY_STRETCH.get(str(tiles[0][3]), 1) if tiles else 1
+        layout = str(tiles[0][3]) if tiles else ""
         image = _upright(image)
         values = np.asarray(image.convert("RGB") if colors else image)
     if colors:
         return _look_up_colors(values, colors, name)
     if values.ndim == 3:
+        if ";16" in layout:  # Pillow keeps only the high byte, which would make every class 0
+            raise InputError(f"{name} has several 16-bit channels. Save it as a grey picture.")
         bands = values[..., :3] if values.shape[-1] >= 3 else values[..., :1]
         if (bands != bands[..., :1]).any():
             raise InputError(
@@ -76,7 +80,7 @@ def decode_mask(content: bytes, name: str, colors: Colors | None = None) -> np.n
         values = values.astype(np.int32)
     if values.dtype == bool:
         return np.where(values, 1, 0).astype(np.uint8)
-    return values if stretch == 1 else values // stretch
+    return values // _GREY_STRETCH[layout] if layout in _GREY_STRETCH else values
 
 
 def _look_up_colors(pixels: np.ndarray, colors: Colors, name: str) -> np.ndarray:

@@ -75,11 +75,11 @@ def survey(
         unseen = np.setdiff1d(np.arange(total), sample)
     # Look on: at every class of a list of labels, and at masks until a second class turns up.
     for start in range(0, len(unseen), SAMPLE_SIZE):
-        if source.stored_labels is None and len(_classes(holders, coding)) >= 1 + training:
+        if source.stored_labels is None and _is_varied(holders, coding, training):
             break
         for _, found in _inspect(source, coding, np.sort(unseen[start : start + SAMPLE_SIZE])):
             holders = found | holders
-    if len(_classes(holders, coding)) < 1 + training:
+    if not _is_varied(holders, coding, training):
         raise InputError(_explain_one_class(holders, coding))
     fingerprint = {
         "examples": total,
@@ -104,8 +104,10 @@ def _inspect(
         yield from pool.map(inspect, positions.tolist())
 
 
-def _classes(holders: dict[int, str], coding: LabelCoding) -> set[int | None]:
-    return {coding.class_of(value) for value in holders} - {IGNORED}
+def _is_varied(holders: dict[int, str], coding: LabelCoding, training: bool) -> bool:
+    found = {coding.class_of(value) for value in holders}
+    # One class can be evaluated, but beside ignored pixels it means a forgotten label_map.
+    return len(found - {IGNORED}) >= (2 if training or IGNORED in found else 1)
 
 
 def _explain_one_class(holders: dict[int, str], coding: LabelCoding) -> str:

@@ -11,7 +11,9 @@ from dbx_lib import storage
 from dbx_lib.data.sources.base import Record
 from dbx_lib.errors import InputError
 
-_CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "readme", "license", "_success"}
+_CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "_success"}
+# Only as files: a folder called `license` may well be a class.
+_SIDECAR_NAMES = {"readme", "license"}
 # What data sets keep beside their pictures. Any other file is judged by its content.
 _SIDECAR_SUFFIXES = {
     *(".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".yaml", ".yml", ".html", ".pdf", ".log"),
@@ -23,15 +25,20 @@ def _is_clutter(name: str) -> bool:
     return name.startswith((".", "_started_", "_committed_")) or name.lower() in _CLUTTER
 
 
+def _is_sidecar(path: str) -> bool:
+    name = posixpath.basename(path).lower()
+    return name in _SIDECAR_NAMES or posixpath.splitext(name)[1] in _SIDECAR_SUFFIXES
+
+
 def list_pictures(folder: str, key: str) -> dict[str, int]:
     """Sizes by relative path. `key` is the setting that named the folder."""
     if not storage.is_folder(folder):
         raise InputError(f"'{key}' is {folder}, which is not a folder. Check the path.")
-    sizes = {
-        name: size
-        for name, size in storage.list_files(folder, skip=_is_clutter).items()
-        if posixpath.splitext(name)[1].lower() not in _SIDECAR_SUFFIXES
-    }
+    try:
+        files = storage.list_files(folder, skip=_is_clutter)
+    except PermissionError as error:
+        raise InputError(f"Cannot list '{key}', {folder}: {error}. Grant read access.") from None
+    sizes = {name: size for name, size in files.items() if not _is_sidecar(name)}
     if not sizes:
         raise InputError(f"'{key}' is {folder}, which holds no pictures. Check the path.")
     return sizes

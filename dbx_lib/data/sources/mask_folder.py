@@ -53,7 +53,13 @@ class MaskFolder(SourceSettings):
 def _list_apart(folder: str, key: str, *, other: str) -> dict[str, int]:
     """The pictures in `folder`, less those in `other` if it lies inside."""
     sizes = list_pictures(folder, key)
-    return {n: size for n, size in sizes.items() if not f"{folder}/{n}".startswith(f"{other}/")}
+    if other.startswith(f"{folder}/"):
+        sizes = {
+            n: size for n, size in sizes.items() if not f"{folder}/{n}".startswith(f"{other}/")
+        }
+    if not sizes:
+        raise InputError(f"'{key}' is {folder}, which holds no pictures outside {other}. Check it.")
+    return sizes
 
 
 def _by_stem(names: Collection[str]) -> Stems:

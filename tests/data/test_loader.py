@@ -1,0 +1,163 @@
+import threading
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from dbx_lib.data.augment import RandomCrop, RandomFlip, RandomScale
+from dbx_lib.data.labels import IGNORED
+from dbx_lib.data.loader import Loader
+from dbx_lib.data.order import WINDOW_BYTES
+from dbx_lib.errors import InputError
+from tests.pictures import (
+    numbered_scene,
+    numbers_of,
+    open_split,
+    write_image_folder,
+    write_mask_folder,
+)
+
+
+class Blocks:
+    """A source's examples as uneven blocks, with windows of two steps; it notes each read."""
+
+    block_sizes = np.array([30, 0, 2, 18])
+    example_bytes = WINDOW_BYTES // 16
+
+    def __init__(self, source):
+        self.source, self.reads = source, []
+
+    def read(self, positions):
+        self.reads.append(list(positions))
+        return self.source.read(positions)
+
+
+@pytest.fixture(scope="module")
+def split(tmp_path_factory):
+    return open_split(write_mask_folder(tmp_path_factory.mktemp("scenes"), 50))
+
+
+@pytest.fixture(params=["files", "blocks"])
+def loader(request, split):
+    return Loader(
+        split=split if request.param == "files" else replace(split, source=Blocks(split.source)),
+        image_size=(12, 14),
+        global_batch_size=8,
+        augmentations=[RandomFlip(), RandomScale()],
+    )
+
+
+def ranks(loader, world_size):
+    return [replace(loader, rank=rank, world_size=world_size) for rank in range(world_size)]
+
+
+def global_batches(loader, world_size, epoch=0, first_step=0):
+    """Pixels and labels, each shaped (steps, global batch size, ...)."""
+    shares = [list(rank.training_batches(epoch, first_step)) for rank in ranks(loader, world_size)]
+    return [
+        np.concatenate([np.stack([batch[part] for batch in share]) for share in shares], axis=1)
+        for part in (0, 1)
+    ]
+
+
+@pytest.mark.parametrize("world_size", [2, 3])
+def test_d1_each_step_has_the_same_augmented_examples_on_any_worker_count(loader, world_size):
+    np.testing.assert_equal(global_batches(loader, world_size), global_batches(loader, 1))
+
+
+def test_d1_an_epoch_has_48_different_examples_in_an_order_of_its_own(loader):
+    first, second = (
+        numbers_of(np.concatenate(global_batches(loader, 3, epoch)[0])) for epoch in (0, 1)
+    )
+    assert len(first) == len(set(first)) == len(set(second)) == 48
+    assert first == loader.order.positions(0).ravel().tolist() != second
+
+
+def test_augmentation_changes_with_epoch_and_seed(loader):
+    def by_number(loader, epoch):
+        pixels = np.concatenate(global_batches(loader, 1, epoch)[0])
+        return dict(zip(numbers_of(pixels), pixels, strict=True))
+
+    first = by_number(loader, 0)
+    for other in (by_number(loader, 1), by_number(replace(loader, seed=1), 0)):
+        assert sum(np.array_equal(first[n], other[n]) for n in first if n in other) < 5
+
+
+@pytest.mark.parametrize("step", [1, 4, 5])
+def test_d1_resuming_on_other_workers_gives_the_rest_of_the_epoch(loader, step):
+    rest = [part[step:] for part in global_batches(loader, 2, epoch=1)]
+    np.testing.assert_equal(global_batches(loader, 3, epoch=1, first_step=step), rest)
+    assert list(loader.training_batches(1, first_step=6)) == []
+
+
+def test_a_rank_reads_only_what_it_uses_and_a_block_at_a_time(split):
+    source = Blocks(split.source)
+    loader = Loader(split=replace(split, source=source), image_size=(4, 4), global_batch_size=8)
+    batches = ranks(loader, 2)[1].training_batches(0, first_step=3)
+    used = [number for pixels, _ in batches for number in numbers_of(pixels)]
+    assert sorted(position for read in source.reads for position in read) == sorted(used)
+    assert len(source.reads) < len(used) == 12
+    for read in source.reads:
+        assert read == sorted(read) and len(set(np.digitize(read, [30, 32]))) == 1
+
+
+def test_a_loader_reads_a_bounded_way_ahead_and_stops_when_closed(split):
+    source = Blocks(split.source)
+    source.block_sizes = np.ones(50, int)
+    loader = Loader(split=replace(split, source=source), image_size=(4, 4), global_batch_size=2)
+    before = set(threading.enumerate())
+    batches = loader.training_batches(0)
+    next(batches)
+    threads = set(threading.enumerate()) - before
+    batches.close()
+    for thread in threads:
+        thread.join(30)
+    assert threads and not any(thread.is_alive() for thread in threads)
+    assert len(source.reads) <= 6
+
+
+@pytest.mark.parametrize("world_size", [1, 3, 60])
+def test_evaluation_sees_each_example_once_and_unaugmented(loader, world_size):
+    loader = replace(loader, image_size=(16, 16))
+    batches = [batch for rank in ranks(loader, world_size) for batch in rank.evaluation_batches()]
+    pixels, labels = (np.concatenate(part) for part in zip(*batches, strict=True))
+    assert (pixels.dtype, labels.dtype) == (np.uint8, np.int32)
+    np.testing.assert_equal(
+        [pixels, labels], list(zip(*map(numbered_scene, range(50)), strict=True))
+    )
+
+
+def test_evaluation_resizes_as_training_does(split):
+    loader = Loader(split=split, image_size=(7, 23), global_batch_size=50)
+    ((pixels, labels),) = loader.training_batches(0)
+    ((evaluated_pixels, evaluated_labels),) = loader.evaluation_batches()
+    by_number = np.argsort(numbers_of(pixels))
+    assert np.abs(pixels[by_number].astype(int) - evaluated_pixels).max() <= 1
+    np.testing.assert_array_equal(labels[by_number], evaluated_labels)
+
+
+def test_after_cropping_evaluation_tiles_count_each_pixel_once(split):
+    loader = Loader(
+        split=split, image_size=(6, 20), global_batch_size=8, augmentations=[RandomCrop()]
+    )
+    labels = np.concatenate([labels for _, labels in loader.evaluation_batches()])
+    assert labels.shape == (50 * 3, 6, 20)
+    assert np.bincount(labels[labels != IGNORED]).tolist() == [50 * 192, 50 * 64]
+
+
+def test_after_cropping_a_classifier_is_evaluated_on_the_centre(tmp_path):
+    split = open_split(write_image_folder(tmp_path, 2))
+    loader = Loader(
+        split=split, image_size=(8, 12), global_batch_size=2, augmentations=[RandomCrop()]
+    )
+    ((pixels, labels),) = loader.evaluation_batches()
+    np.testing.assert_array_equal(pixels[1], numbered_scene(1)[0][4:12, 2:14])
+    assert labels.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_text("a")])
+def test_a_file_that_goes_bad_during_a_run_is_named(tmp_path, damage):
+    split = open_split(write_mask_folder(tmp_path, 4))
+    damage(tmp_path / "masks/002.png")
+    with pytest.raises(InputError, match=r"masks/002\.png"):
+        list(Loader(split=split, image_size=(4, 4), global_batch_size=2).training_batches(0))
