@@ -21,7 +21,8 @@ def find_builder(builder: str | Builder) -> Builder:
     if callable(builder):
         return builder
     home, _, name = builder.rpartition(":")
-    if not home or not name.isidentifier():
+    is_module = all(part.isidentifier() for part in home.split("."))
+    if not (is_module or home.endswith(".py")) or not name.isidentifier():
         raise InputError(
             f"model.builder is '{builder}'. Write file.py:function or package.module:function, "
             "or pass the function itself in Python."
@@ -37,14 +38,18 @@ def find_builder(builder: str | Builder) -> Builder:
 
 
 def _run_file(path: str) -> types.ModuleType:
-    # The module stays out of sys.modules, so its functions reach the ranks by value.
     module = types.ModuleType("dbx_lib_builder")
     module.__file__ = path
     code = compile(storage.read_bytes(path), path, "exec")
     folder = os.path.dirname(storage.local_path(path) or "")
     if folder and folder not in sys.path:
         sys.path.append(folder)  # as for a script, the files beside it can be imported
-    exec(code, vars(module))
+    # Dataclasses look their module up. It then leaves, so its functions reach the ranks by value.
+    sys.modules[module.__name__] = module
+    try:
+        exec(code, vars(module))
+    finally:
+        del sys.modules[module.__name__]
     return module
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,6 +12,11 @@ import numpy as np
 
 import dbx_lib.models.pyramid  # noqa: F401  (registers the layers that architectures name)
 from dbx_lib.errors import InputError
+
+# Opening one of these runs code that the description holds or points to.
+_HOLDS_CODE = ("Lambda", "__lambda__", "function", "TFSMLayer", "TorchModuleWrapper")
+# These hold automatic names or numbers, which differ from one build of a model to the next.
+_UNSTABLE_SETTINGS = ("name", "dtype", "seed", "input_layers", "output_layers")
 
 
 def main_model(model: keras.Model) -> keras.Model:
@@ -39,6 +45,9 @@ def named_layers(model: keras.Layer, prefix: str = "") -> Iterator[tuple[str, ke
     """The model and every layer in it, each with the prefix of its weights' names."""
     yield prefix, model
     children = _children(model)
+    if not prefix and (main := main_model(model)) is not model:
+        # Auxiliary layers are numbered last, so that dropping them renames nothing.
+        children = list({id(child): child for child in _children(main) + children}.values())
     names = _stable_names(children, [type(child).__name__ for child in children])
     for name, child in zip(names, children, strict=True):
         yield from named_layers(child, f"{prefix}{name}/")
@@ -86,7 +95,7 @@ def outline(model: keras.Model) -> dict[str, dict[str, Any]]:
         simple = {
             key: list(value) if isinstance(value, tuple) else value
             for key, value in config.items()
-            if key not in ("name", "dtype", "seed") and _is_simple(value)
+            if key not in _UNSTABLE_SETTINGS and _is_simple(value)
         }
         layers[prefix.rstrip("/")] = {"class": type(layer).__name__, **simple}
     return layers
@@ -117,7 +126,21 @@ def architecture_of(model: keras.Model) -> dict[str, Any] | None:
         architecture = json.loads(model.to_json())
     except Exception:  # a user's layer need not be serialisable
         return None
-    return architecture if _is_stock(architecture) else None
+    return architecture if _is_stock(architecture) and not _is_miswired(model) else None
+
+
+def _is_miswired(model: keras.Model) -> bool:
+    """Keras 3.2 misdescribes a layer used twice, silently, and a graph that ends in another."""
+    uses: list[Any] = []
+    for _, layer in named_layers(model):
+        if isinstance(layer, keras.Sequential):
+            uses += layer.layers
+        elif isinstance(layer, keras.Function):
+            if any(isinstance(node.operation, keras.Function) for node in layer._nodes_by_depth[0]):
+                return True
+            uses += [node.operation for nodes in layer._nodes_by_depth.values() for node in nodes]
+    uses = [layer for layer in uses if not isinstance(layer, keras.layers.InputLayer)]
+    return len(set(map(id, uses))) < len(uses)
 
 
 def from_architecture(architecture: dict[str, Any] | None) -> keras.Model | None:
@@ -132,10 +155,14 @@ def _is_stock(node: Any) -> bool:
         return all(map(_is_stock, node))
     if not isinstance(node, dict):
         return True
-    if node.get("class_name") in ("Lambda", "__lambda__", "function", "TFSMLayer"):
+    name = str(node.get("class_name"))
+    if name in _HOLDS_CODE:
         return False
     if "module" in node:
         module = str(node["module"])
         if module.split(".")[0] != "keras" and module != "dbx_lib.models.pyramid":
+            return False
+        # Keras would also call one of its own functions, if that stood in a layer's place.
+        if not isinstance(getattr(sys.modules.get(module), name, object), type):
             return False
     return all(map(_is_stock, node.values()))

@@ -1,0 +1,109 @@
+"""The contract that every built-in model keeps, then what is particular to each family."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from dbx_lib.errors import InputError
+from dbx_lib.models import pspnet, resnet
+from dbx_lib.models.resnets import plan_stages
+from dbx_lib.models.saving import main_model, named_weights
+
+TINY = {"backbone": "resnet18", "width": 1 / 16}
+
+
+def pictures(*shape):
+    return np.random.RandomState(0).randint(256, size=(*shape, 3)).astype(np.uint8)
+
+
+def trainable_count(model):
+    return sum(int(np.prod(weight.shape)) for weight in model.trainable_weights)
+
+
+@pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
+@pytest.mark.parametrize(("build", "shape"), [(resnet, (2, 5)), (pspnet, (2, 40, 48, 5))])
+def test_a_model_takes_raw_pictures_and_every_weight_gets_a_gradient(build, shape, policy):
+    keras.config.set_dtype_policy(policy)
+    try:
+        model = build((40, 48, 3), 5, **TINY)
+    finally:
+        keras.config.set_dtype_policy("float32")
+    with tf.GradientTape() as tape:
+        logits = model(pictures(2, 40, 48), training=True)
+        loss = tf.reduce_sum(tf.cast(logits, tf.float32) ** 2)
+    assert logits.shape == shape and np.min(tf.cast(logits, tf.float32)) < 0
+    for gradient in tape.gradient(loss, model.trainable_weights):
+        assert np.isfinite(gradient).all()
+
+
+@pytest.mark.parametrize(("stem", "fewer"), [("deep", 0), ("plain", 19_232)])
+def test_pspnet_has_the_published_parameter_counts(stem, fewer):
+    model = pspnet((473, 473, 3), 19, stem=stem, auxiliary_head=True)
+    assert trainable_count(model) == 48_975_494 - fewer
+    assert trainable_count(main_model(model)) == 46_610_803 - fewer
+
+
+@pytest.mark.parametrize(
+    ("backbone", "count"),
+    [("resnet18", 11_689_512), ("resnet34", 21_797_672), ("resnet101", 44_549_160)],
+)
+def test_resnets_have_the_usual_parameter_counts(backbone, count):
+    assert trainable_count(resnet((224, 224, 3), 1000, backbone=backbone)) == count
+
+
+def test_d16_the_output_is_as_large_as_the_input():
+    any_size = pspnet((None, None, 3), 3, **TINY)
+    graph = tf.function(any_size, input_signature=[tf.TensorSpec((None, None, None, 3), tf.uint8)])
+    for size in [(97, 131), (473, 473), (9, 20)]:
+        fixed = pspnet((*size, 3), 3, **TINY)
+        fixed.set_weights(any_size.get_weights())
+        logits = fixed(pictures(1, *size))
+        assert logits.shape == (1, *size, 3) and fixed.output_shape == (None, *size, 3)
+        np.testing.assert_allclose(graph(pictures(1, *size)), logits, atol=1e-5)
+
+
+def test_the_last_two_stages_are_dilated_as_published():
+    first_dilations = [[first for _, (first, _) in plan] for plan in plan_stages((3, 4, 6, 3), 8)]
+    assert first_dilations[2:] == [[1, 2, 2, 2, 2, 2], [2, 4, 4]]
+
+
+@pytest.mark.parametrize(("backbone", "stem"), [("resnet18", "deep"), ("resnet50", "plain")])
+def test_dilation_computes_the_strided_features_at_more_places(backbone, stem):
+    weights, features = None, {}
+    for stride in (32, 16, 8):
+        model = resnet(
+            (64, 96, 3), 2, backbone=backbone, stem=stem, width=0.1, output_stride=stride
+        )
+        model.set_weights(weights := weights or model.get_weights())
+        features[stride] = keras.Model(model.input, model.get_layer("pool").input)(
+            pictures(1, 64, 96)
+        )
+        assert features[stride].shape[1:3] == (64 // stride, 96 // stride)
+        sampled = features[stride][:, :: 32 // stride, :: 32 // stride]
+        np.testing.assert_allclose(sampled, features[32], atol=1e-4 * np.max(features[32]))
+
+
+def test_the_head_follows_its_arguments():
+    options = {"bins": [1, 4], "kernel_size": 5, "activation": "gelu", "head_channels": 96}
+    model = pspnet((24, 24), 3, auxiliary_head=True, **options, **TINY)
+    assert named_weights(model)["fusion_conv/kernel"].shape == (5, 5, 32 + 2 * 6, 6)
+    assert model.get_layer("pyramid4_pool").output.shape == (None, 4, 4, 32)
+    for name in ("pyramid4_act", "fusion_act", "auxiliary_act"):
+        assert model.get_layer(name).activation is keras.activations.gelu
+    assert [logits.shape for logits in model(pictures(1, 24, 24))] == [(1, 24, 24, 3)] * 2
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "message"),
+    [
+        ((8, 8, 1), {}, "input_shape must be"),
+        ((8, 8, 3), {"activation": "rellu"}, "no activation 'rellu'"),
+        ((8, 8, 3), {"kernel_size": 2}, "kernel_size must be odd"),
+        ((8, 8, 3), {"bins": [2, 2]}, "List different sizes"),
+        ((8, 8, 3), {"output_stride": 4}, "output_stride cannot be 4"),
+    ],
+)
+def test_a_wrong_argument_is_explained(shape, options, message):
+    with pytest.raises(InputError, match=message):
+        pspnet(shape, 3, **options, **TINY)
