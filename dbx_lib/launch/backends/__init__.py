@@ -1,0 +1,1 @@
+"""The two libraries that carry sums between ranks."""

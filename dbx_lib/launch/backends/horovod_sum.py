@@ -1,0 +1,27 @@
+"""Sums through Horovod's tensor operations. Its Keras optimizer does not average under Keras 3."""
+
+import horovod.tensorflow as hvd
+import tensorflow as tf
+from horovod.tensorflow import mpi_ops
+
+from dbx_lib.launch.link import Link
+from dbx_lib.launch.worker import Worker
+
+
+def _add_up(tensor: tf.Tensor, name: str) -> tf.Tensor:
+    # `hvd.allreduce` prefixes the name scope, which differs between ranks that trace unevenly.
+    name = f"dbx_lib_{name}_{tensor.dtype.name}_{tensor.shape[0]}"
+    total = mpi_ops._allreduce(tensor, name=name, op=hvd.Sum, ignore_name_scope=True)
+    return tf.ensure_shape(total, tensor.shape)
+
+
+def connect(link: Link) -> Worker:
+    hvd.init()
+    return Worker(
+        rank=hvd.rank(),
+        size=hvd.size(),
+        local_rank=hvd.local_rank(),
+        add_up=_add_up,
+        leave=hvd.shutdown,
+        link=link,
+    )

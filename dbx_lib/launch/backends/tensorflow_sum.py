@@ -1,0 +1,50 @@
+"""Sums through TensorFlow's own collectives: gRPC on CPUs, NCCL on GPUs. No Horovod is needed."""
+
+import json
+import os
+import zlib
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from dbx_lib.launch.link import Link
+from dbx_lib.launch.worker import Worker
+
+# Far from the keys that TensorFlow's strategies count up from 1.
+_CPU_GROUP, _GPU_GROUP = 7_000_001, 7_000_002
+_strategies: list[tf.distribute.Strategy] = []  # kept, because the servers end with them
+
+
+def connect(link: Link, *, peers: Sequence[str], rank: int, local_rank: int) -> Worker:
+    """`peers` are every rank's `address:port`. Call this before TensorFlow runs anything."""
+    task = {"type": "worker", "index": rank}
+    os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": list(peers)}, "task": task})
+    try:
+        # The strategy only starts the servers; the driver already watches the ranks' health.
+        strategy = tf.distribute.MultiWorkerMirroredStrategy
+        from tensorflow.python.distribute.collective_all_reduce_strategy import (
+            CollectiveAllReduceExtended,
+        )
+
+        CollectiveAllReduceExtended._enable_check_health = False
+        _strategies.append(strategy())
+    finally:
+        del os.environ["TF_CONFIG"]
+    has_gpu = bool(tf.config.get_visible_devices("GPU"))
+
+    def add_up(tensor: tf.Tensor, name: str) -> tf.Tensor:
+        on_gpu = has_gpu and tensor.dtype.is_floating
+        key = zlib.crc32(f"{name} {tensor.dtype.name} {tensor.shape[0]}".encode()) >> 1
+        with tf.device(f"/job:worker/task:{rank}/device:{'GPU' if on_gpu else 'CPU'}:0"):
+            return tf.raw_ops.CollectiveReduceV2(
+                input=tensor,
+                group_size=len(peers),
+                group_key=_GPU_GROUP if on_gpu else _CPU_GROUP,
+                instance_key=key,
+                ordering_token=[],
+                merge_op="Add",
+                final_op="Id",
+                communication_hint="nccl" if on_gpu else "ring",
+            )
+
+    return Worker(rank=rank, size=len(peers), local_rank=local_rank, add_up=add_up, link=link)

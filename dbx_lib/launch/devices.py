@@ -1,0 +1,79 @@
+"""Shares a host's GPUs and cores among its ranks."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from dbx_lib.errors import InputError
+
+
+def choose_gpu(
+    *, visible: int, mask: str | None, assigned: Sequence[str], place: int
+) -> int | None:
+    """Which of the `visible` GPUs a rank takes, or None if there are none.
+
+    `mask` is CUDA_VISIBLE_DEVICES, `assigned` the addresses that Spark gave the task, and `place`
+    the rank's number among those on its host that have the same mask.
+    """
+    if visible == 0:
+        return None
+    if assigned and mask is None:
+        index = int(assigned[0]) if assigned[0].isdecimal() else place
+    elif assigned and visible <= len(assigned):
+        index = 0  # the platform has already narrowed the task to its own, and renumbered them
+    elif assigned and assigned[0] in (mask or "").split(","):
+        index = (mask or "").split(",").index(assigned[0])
+    else:
+        index = place
+    if index >= visible:
+        raise InputError(
+            f"A host has at least {index + 1} workers but {visible} visible GPU(s), and each "
+            'worker needs its own. Use fewer workers, or CUDA_VISIBLE_DEVICES="" for the CPU.'
+        )
+    return index
+
+
+def share_cores(cores: int, local_size: int) -> int:
+    return max(1, cores // local_size)
+
+
+def configure_process(local_size: int) -> None:
+    """Set what TensorFlow reads once, at import, where the user has not."""
+    if "tensorflow" in sys.modules:
+        return
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    threads = str(share_cores(cores, local_size))
+    os.environ.setdefault("TF_NUM_INTRAOP_THREADS", threads)
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # off by default on some processors
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+
+def pin_gpu(*, assigned: Sequence[str], place: int | None, local_rank: int) -> None:
+    """Hide all GPUs but this rank's, and let its memory grow as it is needed."""
+    import tensorflow as tf
+
+    gpus = tf.config.list_physical_devices("GPU")
+    mask = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if place is None:  # nobody has compared the ranks' masks
+        place = 0 if mask is not None and len(gpus) == 1 else local_rank
+    if len(tf.config.get_visible_devices("GPU")) < len(gpus):
+        return  # the user's own code has pinned one
+    index = choose_gpu(visible=len(gpus), mask=mask, assigned=assigned, place=place)
+    if index is None:
+        return
+    try:
+        tf.config.set_visible_devices(gpus[index], "GPU")
+        tf.config.experimental.set_memory_growth(gpus[index], True)
+    except RuntimeError:
+        if index > 0:
+            raise InputError(
+                "TensorFlow has already started on every GPU, so this rank cannot have its own. "
+                "Call dbx_lib.current_worker() before any other TensorFlow code."
+            ) from None
+
+
+def horovod_task_gpus() -> list[str]:
+    """The GPU addresses of the Spark task that `horovod.spark.run` started this process in."""
+    task = sys.modules.get("horovod.spark.task")
+    return list(task.get_available_devices()) if task else []

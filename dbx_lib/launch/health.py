@@ -1,0 +1,76 @@
+"""Judges from the ranks' last signs of life whether the group has failed, and whose fault it is."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from dbx_lib.errors import WorkerError, WorkerLostError
+from dbx_lib.launch.messages import Beat, Raised
+
+# Importing TensorFlow and tracing a graph may take longer than a short stall time-out.
+START_SECONDS = 300.0
+# When a rank dies its peers' collectives fail too, and their errors may arrive first.
+BLAME_SECONDS = 1.0
+_AFTER_RETURN_SECONDS = 20.0
+
+
+@dataclass(kw_only=True)
+class RankState:
+    host: str
+    heard_at: float
+    beat: Beat = field(default_factory=Beat)
+    result: bytes | None = None
+    raised: Raised | None = None
+    ended_at: float = 0.0  # when it returned or raised
+    disconnected: bool = False
+
+
+def diagnose(ranks: Sequence[RankState], *, now: float, stall_seconds: float) -> Exception | None:
+    for number, rank in enumerate(ranks):
+        if rank.disconnected and rank.raised is None:
+            return WorkerLostError(
+                f"Rank {number} on {rank.host} was lost: it was killed, crashed, ran out of "
+                "memory, or its machine went away.",
+                number,
+            )
+    if failed := [
+        (r.raised.kind == "peer", r.ended_at, n) for n, r in enumerate(ranks) if r.raised
+    ]:
+        if now - min(ended for _, ended, _ in failed) < BLAME_SECONDS:
+            return None
+        raised = ranks[min(failed)[2]].raised
+        return raised.to_error() if raised else None
+    return _find_stall(ranks, now, stall_seconds)
+
+
+def _find_stall(ranks: Sequence[RankState], now: float, stall_seconds: float) -> Exception | None:
+    working = {number: rank for number, rank in enumerate(ranks) if rank.result is None}
+    patient = any(rank.beat.patient for rank in working.values())
+    allowed = max(stall_seconds, START_SECONDS) if patient else stall_seconds
+    waits = [rank.beat.idle_seconds for rank in working.values() if rank.beat.waiting]
+    for number, rank in enumerate(ranks):
+        overdue = min(max(waits, default=0), now - rank.ended_at)
+        if rank.result is not None and overdue > min(allowed, _AFTER_RETURN_SECONDS):
+            return WorkerError(
+                f"Rank {number} has returned while the others still wait for it. "
+                "Every rank must call the same collectives.",
+                number,
+            )
+    silence = {number: now - rank.heard_at for number, rank in working.items()}
+    if all(max(silence[n], rank.beat.idle_seconds) <= allowed for n, rank in working.items()):
+        return None
+    # The culprit has gone silent, or else is the one that is not waiting for the others.
+    number = max(
+        working,
+        key=lambda n: (
+            silence[n] > allowed / 2,
+            not working[n].beat.waiting,
+            working[n].beat.idle_seconds,
+        ),
+    )
+    rank = working[number]
+    last_seen = f"\nIt was last at:\n{rank.beat.stack}" if rank.beat.stack else ""
+    return WorkerLostError(
+        f"Rank {number} on {rank.host} has stalled: no progress for {allowed:g} s. If it is only "
+        f"slow, raise --stall-timeout-seconds.{last_seen}".rstrip(),
+        number,
+    )

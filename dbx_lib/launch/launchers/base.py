@@ -1,0 +1,41 @@
+"""The Launcher seam: it starts one fresh process per rank, and does nothing else."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, ClassVar, Self, TextIO
+
+from dbx_lib.launch import spark
+from dbx_lib.launch.messages import Backend, Ticket
+from dbx_lib.launch.network import LOOPBACK
+
+
+class Launcher:
+    backend: ClassVar[Backend]
+
+    def __init__(self, context: Any = None) -> None:
+        self.context = context  # the SparkContext, where there is one
+
+    @classmethod
+    @contextlib.contextmanager
+    def open(cls, workers: int) -> Iterator[Self]:
+        """Raise `InputError` if something that this launcher needs is missing."""
+        with spark.spark_context(workers) as context:
+            yield cls(context)
+
+    def slots(self) -> int | None:
+        """How many ranks can run now; None for any number."""
+        return spark.task_slots(self.context) if self.context else None
+
+    def driver_address(self) -> str:
+        return spark.driver_address(self.context) if self.context else LOOPBACK
+
+    def run(self, ticket: Ticket, workers: int, log: TextIO) -> None:
+        """Have each rank call `rank.serve`, and return when all have ended."""
+        raise TypeError(f"{type(self).__name__} does not define run().")
+
+    def has_lost_a_rank(self) -> bool:
+        """Whether a rank has ended although `run` has not noticed."""
+        return False
+
+    def cancel(self) -> None:
+        """Make `run` return, from another thread."""

@@ -1,0 +1,45 @@
+"""Databricks' HorovodRunner, with Horovod's sums."""
+
+import contextlib
+import importlib
+from collections.abc import Iterator
+from typing import Any, Self, TextIO
+
+from dbx_lib.errors import InputError
+from dbx_lib.launch import spark
+from dbx_lib.launch.launchers.base import Launcher
+from dbx_lib.launch.launchers.horovod_spark import require_horovod
+from dbx_lib.launch.messages import Ticket
+from dbx_lib.launch.rank import serve_in_horovod
+
+
+def find_runner() -> Any:
+    try:
+        return getattr(importlib.import_module("sparkdl"), "HorovodRunner", None)
+    except ImportError:
+        return None
+
+
+class HorovodRunner(Launcher):
+    backend = "horovod"
+
+    @classmethod
+    @contextlib.contextmanager
+    def open(cls, workers: int) -> Iterator[Self]:
+        if find_runner() is None:
+            raise InputError(
+                "HorovodRunner exists only on Databricks Runtime 15.4 ML and earlier. Use the "
+                "launcher spark-barrier, horovod-spark or local, which run the same experiment."
+            )
+        require_horovod()
+        if not (spark.on_databricks() or spark.active_context()):
+            yield cls()
+            return
+        with spark.spark_context(workers) as context:
+            yield cls(context)
+
+    def run(self, ticket: Ticket, workers: int, log: TextIO) -> None:
+        # A negative count means processes on the driver, which is all that a single node has.
+        on_driver = self.context is not None and spark.is_local(self.context)
+        runner = find_runner()(np=-workers if on_driver else workers)
+        runner.run(serve_in_horovod, ticket=ticket)

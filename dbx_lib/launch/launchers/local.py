@@ -1,0 +1,35 @@
+"""Processes on this machine, with TensorFlow's collectives. It needs neither Spark nor Horovod."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Self, TextIO
+
+from dbx_lib.launch.launchers.base import Launcher
+from dbx_lib.launch.messages import Ticket
+from dbx_lib.launch.process import run_rank
+
+
+class Local(Launcher):
+    backend = "tensorflow"
+    _threads: tuple[threading.Thread, ...] = ()
+
+    @classmethod
+    @contextlib.contextmanager
+    def open(cls, workers: int) -> Iterator[Self]:
+        yield cls()
+
+    def run(self, ticket: Ticket, workers: int, log: TextIO) -> None:
+        def keep(rank: int) -> None:
+            log.write(run_rank(ticket, rank))
+
+        threads = [threading.Thread(target=keep, args=(n,), daemon=True) for n in range(workers)]
+        for thread in threads:
+            thread.start()
+        self._threads = tuple(threads)
+        for thread in threads:
+            thread.join()
+        self._threads = ()
+
+    def has_lost_a_rank(self) -> bool:
+        return not all(thread.is_alive() for thread in self._threads)

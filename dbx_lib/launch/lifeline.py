@@ -1,0 +1,114 @@
+"""A rank's connection to its driver. The rank lives only as long as the connection does."""
+
+import io
+import os
+import re
+import socket
+import sys
+import threading
+import time
+import traceback
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from typing import Any
+
+from dbx_lib.errors import RunError
+from dbx_lib.launch import network
+from dbx_lib.launch.link import Link
+from dbx_lib.launch.messages import Beat, Output, Report, Ticket
+
+BEAT_SECONDS = 0.2
+_CONNECT_SECONDS = 20
+
+
+class Lifeline:
+    def __init__(self, ticket: Ticket) -> None:
+        try:
+            connection = socket.create_connection(ticket.address, _CONNECT_SECONDS)
+        except OSError as error:
+            raise RunError(
+                f"{socket.gethostname()} cannot reach the driver at {ticket.address[0]} "
+                f"({error}). {network.INTERFACE_ADVICE}"
+            ) from None
+        connection.setblocking(True)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # The route to the driver is the best guess at the one that peers can use too.
+        self.own_address: str = connection.getsockname()[0]
+        self._connection = Connection(connection.detach())
+        answer_challenge(self._connection, ticket.key)
+        deliver_challenge(self._connection, ticket.key)
+        self._sending = threading.RLock()
+        self.dismissed = threading.Event()
+        self.link = Link()
+        self.link.report = lambda message: self.send(Report(message))
+
+    def send(self, message: Any) -> None:
+        try:
+            with self._sending:
+                self._connection.send(message)
+        except OSError:
+            if not self.dismissed.is_set():
+                os._exit(1)
+
+    def receive(self) -> Any:
+        try:
+            return self._connection.recv()
+        except (EOFError, OSError):
+            os._exit(1)
+
+    def start_beating(self, patience_seconds: float) -> None:
+        arguments = (threading.get_ident(), patience_seconds)
+        threading.Thread(target=self._beat, args=arguments, name="lifeline", daemon=True).start()
+
+    def _beat(self, watched_thread: int, patience_seconds: float) -> None:
+        link = self.link
+        while True:
+            idle = time.monotonic() - link.last_tick
+            frame = sys._current_frames().get(watched_thread) if idle > 1 else None
+            beat = Beat(
+                idle_seconds=idle if link.watched or link.waiting else 0.0,
+                waiting=link.waiting,
+                patient=link.patient,
+                stack="".join(traceback.format_stack(frame, limit=12)) if frame else "",
+            )
+            del frame
+            self.send(beat)
+            order = self.receive() if self._connection.poll(patience_seconds) else "abort"
+            if order == "abort":
+                os._exit(1)  # nothing gentler ends a thread that waits in a collective
+            if order == "exit":
+                self.dismissed.set()
+                return
+            if order == "stop":
+                link.stop.set()
+            time.sleep(BEAT_SECONDS)
+
+
+class ForwardedText(io.TextIOBase):
+    """Stands in for stdout or stderr, so that a rank's lines reach the user on every launcher."""
+
+    encoding = "utf-8"
+
+    def __init__(self, lifeline: Lifeline, descriptor: int) -> None:
+        self._lifeline, self._descriptor, self._line = lifeline, descriptor, ""
+
+    def write(self, text: str) -> int:
+        *lines, rest = (self._line + text).split("\n")
+        self._line = _last_drawing(rest)
+        for line in lines:
+            self._lifeline.send(Output(_last_drawing(line).rstrip("\r")))
+        return len(text)
+
+    def finish(self) -> None:
+        if self._line:
+            self.write("\n")
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+
+def _last_drawing(line: str) -> str:
+    """Progress bars redraw their line; only its last state is worth sending."""
+    return re.split(r"\r(?!$)", line)[-1].replace("\b", "")

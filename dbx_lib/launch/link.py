@@ -1,0 +1,34 @@
+"""A rank's side of being watched: it shows that it is getting on, and learns when to stop."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+
+class Link:
+    """On its own, the link of a rank that has no driver. A `Lifeline` carries it to one."""
+
+    def __init__(self) -> None:
+        self.stop = threading.Event()
+        self.report: Callable[[Any], None] = lambda message: None
+        self.last_tick = time.monotonic()
+        self.patient = True
+        self.watched = False  # whether this rank has promised to tick regularly
+        self.waiting = False
+
+    def tick(self, *, patient: bool = False) -> None:
+        """Note progress. `patient` announces a slow start, such as tracing a graph."""
+        self.last_tick, self.patient = time.monotonic(), patient
+
+    @contextlib.contextmanager
+    def with_peers(self) -> Iterator[None]:
+        """Mark work that ends only if every rank joins it, so that a stall is blamed on others."""
+        before, self.waiting = self.waiting, True
+        self.tick(patient=self.patient)
+        try:
+            yield
+        finally:
+            self.waiting = before
+            self.tick(patient=self.patient)

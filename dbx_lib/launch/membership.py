@@ -1,0 +1,60 @@
+"""Which group this process belongs to: one that dbx_lib launched, the user's Horovod, or none."""
+
+import importlib.util
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from dbx_lib.launch import devices
+from dbx_lib.launch.link import Link
+
+if TYPE_CHECKING:
+    from dbx_lib.launch.worker import Worker
+
+# Rank, local rank and local size, as Gloo's and Open MPI's launchers announce them.
+_PLACES = (
+    ("HOROVOD_RANK", "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+)
+_worker: "Worker | None" = None
+_launched = False
+
+
+def horovod_place() -> tuple[int, int, int] | None:
+    """Rank, local rank and local size, if a Horovod launcher started this process."""
+    for names in _PLACES:
+        if names[0] in os.environ and importlib.util.find_spec("horovod"):
+            rank, local_rank, local_size = (int(os.environ.get(name, 0)) for name in names)
+            return rank, local_rank, max(1, local_size)
+    hvd = sys.modules.get("horovod.tensorflow")
+    if hvd is not None and hvd.is_initialized() and hvd.size() > 1:
+        return hvd.rank(), hvd.local_rank(), hvd.local_size()
+    return None
+
+
+def in_group() -> bool:
+    return _launched or horovod_place() is not None
+
+
+def enter(worker: "Worker") -> None:
+    global _worker, _launched
+    _worker, _launched = worker, True
+
+
+def current_worker() -> "Worker":
+    """This process's rank, with its GPU pinned. Outside any group it is rank 0 of 1."""
+    global _worker
+    if _worker is None:
+        place = horovod_place()
+        _, local_rank, local_size = place or (0, 0, 1)
+        devices.configure_process(local_size)
+        devices.pin_gpu(assigned=devices.horovod_task_gpus(), place=None, local_rank=local_rank)
+        if place is None:
+            from dbx_lib.launch.worker import Worker
+
+            _worker = Worker()
+        else:
+            from dbx_lib.launch.backends import horovod_sum
+
+            _worker = horovod_sum.connect(Link())
+    return _worker

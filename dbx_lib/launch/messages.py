@@ -1,0 +1,94 @@
+"""What a rank and its driver say to each other."""
+
+import traceback
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from dbx_lib import errors
+from dbx_lib.redaction import redact
+
+Backend = Literal["horovod", "tensorflow"]
+# The driver's answer to each heartbeat. `stop` asks for a checkpoint; `abort` ends the process.
+Order = Literal["go", "stop", "exit", "abort"]
+
+_OWN_ERRORS = ("InputError", "SupersededError", "RunError")
+_PEER_SYMPTOMS = ("Horovod has been shut down", "gloo/", "Collective ops is aborted", "NCCL")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ticket:
+    """All that a launcher hands to a rank. The rest comes from the driver itself."""
+
+    address: tuple[str, int]
+    key: bytes = field(repr=False)
+    interface: str | None
+    driver: tuple[str, int]  # host name and process id
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hello:
+    rank: int
+    host: str
+    process_id: int
+    started: float
+    gpu_mask: str | None
+    endpoint: str  # where this rank's collective server will listen
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assignment:
+    payload: bytes
+    backend: Backend
+    peers: list[Hello]
+    environment: dict[str, str]
+    import_paths: list[str]
+    patience_seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Beat:
+    idle_seconds: float = 0.0  # 0 while nothing is expected of the rank
+    waiting: bool = False
+    patient: bool = True
+    stack: str = ""
+
+
+@dataclass(frozen=True)
+class Output:
+    line: str
+
+
+@dataclass(frozen=True)
+class Report:
+    message: Any
+
+
+@dataclass(frozen=True)
+class Returned:
+    content: bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Raised:
+    rank: int
+    kind: str  # the name of one of our errors, `peer` for a failed collective, or `other`
+    message: str
+    traceback: str
+
+    @classmethod
+    def of(cls, error: BaseException, rank: int) -> "Raised":
+        kind, text = type(error).__name__, str(error)
+        if type(error).__module__ != errors.__name__ or kind not in _OWN_ERRORS:
+            from_backend = type(error).__module__.startswith(("tensorflow", "horovod"))
+            cut_off = kind == "UnavailableError" or any(s in text for s in _PEER_SYMPTOMS)
+            kind = "peer" if from_backend and cut_off else "other"
+        trace = "".join(traceback.format_exception(error))
+        return cls(rank=rank, kind=kind, message=redact(text), traceback=redact(trace))
+
+    def to_error(self) -> Exception:
+        if self.kind in _OWN_ERRORS:
+            return getattr(errors, self.kind)(f"{self.message} (rank {self.rank})")
+        if self.kind == "peer":
+            text = f"Rank {self.rank} was cut off from its peers:\n{self.traceback}"
+            return errors.WorkerLostError(text.rstrip(), self.rank)
+        return errors.WorkerError(f"Rank {self.rank} failed:\n{self.traceback}".rstrip(), self.rank)

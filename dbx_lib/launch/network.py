@@ -1,0 +1,44 @@
+"""Addresses and ports."""
+
+import socket
+
+import psutil
+
+from dbx_lib.errors import InputError
+
+LOOPBACK = "127.0.0.1"
+INTERFACE_ADVICE = (
+    "If the hosts have several network interfaces, or names that do not resolve, choose one with "
+    "--network-interface (network_interface= in Python, or DBX_LIB_NETWORK_INTERFACE)."
+)
+
+
+def _interfaces() -> dict[str, list[str]]:
+    return {
+        name: found
+        for name, entries in psutil.net_if_addrs().items()
+        if (found := [entry.address for entry in entries if entry.family == socket.AF_INET])
+    }
+
+
+def address_of(interface: str) -> str:
+    interfaces = _interfaces()
+    if interface not in interfaces:
+        raise InputError(
+            f"{socket.gethostname()} has no network interface '{interface}' with an IPv4 address. "
+            "Set --network-interface (network_interface= in Python, or DBX_LIB_NETWORK_INTERFACE) "
+            f"to one of: {', '.join(interfaces)}."
+        )
+    return interfaces[interface][0]
+
+
+def interface_of(address: str) -> str | None:
+    address = LOOPBACK if address.startswith("127.") else address
+    return next((name for name, found in _interfaces().items() if address in found), None)
+
+
+def reserve_port() -> socket.socket:
+    """A socket that holds a free port until it is closed."""
+    holder = socket.socket()
+    holder.bind(("", 0))
+    return holder

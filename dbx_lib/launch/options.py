@@ -1,0 +1,29 @@
+"""Where and how to run. None of this is part of the experiment, so a resume may change it."""
+
+import os
+from dataclasses import dataclass
+from typing import Literal
+
+from dbx_lib.config.schema import Count, Positive, Settings, convert
+
+LauncherName = Literal["auto", "local", "horovod-spark", "horovod-runner", "spark-barrier"]
+
+DEFAULT_STALL_SECONDS = 600.0
+_STALL_VARIABLE = "DBX_LIB_STALL_TIMEOUT_SECONDS"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaunchOptions(Settings):
+    workers: Count | None = None  # 1, or the size of the group that is joined
+    launcher: LauncherName = "auto"
+    stall_timeout_seconds: Positive | None = None
+    network_interface: str | None = None
+
+    @property
+    def stall_seconds(self) -> float:
+        preset = convert(os.environ.get(_STALL_VARIABLE), Positive | None, _STALL_VARIABLE)
+        return float(self.stall_timeout_seconds or preset or DEFAULT_STALL_SECONDS)
+
+    @property
+    def interface(self) -> str | None:
+        return self.network_interface or os.environ.get("DBX_LIB_NETWORK_INTERFACE") or None

@@ -1,0 +1,111 @@
+"""What every launcher runs in a fresh process: report to the driver, join the peers, do the job."""
+
+import contextlib
+import ctypes
+import faulthandler
+import os
+import pickle
+import signal
+import socket
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import cloudpickle
+import psutil
+
+from dbx_lib.errors import InputError
+from dbx_lib.launch import devices, membership, network
+from dbx_lib.launch.lifeline import ForwardedText, Lifeline
+from dbx_lib.launch.link import Link
+from dbx_lib.launch.messages import Assignment, Hello, Raised, Returned, Ticket
+
+if TYPE_CHECKING:
+    from dbx_lib.launch.worker import Worker
+
+_PR_SET_PDEATHSIG = 1
+
+
+def serve_in_horovod(ticket: Ticket) -> None:
+    place = membership.horovod_place()
+    if place is None or (socket.gethostname(), os.getpid()) == ticket.driver:
+        raise InputError(
+            "The launcher started no Horovod process: the real HorovodRunner exists only on "
+            "Databricks Runtime 15.4 ML and earlier. Use the launcher spark-barrier or local."
+        )
+    serve(ticket, place[0], devices.horovod_task_gpus())
+
+
+def serve(ticket: Ticket, rank: int, gpus: Sequence[str]) -> None:
+    """Return only when the driver says so: a rank that left early would fail its peers too."""
+    faulthandler.enable(2)
+    lifeline = Lifeline(ticket)
+    streams = ForwardedText(lifeline, 1), ForwardedText(lifeline, 2)
+    outcome: Returned | Raised
+    beating = False
+    try:
+        assignment = _check_in(lifeline, ticket, rank)
+        lifeline.start_beating(assignment.patience_seconds)
+        beating = True
+        with contextlib.redirect_stdout(streams[0]), contextlib.redirect_stderr(streams[1]):
+            membership.enter(_join(assignment, lifeline.link, rank, gpus))
+            function = pickle.loads(assignment.payload)
+            lifeline.link.tick()
+            outcome = Returned(cloudpickle.dumps(function()))
+    except BaseException as error:
+        outcome = Raised.of(error, rank)
+    lifeline.link.watched = False
+    for stream in streams:
+        stream.finish()
+    lifeline.send(outcome)
+    if not beating:
+        lifeline.receive()
+    lifeline.dismissed.wait()
+
+
+def _check_in(lifeline: Lifeline, ticket: Ticket, rank: int) -> Assignment:
+    address = network.address_of(ticket.interface) if ticket.interface else lifeline.own_address
+    with network.reserve_port() as holder:
+        hello = Hello(
+            rank=rank,
+            host=socket.gethostname(),
+            process_id=os.getpid(),
+            started=psutil.Process().create_time(),
+            gpu_mask=os.environ.get("CUDA_VISIBLE_DEVICES"),
+            endpoint=f"{address}:{holder.getsockname()[1]}",
+        )
+        lifeline.send(hello)
+        assignment: Assignment = lifeline.receive()
+    if interface := network.interface_of(address):
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+    os.environ.update(assignment.environment)
+    sys.path += [p for p in assignment.import_paths if p not in sys.path and os.path.exists(p)]
+    return assignment
+
+
+def _join(assignment: Assignment, link: Link, rank: int, gpus: Sequence[str]) -> "Worker":
+    own = assignment.peers[rank]
+    neighbours = [peer for peer in assignment.peers if peer.host == own.host]
+    rivals = [peer for peer in neighbours if peer.gpu_mask == own.gpu_mask]
+    local_rank = neighbours.index(own)
+    devices.configure_process(len(neighbours))
+    devices.pin_gpu(assigned=gpus, place=rivals.index(own), local_rank=local_rank)
+    with link.with_peers():
+        if assignment.backend == "horovod":
+            from dbx_lib.launch.backends import horovod_sum
+
+            return horovod_sum.connect(link)
+        from dbx_lib.launch.backends import tensorflow_sum
+        from dbx_lib.launch.worker import Worker
+
+        if len(assignment.peers) == 1:
+            return Worker(link=link)
+        peers = [peer.endpoint for peer in assignment.peers]
+        return tensorflow_sum.connect(link, peers=peers, rank=rank, local_rank=local_rank)
+
+
+def main() -> None:
+    """The program of a rank that we start ourselves. Its arguments, with the key, come on stdin."""
+    if sys.platform == "linux":  # so that even a frozen rank ends with its Spark task
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    serve(*pickle.load(sys.stdin.buffer))

@@ -1,0 +1,114 @@
+"""Finds the Spark session, or starts one for the length of a run, and counts its task slots."""
+
+import contextlib
+import importlib.util
+import os
+import re
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from dbx_lib.errors import InputError
+from dbx_lib.launch.network import LOOPBACK
+
+
+def on_databricks() -> bool:
+    return "DATABRICKS_RUNTIME_VERSION" in os.environ
+
+
+def active_context() -> Any:
+    """The running SparkContext, or None. This never loads Spark."""
+    pyspark = sys.modules.get("pyspark")
+    return getattr(getattr(pyspark, "SparkContext", None), "_active_spark_context", None)
+
+
+def is_local(context: Any) -> bool:
+    return bool(re.fullmatch(r"local(\[.*\])?", context.master))
+
+
+def has_configured_master() -> bool:
+    """Whether a new session would get its master from the platform or the user's settings."""
+    environment = os.environ
+    if on_databricks() or environment.get("MASTER") or "PYSPARK_GATEWAY_PORT" in environment:
+        return True
+    if re.search(r"--master|spark\.master", environment.get("PYSPARK_SUBMIT_ARGS", "")):
+        return True
+    folder = environment.get("SPARK_CONF_DIR") or f"{environment.get('SPARK_HOME')}/conf"
+    defaults = Path(folder, "spark-defaults.conf")
+    return defaults.is_file() and bool(
+        re.search(rb"(?m)^\s*spark\.master\b", defaults.read_bytes())
+    )
+
+
+def task_slots(context: Any) -> int:
+    scheduler = context._jsc.sc()
+    profile = scheduler.resourceProfileManager().defaultResourceProfile()
+    return int(scheduler.maxNumConcurrentTasks(profile))
+
+
+def driver_address(context: Any) -> str:
+    return LOOPBACK if is_local(context) else str(context.getConf().get("spark.driver.host"))
+
+
+@contextlib.contextmanager
+def spark_context(workers: int) -> Iterator[Any]:
+    """A session that was already there is left running."""
+    if (context := active_context()) is not None:
+        yield context
+        return
+    if importlib.util.find_spec("pyspark") is None:
+        raise InputError(
+            "This launcher needs PySpark. Install dbx-lib[spark], or use the launcher local."
+        )
+    from pyspark.sql import SparkSession
+
+    builder = SparkSession.builder.appName("dbx-lib")
+    builder = builder.config("spark.ui.showConsoleProgress", "false")
+    defaults = {"PYSPARK_PYTHON": sys.executable}
+    if not has_configured_master():
+        builder = builder.master(f"local[{workers}]").config("spark.ui.enabled", "false")
+        builder = builder.config("spark.driver.host", LOOPBACK)
+        defaults["SPARK_LOCAL_IP"] = LOOPBACK
+    with _environment_defaults(defaults), _keep_interrupt_handler():
+        try:
+            session = builder.getOrCreate()
+            context = session.sparkContext
+        except Exception as error:
+            raise InputError(
+                f"Cannot start Spark: {str(error).strip().splitlines()[0]} Spark needs Java 17 "
+                "and, on Databricks, a cluster in dedicated access mode. Or use the launcher local."
+            ) from None
+    if on_databricks() or "PYSPARK_GATEWAY_PORT" in os.environ:
+        yield context  # the platform owns it
+        return
+    context.setLogLevel("OFF")  # a failure is reported once, by the driver
+    try:
+        yield context
+    finally:
+        with contextlib.suppress(Exception):  # the JVM may have had the same SIGTERM as we did
+            session.stop()
+
+
+@contextlib.contextmanager
+def _environment_defaults(defaults: dict[str, str]) -> Iterator[None]:
+    added = {name: value for name, value in defaults.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]
+
+
+@contextlib.contextmanager
+def _keep_interrupt_handler() -> Iterator[None]:
+    """A new SparkContext takes over Ctrl-C, and would cancel the ranks before they have saved."""
+    before = signal.getsignal(signal.SIGINT)
+    try:
+        yield
+    finally:
+        if before is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGINT, before)

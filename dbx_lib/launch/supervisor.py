@@ -1,0 +1,182 @@
+"""Runs a function on every rank, and ends the whole group as soon as one of them fails."""
+
+import contextlib
+import io
+import os
+import pickle
+import queue
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+
+from dbx_lib import console
+from dbx_lib.errors import InputError, RunError, WorkerLostError
+from dbx_lib.launch import health, network
+from dbx_lib.launch.launchers.base import Launcher
+from dbx_lib.launch.messages import Assignment, Beat, Hello, Output, Raised, Report, Returned
+from dbx_lib.launch.options import LaunchOptions
+from dbx_lib.launch.switchboard import Switchboard
+from dbx_lib.redaction import is_secret_name, redact
+
+_FORWARDED = ("DBX_LIB_", "TF_", "KERAS_", "HOROVOD_", "NCCL_", "OMP_", "MLFLOW_DISABLE_")
+_LOG_TAIL = 4000
+
+
+def supervise(
+    launcher: Launcher,
+    payload: bytes,
+    workers: int,
+    options: LaunchOptions,
+    *,
+    on_report: Callable[[Any], None] = lambda message: None,
+    should_stop: Callable[[], bool] = lambda: False,
+) -> list[Any]:
+    """Each rank's result. Once `should_stop` says so, each rank's `Link.stop` is set."""
+    interface = options.interface
+    address = network.address_of(interface) if interface else launcher.driver_address()
+    group = _Group(launcher, Switchboard(address, interface), workers)
+    try:
+        results = group.watch(payload, options.stall_seconds, on_report, should_stop)
+    except BaseException as error:
+        group.end(gently=False)
+        if isinstance(error, WorkerLostError) and (log := group.log_tail()):
+            raise WorkerLostError(f"{error}\n{log}", error.rank) from None
+        raise
+    group.end(gently=True)
+    return [pickle.loads(result) for result in results]
+
+
+class _Group:
+    def __init__(self, launcher: Launcher, board: Switchboard, workers: int) -> None:
+        self._launcher, self._board, self._workers = launcher, board, workers
+        self._hellos: dict[int, Hello] = {}
+        self._states: dict[int, health.RankState] = {}
+        self._log = io.StringIO()
+        self._launch_error: Exception | None = None
+        # In the background, because a launcher that has lost a rank may never return.
+        self._thread = threading.Thread(target=self._launch, name="launcher", daemon=True)
+        self._thread.start()
+
+    def _launch(self) -> None:
+        try:
+            self._launcher.run(self._board.ticket, self._workers, self._log)
+        except Exception as error:
+            self._launch_error = error
+
+    def watch(
+        self,
+        payload: bytes,
+        stall_seconds: float,
+        on_report: Callable[[Any], None],
+        should_stop: Callable[[], bool],
+    ) -> list[bytes]:
+        patience = max(stall_seconds, health.START_SECONDS)
+        began, assigned = time.monotonic(), False
+        while True:
+            launcher_ended = not self._thread.is_alive() or self._launcher.has_lost_a_rank()
+            self._read_inbox(on_report)
+            if should_stop():
+                self._board.order = "stop"
+            now, states = time.monotonic(), self._states
+            if not assigned and len(self._hellos) == self._workers:
+                self._board.assign(self._assignment(payload, patience))
+                assigned = True
+                for state in states.values():
+                    state.heard_at = now
+            ranks = [states.get(n) or self._absent(now) for n in range(self._workers)]
+            if all(rank.result is not None for rank in ranks):
+                return [rank.result or b"" for rank in ranks]
+            if error := health.diagnose(ranks, now=now, stall_seconds=stall_seconds):
+                raise error
+            if not assigned and (launcher_ended or now - began > patience):
+                raise self._failure_to_start(timed_out=not launcher_ended)
+
+    @staticmethod
+    def _absent(now: float) -> health.RankState:
+        return health.RankState(host="an unknown host", heard_at=now)
+
+    def _read_inbox(self, on_report: Callable[[Any], None]) -> None:
+        deadline = time.monotonic() + 0.1
+        with contextlib.suppress(queue.Empty):
+            # A backlog is read to its end, or the time spent here would look like silence.
+            while True:
+                wait = max(0.0, deadline - time.monotonic())
+                rank, heard_at, message = self._board.inbox.get(timeout=wait)
+                state = self._states.setdefault(rank, self._absent(heard_at))
+                state.heard_at = heard_at
+                match message:
+                    case None:
+                        state.disconnected = True
+                    case Hello():
+                        self._hellos[rank], state.host = message, message.host
+                    case Beat():
+                        state.beat = message
+                    case Output():
+                        console.say(f"[rank {rank}] {message.line}")
+                    case Report():
+                        on_report(message.message)
+                    case Returned():
+                        state.result, state.ended_at = message.content, heard_at
+                    case Raised():
+                        state.raised, state.ended_at = message, heard_at
+                if heard_at > deadline:
+                    return
+
+    def _assignment(self, payload: bytes, patience: float) -> Assignment:
+        forwarded = {
+            name: value
+            for name, value in os.environ.items()
+            if name.startswith(_FORWARDED) and not is_secret_name(name) and name != "TF_CONFIG"
+        }
+        # Gloo's own limit of 30 s would fail a rank that is merely slow to start.
+        return Assignment(
+            payload=payload,
+            backend=self._launcher.backend,
+            peers=[self._hellos[rank] for rank in range(self._workers)],
+            environment={"HOROVOD_GLOO_TIMEOUT_SECONDS": str(int(2 * patience))} | forwarded,
+            import_paths=[os.path.abspath(path) for path in sys.path],
+            patience_seconds=patience,
+        )
+
+    def _failure_to_start(self, *, timed_out: bool) -> Exception:
+        if isinstance(self._launch_error, InputError):
+            return self._launch_error
+        summary = f"{len(self._hellos)} of {self._workers} ranks reported to the driver"
+        cause = "the rest did not in time" if timed_out else "then the launcher gave up"
+        detail = redact(str(self._launch_error or ""))[:_LOG_TAIL]
+        if "No module named 'dbx_lib'" in detail + self._log.getvalue():
+            return RunError("The executors lack dbx-lib. Install it on the whole cluster.")
+        return WorkerLostError(
+            f"{summary}, and {cause}. {network.INTERFACE_ADVICE}\n{detail}".rstrip()
+        )
+
+    def log_tail(self) -> str:
+        return redact(self._log.getvalue())[-_LOG_TAIL:].strip()
+
+    def end(self, *, gently: bool) -> None:
+        if gently:
+            self._board.order = "exit"
+            self._thread.join(30)
+        self._board.hang_up()
+        self._thread.join(0.5)
+        for hello in self._hellos.values():
+            _kill_if_here(hello)
+        self._thread.join(0.5)
+        if self._thread.is_alive():
+            self._launcher.cancel()
+            self._thread.join(15)
+
+
+def _kill_if_here(hello: Hello) -> None:
+    """A frozen rank cannot end itself. Elsewhere, it ends with its task."""
+    with contextlib.suppress(psutil.Error):
+        if hello.host == socket.gethostname():
+            process = psutil.Process(hello.process_id)
+            if process.create_time() == hello.started:
+                for victim in (*process.children(recursive=True), process):
+                    victim.kill()

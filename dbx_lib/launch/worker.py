@@ -1,0 +1,132 @@
+"""The Worker: a rank's place in its group, and the collectives that every back end offers.
+
+A back end supplies one operation, a sum. Everything else is built on it here, so all launchers
+behave alike. Every rank must call the same collectives in the same order.
+"""
+
+import math
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import tensorflow as tf
+
+from dbx_lib.launch.link import Link
+
+Sum = Callable[[tf.Tensor, str], tf.Tensor]
+
+BUCKET_ELEMENTS = 2**23
+_SMALL_ELEMENTS = 4096
+
+
+def plan_buckets(shapes: Sequence[tuple[str, int]], limit: int) -> list[list[int]]:
+    """Group tensors, given as (dtype, size), into messages of one dtype and about `limit` size."""
+    buckets: list[list[int]] = []
+    filling: dict[str, tuple[list[int], int]] = {}
+    for index, (dtype, size) in enumerate(shapes):
+        bucket, held = filling.get(dtype, ([], 0))
+        if not bucket or held + size > limit:
+            bucket, held = [], 0
+            buckets.append(bucket)
+        bucket.append(index)
+        filling[dtype] = (bucket, held + size)
+    return buckets
+
+
+class Worker:
+    def __init__(
+        self,
+        *,
+        rank: int = 0,
+        size: int = 1,
+        local_rank: int = 0,
+        add_up: Sum | None = None,
+        leave: Callable[[], None] = lambda: None,
+        link: Link | None = None,
+    ) -> None:
+        self.rank, self.size, self.local_rank = rank, size, local_rank
+        self._add_up, self._leave, self._link = add_up, leave, link or Link()
+        self._zero = tf.Variable(0.0, trainable=False)
+
+    def __repr__(self) -> str:
+        return f"Worker(rank={self.rank}, size={self.size}, local_rank={self.local_rank})"
+
+    def all_reduce(self, tensors: Any, *, name: str = "sum") -> Any:
+        """Each tensor of a nested structure, summed over all ranks. `None` stays `None`.
+
+        It works eagerly and in a `tf.function`, but not under XLA. Shapes must be static.
+        """
+        flat: list[Any] = [
+            t if t is None else tf.convert_to_tensor(t) for t in tf.nest.flatten(tensors)
+        ]
+        if self.size > 1:
+            present = [index for index, tensor in enumerate(flat) if tensor is not None]
+            sizes = [(flat[i].dtype.name, _size_of(flat[i])) for i in present]
+            for number, bucket in enumerate(plan_buckets(sizes, BUCKET_ELEMENTS)):
+                parts = [flat[present[i]] for i in bucket]
+                joined = tf.concat([tf.reshape(part, [-1]) for part in parts], axis=0)
+                total = self._sum_in_order(joined, f"{name}.{number}")
+                pieces = tf.split(total, [sizes[i][1] for i in bucket])
+                for i, part, piece in zip(bucket, parts, pieces, strict=True):
+                    flat[present[i]] = tf.reshape(piece, part.shape)
+        return tf.nest.pack_sequence_as(tensors, flat)
+
+    def broadcast(self, value: Any, *, root: int = 0) -> Any:
+        """The `root` rank's Python value, on every rank. Not for use in a `tf.function`."""
+        if self.size == 1:
+            return value
+        content = cloudpickle.dumps(value) if self.rank == root else b""
+        with tf.device("CPU"):
+            length = int(self.all_reduce(np.int64(len(content)), name="broadcast.length"))
+            words = _as_words(content, length)
+            for start in range(0, len(words), BUCKET_ELEMENTS):
+                part = words[start : start + BUCKET_ELEMENTS]
+                part[:] = self.all_reduce(part, name="broadcast").numpy()
+        return value if self.rank == root else pickle.loads(words.data)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's small Python value, by rank, on every rank. Not for a `tf.function`."""
+        if self.size == 1:
+            return [value]
+        content = cloudpickle.dumps(value)
+        with tf.device("CPU"):
+            lengths = len(content) * (np.arange(self.size, dtype=np.int64) == self.rank)
+            longest = int(self.all_reduce(lengths, name="gather.length").numpy().max())
+            own = _as_words(content, longest)
+            rows = np.zeros((self.size, len(own)), own.dtype)
+            rows[self.rank] = own
+            rows = self.all_reduce(rows, name="gather").numpy()
+        return [pickle.loads(row.tobytes()) for row in rows]
+
+    def _sum_in_order(self, tensor: tf.Tensor, name: str) -> tf.Tensor:
+        assert self._add_up is not None
+        if tf.executing_eagerly():
+            with self._link.with_peers():
+                return self._add_up(tensor, name)
+        if tensor.shape[0] <= _SMALL_ELEMENTS:
+            # Or the graph optimiser may run a collective of constants itself, once and too early.
+            tensor += tf.cast(self._zero, tensor.dtype)
+        # A graph runs independent operations in any order; NCCL hangs unless all ranks agree.
+        graph = tensor.graph
+        with tf.control_dependencies(getattr(graph, "dbx_lib_last_sum", [])):
+            total = self._add_up(tensor, name)
+        graph.dbx_lib_last_sum = [total]
+        return total
+
+
+def _size_of(tensor: tf.Tensor) -> int:
+    if not tensor.shape.is_fully_defined():
+        raise ValueError(
+            f"all_reduce got the shape {tensor.shape}, which may differ between ranks. "
+            "Reduce the unknown axes first, or fix them with tf.ensure_shape."
+        )
+    return int(tensor.shape.num_elements())
+
+
+def _as_words(content: bytes, length: int) -> np.ndarray:
+    """`content`, padded to `length` bytes, as integers: adding zeros to those changes no bit."""
+    words = np.zeros(math.ceil(length / 8), np.int64)
+    words.view(np.uint8)[: len(content)] = np.frombuffer(content, np.uint8)
+    return words
