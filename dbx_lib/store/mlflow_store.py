@@ -1,0 +1,93 @@
+"""Which MLflow store a run logs to, and the quirks of opening it."""
+
+import contextlib
+import logging
+import os
+import secrets
+import tempfile
+from pathlib import Path
+from typing import Any
+
+_SQLITE = "sqlite:///"
+
+
+def resolve_tracking_uri(configured: str | None, earlier: str | None) -> str:
+    """The experiment's, else MLflow's own setting, else this run's or a new embedded store."""
+    import mlflow
+
+    if configured:
+        return configured
+    if mlflow.is_tracking_uri_set() or "DATABRICKS_RUNTIME_VERSION" in os.environ:
+        return str(mlflow.get_tracking_uri())
+    if earlier and (file := _database_file(earlier)) and file.exists():
+        return earlier
+    return _SQLITE + os.path.abspath("mlflow.db")
+
+
+def _database_file(uri: str) -> Path | None:
+    is_file = uri.startswith(_SQLITE) and not {"?", ":"} & set(uri.removeprefix(_SQLITE))
+    return Path(uri.removeprefix(_SQLITE)).absolute() if is_file else None
+
+
+def open_client(uri: str) -> Any:
+    from mlflow import MlflowClient
+
+    level = logging.root.manager.disable
+    logging.disable(max(level, logging.INFO))  # a new database logs dozens of migrations
+    try:
+        if (file := _database_file(uri)) and not file.exists():
+            _create_database(file)
+        return MlflowClient(uri)
+    finally:
+        logging.disable(level)
+
+
+def _create_database(file: Path) -> None:
+    """Under another name first: MLflow cannot open a database whose creation was cut short."""
+    from mlflow import MlflowClient
+
+    file.parent.mkdir(parents=True, exist_ok=True)
+    draft = file.with_name(f".{file.name}.{secrets.token_hex(4)}")
+    try:
+        MlflowClient(f"{_SQLITE}{draft}").search_experiments(max_results=1)
+        with contextlib.suppress(OSError):  # another run was quicker, or the disk has no links
+            os.link(draft, file)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def find_experiment(client: Any, uri: str, name: str) -> str:
+    """The experiment's id. A new one keeps its files beside an embedded database."""
+    from mlflow.exceptions import MlflowException
+
+    if (found := client.get_experiment_by_name(name)) is None:
+        file = _database_file(uri)
+        try:
+            return str(client.create_experiment(name, file and str(file.parent / "mlruns")))
+        except MlflowException:
+            if (found := client.get_experiment_by_name(name)) is None:  # not a race, then
+                raise
+    return str(found.experiment_id)
+
+
+def log_text(client: Any, uri: str, run: Any, name: str, text: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, name)
+        file.write_text(text, encoding="utf-8")
+        if not (run.info.artifact_uri.startswith("mlflow-artifacts:") and uri.startswith("http")):
+            client.log_artifact(run.info.run_id, str(file))
+            return
+        # MLflow 2 resolves these addresses against its global setting, not the client's.
+        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+        from mlflow.store.artifact.mlflow_artifacts_repo import MlflowArtifactsRepository
+
+        address = MlflowArtifactsRepository.resolve_uri(run.info.artifact_uri, uri)
+        get_artifact_repository(address).log_artifact(str(file))
+
+
+def is_outage(error: Exception) -> bool:
+    """Whether trying again later may help."""
+    symptoms = ("Max retries", "timeout", "timed out", "Connection", "database is locked")
+    return isinstance(error, ConnectionError | TimeoutError) or any(
+        symptom in str(error) for symptom in symptoms
+    )

@@ -1,0 +1,76 @@
+"""Rank 0's writer. Metrics and checkpoints go to the run folder in order, behind the training."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from dbx_lib.errors import RunError
+from dbx_lib.store import checkpoints
+from dbx_lib.store.records import write_record
+from dbx_lib.store.run_folder import Attempt
+
+METRICS_PREFIX = "metrics-"
+_METRICS_SECONDS = 30.0
+_RIVAL_SECONDS = 2.0
+
+
+class Recorder:
+    def __init__(self, attempt: Attempt, *, keep: int, damaged: Collection[str] = ()) -> None:
+        self._attempt, self._keep, self._damaged = attempt, keep, damaged
+        self._pool = ThreadPoolExecutor(1, "dbx-lib-recorder")
+        self._pending: deque[Future[None]] = deque()
+        self._rows: list[dict[str, Any]] = []
+        self._files_written = 0
+        self._flushed_at = self._checked_at = time.monotonic()
+
+    def log(self, step: int, values: Mapping[str, float]) -> None:
+        self._rows.append({"step": step, "time": time.time(), "values": dict(values)})
+
+    def poll(self) -> None:
+        """Call at every step. Raises if a write has failed or a newer attempt has begun."""
+        while self._pending and self._pending[0].done():
+            self._collect()
+        now = time.monotonic()
+        if now - self._flushed_at > _METRICS_SECONDS:
+            self._flush_metrics()
+        if now - self._checked_at > _RIVAL_SECONDS and not self._pending:
+            self._checked_at = now
+            self._pending.append(self._pool.submit(self._attempt.check_current))
+
+    def save(
+        self, name: str, make_files: Callable[[], Mapping[str, bytes]], fields: dict[str, Any]
+    ) -> None:
+        """Waits for the previous checkpoint, so that a slow store cannot fill the memory."""
+        # Metrics first: a resume will not compute those before the checkpoint again.
+        self.finish()
+
+        def write() -> None:
+            checkpoints.write_checkpoint(self._attempt, name, make_files(), fields)
+            checkpoints.prune(self._attempt, keep=self._keep, damaged=self._damaged)
+
+        self._pending.append(self._pool.submit(write))
+
+    def finish(self) -> None:
+        """Return once all that has been logged or saved is in the run folder."""
+        self._flush_metrics()
+        while self._pending:
+            self._collect()
+
+    def _flush_metrics(self) -> None:
+        self._flushed_at = time.monotonic()
+        if self._rows:
+            self._files_written += 1
+            path = self._attempt.path(f"{METRICS_PREFIX}{self._files_written:06d}.json")
+            self._pending.append(self._pool.submit(write_record, path, {"rows": self._rows}))
+            self._rows = []
+
+    def _collect(self) -> None:
+        try:
+            self._pending.popleft().result()
+        except OSError as error:
+            raise RunError(
+                f"Cannot write to {self._attempt.run_dir}: {error.strerror or error}. Earlier "
+                "checkpoints are unharmed. Make room or restore access, and run the command again."
+            ) from None

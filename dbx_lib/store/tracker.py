@@ -1,0 +1,227 @@
+"""Copies a run folder's metrics to its one MLflow run, from a thread of the driver.
+
+The folder is the record, so a store that is down delays nothing and loses nothing, and a step
+that is run again is logged once.
+"""
+
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from dbx_lib import console
+from dbx_lib.errors import InputError
+from dbx_lib.redaction import redact
+from dbx_lib.store import mlflow_store
+from dbx_lib.store.recorder import METRICS_PREFIX
+from dbx_lib.store.records import read_if_whole, write_record
+from dbx_lib.store.run_folder import Attempt, experiment_text, list_attempts
+from dbx_lib.store.settings import MlflowSettings
+
+_HISTORY_TAG = "dbx_lib.history"
+_LINK_PREFIX = "mlflow-"
+_POLL_SECONDS = 3.0
+_OPEN_SECONDS = 10.0
+_CLOSE_SECONDS = {"FINISHED": 90.0, "KILLED": 15.0, "FAILED": 10.0}
+_LONGEST_VALUE = 500
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunLabels:
+    name: str
+    experiment: dict[str, Any]
+    parameters: Mapping[str, Any]
+    tags: Mapping[str, Any]  # what may change on a resume, since a parameter cannot
+
+
+class Tracker:
+    def __init__(
+        self, settings: MlflowSettings, run_dir: str, history: str, labels: RunLabels
+    ) -> None:
+        try:
+            import mlflow
+        except ImportError:
+            raise InputError("MLflow is not installed. Install dbx-lib[local].") from None
+        self._settings, self._run_dir, self._history = settings, run_dir, history
+        self._labels, self._tags = labels, dict(labels.tags)
+        self._belongs: dict[str, bool] = {}
+        links = _links(self._attempts())
+        self.run_id: str | None = links[-1]["run_id"] if links else None
+        earlier = links[-1]["tracking_uri"] if links else None
+        self.uri = mlflow_store.resolve_tracking_uri(settings.tracking_uri, earlier)
+        active = mlflow.active_run()  # it belongs to the caller's thread
+        self._active_id = active.info.run_id if active else None
+        self._client: Any = None
+        self._logged: dict[str, set[int]] = {}
+        self._copied: set[str] = set()
+        self._status: str | None = "RUNNING"
+        self._sent: dict[str, Any] = {}
+        self._error: Exception | None = None
+        self._tried, self._wake, self._closing, self._done = (threading.Event() for _ in range(4))
+
+    def start(self, status: str, *, strict: bool) -> None:
+        """If `strict`, a store that refuses us is an error. One that is out of reach never is."""
+        self._status = status
+        threading.Thread(target=self._work, name="tracker", daemon=True).start()
+        self._tried.wait(_OPEN_SECONDS)
+        if (error := self._error) and not mlflow_store.is_outage(error):
+            self._done.set()
+            problem = redact(f"Cannot log to MLflow at {self.uri}: {_first_line(error)}")
+            if strict:
+                raise InputError(f"{problem} Check mlflow.tracking_uri and mlflow.experiment.")
+            console.warn(f"{problem} Call train again where it can, to send the metrics.")
+
+    def tag(self, **tags: Any) -> None:
+        self._tags = self._tags | tags
+
+    def close(self, status: str | None) -> None:
+        """Send what is left, and end the run. None leaves it to the attempt that has taken over."""
+        self._status = status
+        if status is not None:
+            self._closing.set()
+            self._wake.set()
+            if not self._done.wait(_CLOSE_SECONDS[status]):
+                console.warn(
+                    f"MLflow at {self.uri} lacks some of this run. It is all in the run folder: "
+                    "run the same command again to send it."
+                )
+        self._done.set()
+
+    def _work(self) -> None:
+        while not self._done.is_set():
+            last_round = self._closing.is_set()
+            try:
+                self._synchronise()
+            except Exception as error:
+                if self._error is None and (self._tried.is_set() or mlflow_store.is_outage(error)):
+                    console.warn(f"MLflow is out of reach, and will catch up: {_first_line(error)}")
+                # What arrived of the failed request is unknown, so ask again.
+                self._error, self._logged = error, {}
+            else:
+                self._error = None
+                if last_round:
+                    self._done.set()
+            self._tried.set()
+            self._wake.wait(_POLL_SECONDS)
+            self._wake.clear()
+
+    def _synchronise(self) -> None:
+        status = self._status
+        if self._client is None:
+            self._connect()
+        self._tried.set()
+        for name, value in self._tags.items():
+            if self._sent.get(name) != value:
+                self._client.set_tag(self.run_id, name, _text(value))
+                self._sent[name] = value
+        self._copy_metrics()
+        if status and self.run_id != self._active_id and self._sent.get("") != status:
+            if status == "RUNNING":
+                self._client.update_run(self.run_id, status)
+            else:
+                self._client.set_terminated(self.run_id, status)
+            self._sent[""] = status
+
+    def _attempts(self) -> list[Attempt]:
+        """Those that trained this experiment, and not one that was abandoned before any save."""
+        attempts = list_attempts(self._run_dir)
+        for attempt in attempts:
+            if attempt.name not in self._belongs and (description := attempt.description()):
+                self._belongs[attempt.name] = description["history"] == self._history
+        return [attempt for attempt in attempts if self._belongs.get(attempt.name)]
+
+    def _connect(self) -> None:
+        from mlflow.entities import Param
+
+        client = mlflow_store.open_client(self.uri)
+        known = [link["run_id"] for link in _links(self._attempts())]
+        run = next(filter(None, (_get_run(client, run_id) for run_id in known[::-1])), None)
+        run = run or self._adopt_or_create(client)
+        self.run_id = run.info.run_id
+        if self.run_id not in known and (attempts := self._attempts()):
+            link = {"run_id": self.run_id, "tracking_uri": redact(self.uri)}
+            write_record(attempts[-1].path(f"{_LINK_PREFIX}{self.run_id}.json"), link)
+        new = {k: v for k, v in self._labels.parameters.items() if k not in run.data.params}
+        client.log_batch(self.run_id, params=[Param(k, _text(v)) for k, v in new.items()])
+        try:
+            text = experiment_text(self._labels.experiment)
+            mlflow_store.log_text(client, self.uri, run, "experiment.yaml", text)
+        except Exception as error:
+            if mlflow_store.is_outage(error):
+                raise
+            console.warn(f"MLflow did not take experiment.yaml: {_first_line(error)}")
+        self._client = client
+
+    def _adopt_or_create(self, client: Any) -> Any:
+        tags = {_HISTORY_TAG: self._history}
+        active = _get_run(client, self._active_id) if self._active_id else None
+        if active and active.data.tags.get(_HISTORY_TAG, self._history) == self._history:
+            client.set_tag(self._active_id, _HISTORY_TAG, self._history)
+            return active
+        if active:  # it holds another run folder's curves already
+            experiment_id = active.info.experiment_id
+            tags["mlflow.parentRunId"] = active.info.run_id
+        else:
+            name = self._settings.experiment or self._labels.name
+            experiment_id = mlflow_store.find_experiment(client, self.uri, name)
+        # A driver may have been killed between creating the run and noting its id.
+        found = client.search_runs([experiment_id], f"tags.`{_HISTORY_TAG}` = '{self._history}'")
+        if found:
+            return found[0]
+        return client.create_run(experiment_id, tags=tags, run_name=self._labels.name)
+
+    def _copy_metrics(self) -> None:
+        from mlflow.entities import Metric
+
+        paths = [path for attempt in self._attempts() for path in attempt.records(METRICS_PREFIX)]
+        for path in paths:
+            if path in self._copied or self._done.is_set() or not (record := read_if_whole(path)):
+                continue
+            batch = [
+                Metric(key, value, int(row["time"] * 1000), row["step"])
+                for row in record["rows"]
+                for key, value in row["values"].items()
+                if self._is_new(key, row["step"])
+            ]
+            if batch:
+                self._client.log_batch(self.run_id, metrics=batch)
+            self._copied.add(path)
+
+    def _is_new(self, key: str, step: int) -> bool:
+        if key not in self._logged:
+            self._logged[key] = {m.step for m in self._client.get_metric_history(self.run_id, key)}
+        is_new = step not in self._logged[key]
+        self._logged[key].add(step)
+        return is_new
+
+
+def _links(attempts: list[Attempt]) -> list[dict[str, Any]]:
+    paths = [path for attempt in attempts for path in attempt.records(_LINK_PREFIX)]
+    return [link for path in paths if (link := read_if_whole(path))]
+
+
+def linked_run_id(run_dir: str, history: str) -> str | None:
+    """The MLflow run that a run folder logs to, without asking MLflow."""
+    attempts = list_attempts(run_dir)
+    links = _links([a for a in attempts if (a.description() or {}).get("history") == history])
+    return links[-1]["run_id"] if links else None
+
+
+def _get_run(client: Any, run_id: str) -> Any:
+    from mlflow.exceptions import MlflowException
+
+    try:
+        run = client.get_run(run_id)
+    except MlflowException as error:
+        if error.error_code == "RESOURCE_DOES_NOT_EXIST" or "not found" in str(error):
+            return None
+        raise
+    return run if run.info.lifecycle_stage == "active" else None
+
+
+def _text(value: Any) -> str:
+    return redact(str(value))[:_LONGEST_VALUE]
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:300].rstrip(".") + "."
