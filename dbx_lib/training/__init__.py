@@ -1,0 +1,1 @@
+"""The ranks' side of a run: the step, the loop, and evaluation."""

@@ -1,0 +1,194 @@
+"""Makes a Keras 3 model's own `fit` train across the ranks.
+
+Each step opens with one tiny sum, the roll call, from which every rank learns the same things:
+how many examples there are, whether to stop, and rank 0's learning rate.
+"""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from dbx_lib.errors import InputError
+from dbx_lib.launch.membership import current_worker
+from dbx_lib.launch.worker import Worker
+from dbx_lib.training.layers import averaged_statistics, synchronise_norms
+
+
+def distribute(model: keras.Model) -> keras.Model:
+    """Have `fit` start from rank 0's weights, average gradients, and pool metrics.
+
+    Every rank calls this, and then `fit` and `evaluate`, each with its own share of the data.
+    The shares may differ in size. The model is changed in place, and returned.
+    """
+    if not isinstance(model, keras.Model):
+        raise InputError(
+            f"distribute takes a Keras 3 model, not a {type(model).__module__}."
+            f"{type(model).__name__}. Build it with `import keras`."
+        )
+    worker = current_worker()
+    if worker.size > 1 and "make_train_function" not in vars(model):
+        _Distribution(model, worker).install()
+    return model
+
+
+class _Distribution:
+    def __init__(self, model: keras.Model, worker: Worker) -> None:
+        self.model, self.worker = model, worker
+        self.share = tf.Variable(0.0, trainable=False)  # of the current step's examples
+        self.is_aligned = False
+        self.pools_metrics = False
+        self.last_batch: Any = None
+        self.logs: Any = {}
+
+    def install(self) -> None:
+        model = self.model
+        self.local_results = model.get_metrics_result
+        model.fit = self._wrap_fit(model.fit)
+        model.evaluate = self._pooling(True)(model.evaluate)
+        model.test_step = self._pooling(False)(model.test_step)
+        model.get_metrics_result = self.results
+        model.make_train_function = self.make_train_function
+        model.train_function = model.test_function = None
+        if all(self.worker.gather(model.built)):
+            self.align()
+
+    @contextlib.contextmanager
+    def _pooling(self, wanted: bool) -> Iterator[None]:
+        before, self.pools_metrics = self.pools_metrics, wanted
+        try:
+            yield
+        finally:
+            self.pools_metrics = before
+
+    def _wrap_fit(self, fit: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(fit)
+        def distributed_fit(*arguments: Any, **options: Any) -> Any:
+            call = inspect.signature(fit).bind(*arguments, **options)
+            callbacks = call.arguments.get("callbacks")
+            # Last, so that it sees what the user's callbacks have decided.
+            agree = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: self.roll_call(0))
+            if isinstance(callbacks, keras.callbacks.CallbackList):
+                callbacks.append(agree)
+            else:
+                call.arguments["callbacks"] = [*tf.nest.flatten(callbacks or []), agree]
+            self.is_aligned = False
+            with self._pooling(True):
+                history = fit(*call.args, **call.kwargs)
+            self.align()  # a callback may have restored the best weights on rank 0 alone
+            return history
+
+        return distributed_fit
+
+    def optimizers(self) -> list[keras.Optimizer]:
+        """A model with its own `train_step` may hold several."""
+        held = [value for _, value in sorted(vars(self.model).items())]
+        return list({id(v): v for v in held if isinstance(v, keras.Optimizer)}.values())
+
+    def align(self) -> None:
+        """Give every rank rank 0's weights and optimizer state."""
+        model, optimizers = self.model, self.optimizers()
+        own = self.worker.rank == 0 and (
+            model.get_weights(),
+            [[v.numpy() for v in o.variables] if o.built else None for o in optimizers],
+        )
+        weights, states = self.worker.broadcast(own)
+        model.set_weights(weights)
+        for optimizer, state in zip(optimizers, states, strict=True):
+            if state is not None:
+                if not optimizer.built:
+                    optimizer.build(model.trainable_weights)
+                optimizer.set_weights(state)
+
+    def make_train_function(self, force: bool = False) -> None:
+        model = self.model
+        if model.train_function is not None and not force:
+            return
+        for number, optimizer in enumerate(self.optimizers()):
+            if "apply" not in vars(optimizer):
+                optimizer.apply = functools.partial(self._apply, optimizer.apply, number)
+
+        def step(batch: Any) -> Any:
+            with self._pooling(False), averaged_statistics(model, self.worker, self.share):
+                return model.train_step(batch)
+
+        # Never XLA, which cannot hold the collectives.
+        self.step = step if model.run_eagerly else tf.function(step, reduce_retracing=True)
+        model.train_function = self.train_function
+
+    def _apply(self, apply: Any, number: int, gradients: Any, variables: Any = None) -> Any:
+        def weighted(gradient: Any, variable: Any) -> Any:
+            if gradient is None:
+                return None
+            gradient = tf.convert_to_tensor(gradient)
+            if variable is not None:
+                gradient = tf.ensure_shape(gradient, variable.shape)
+            return gradient * tf.cast(self.share, gradient.dtype)
+
+        shares = list(map(weighted, gradients, variables or [None] * len(gradients)))
+        return apply(self.worker.all_reduce(shares, name=f"gradients{number}"), variables)
+
+    def roll_call(self, examples: int) -> int:
+        """All ranks' examples for this step."""
+        model, optimizer = self.model, getattr(self.model, "optimizer", None)
+        rate = getattr(getattr(optimizer, "inner_optimizer", optimizer), "_learning_rate", None)
+        rate = rate if isinstance(rate, keras.Variable) else None  # a schedule needs no help
+        own_rate = float(rate.numpy()) if rate is not None and self.worker.rank == 0 else 0.0
+        answers = np.array([examples, getattr(model, "stop_training", False), own_rate], np.float64)
+        total, stops, first_rate = self.worker.all_reduce(answers, name="roll_call").numpy()
+        model.stop_training = bool(stops)
+        if rate is not None:
+            rate.assign(first_rate)
+        self.share.assign(examples / max(total, 1))
+        return int(total)
+
+    def train_function(self, iterator: Iterator[Any]) -> Any:
+        model = self.model
+        for number in range(model.steps_per_execution):
+            batch = next(iterator) if number == 0 else next(iterator, None)
+            if batch is None:
+                break
+            inputs = keras.utils.unpack_x_y_sample_weight(batch)[0]
+            if not self.is_aligned:
+                if not model.built:
+                    model(inputs)
+                synchronise_norms(model, self.worker, everywhere=False)
+                self.align()
+                self.is_aligned = True
+            if not self.pools_metrics:  # `train_on_batch`, after a `fit` that was stopped
+                model.stop_training = False
+            self.roll_call(int(tf.shape(tf.nest.flatten(inputs)[0])[0]))
+            if model.stop_training:
+                break
+            with self.worker._link.with_peers():
+                self.logs, self.last_batch = self.step(batch), batch
+        return self.logs
+
+    def results(self) -> Any:
+        """Keras asks for these in each step, and at the end of an epoch or an evaluation."""
+        if not self.pools_metrics:
+            return self.local_results()
+        if self.model.train_function is not None and self.last_batch is None:
+            raise InputError(f"Rank {self.worker.rank} has no batch to train on. Give each one.")
+        variables = self.model.metrics_variables
+        own = [variable.numpy() for variable in variables]
+        # A rank whose data has run out still joins the others' steps, with no weight.
+        while self.roll_call(0):
+            if not self.model.stop_training:
+                with self.worker._link.with_peers():
+                    self.step(self.last_batch)
+        # Keras' metrics keep sums, so their states add up exactly.
+        _assign(variables, self.worker.all_reduce(own, name="metrics"))
+        results = self.local_results()
+        _assign(variables, own)
+        return results
+
+
+def _assign(variables: list[keras.Variable], values: list[Any]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(value)

@@ -1,0 +1,66 @@
+"""What the driver hands to the ranks, and what they send back. None of it needs TensorFlow."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from dbx_lib.data.split import Split
+from dbx_lib.experiment.definition import Experiment
+from dbx_lib.models.builders import Builder
+from dbx_lib.store.checkpoints import Checkpoint
+from dbx_lib.store.run_folder import Attempt
+from dbx_lib.training.progress import Progress
+
+PRETRAINED_FILE = "pretrained.safetensors"
+
+# Why the ranks stopped: the run is over, a limit was reached, or someone asked them to.
+Ending = Literal["finished", "limit", "asked"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    ending: Ending
+    progress: Progress
+    digests: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingJob:
+    experiment: Experiment
+    train: Split
+    validation: Split | None
+    attempt: Attempt
+    resume_from: Checkpoint | None
+    damaged: tuple[str, ...]
+    has_pretrained: bool
+    max_steps: int | None
+    deadline: float | None  # seconds since the epoch
+
+    def __call__(self) -> Outcome:
+        from dbx_lib.training.loop import train_on_rank
+
+        return train_on_rank(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationJob:
+    experiment: Experiment
+    split: Split
+    checkpoint: Checkpoint
+    builder: Builder | None
+
+    def __call__(self) -> tuple[dict[str, float], list[str]]:
+        from dbx_lib.training.evaluation import evaluate_on_rank
+
+        return evaluate_on_rank(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepDone:
+    step: int
+    loss: float
+    seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpochDone:
+    progress: Progress

@@ -1,0 +1,72 @@
+"""How far a run has come, and what follows from its pooled metrics. Every rank holds the same."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from dbx_lib.experiment.definition import Experiment
+
+
+@dataclass(frozen=True, kw_only=True)
+class Patience:
+    score: float | None = None
+    stale_epochs: int = 0
+
+    def after(self, score: float, min_delta: float) -> "Patience":
+        if self.score is None or score > self.score + min_delta:
+            return Patience(score=score)
+        return replace(self, stale_epochs=self.stale_epochs + 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    step: int = 0
+    epoch: int = 0  # finished, and evaluated
+    metrics: dict[str, float] = field(default_factory=dict)
+    best_epoch: int | None = None
+    best_value: float | None = None
+    stopping: Patience = Patience()
+    plateau: Patience = Patience()
+    rate_factor: float = 1.0
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> "Progress":
+        nested: dict[str, Any] = {name: Patience(**plain[name]) for name in ("stopping", "plateau")}
+        return cls(**plain | nested)
+
+    def after_epoch(self, metrics: dict[str, float], experiment: Experiment) -> "Progress":
+        done = replace(self, epoch=self.epoch + 1, metrics=metrics)
+        if not metrics:
+            return done
+        value = metrics.get(experiment.monitor, 0.0)  # a class that is nowhere has no IoU
+        score = score_of(value, experiment)
+        if self.best_value is None or score > score_of(self.best_value, experiment):
+            done = replace(done, best_epoch=done.epoch, best_value=value)
+        min_delta = experiment.early_stopping.min_delta if experiment.early_stopping else 0.0
+        done = replace(done, stopping=self.stopping.after(score, min_delta))
+        if rule := experiment.reduce_on_plateau:
+            plateau, factor = self.plateau.after(score, rule.min_delta), self.rate_factor
+            if plateau.stale_epochs >= rule.patience:
+                plateau, factor = replace(plateau, stale_epochs=0), factor * rule.factor
+            done = replace(done, plateau=plateau, rate_factor=factor)
+        return done
+
+    def has_stopped_early(self, experiment: Experiment) -> bool:
+        rule = experiment.early_stopping
+        return rule is not None and self.stopping.stale_epochs >= max(1, rule.patience)
+
+    def is_finished(self, experiment: Experiment) -> bool:
+        return self.epoch >= experiment.epochs or self.has_stopped_early(experiment)
+
+    def learning_rate(self, experiment: Experiment, steps_per_epoch: int) -> float:
+        """The rate of the next step."""
+        scheduled = experiment.optimizer.rate_at(
+            self.step, steps_per_epoch=steps_per_epoch, epochs=experiment.epochs
+        )
+        rule = experiment.reduce_on_plateau
+        floor = min(rule.min_learning_rate, scheduled) if rule else 0.0
+        return max(scheduled * self.rate_factor, floor)
+
+
+def score_of(value: float, experiment: Experiment) -> float:
+    """The monitored value, turned so that higher is better."""
+    return -value if experiment.monitor == "val_loss" else value

@@ -1,0 +1,90 @@
+"""Takes checkpoints: every rank proves that it has the same finite weights, and rank 0 writes."""
+
+import dataclasses
+import functools
+import time
+from typing import NoReturn
+
+import numpy as np
+
+from dbx_lib.errors import RunError
+from dbx_lib.launch.worker import Worker
+from dbx_lib.store.checkpoints import checkpoint_name
+from dbx_lib.store.recorder import Recorder
+from dbx_lib.training.jobs import TrainingJob
+from dbx_lib.training.progress import Progress, score_of
+from dbx_lib.training.state import TrainingState, digest, read_values
+
+DIVERGENCE_ADVICE = (
+    "No checkpoint is affected. Lower the learning rate or add a warm-up, in a new run folder."
+)
+
+
+class Saver:
+    """All ranks call each method together."""
+
+    def __init__(self, job: TrainingJob, state: TrainingState, worker: Worker) -> None:
+        self._job, self._state, self._worker = job, state, worker
+        keep = job.experiment.checkpoint.keep
+        self._recorder = (
+            Recorder(job.attempt, keep=keep, damaged=job.damaged) if worker.rank == 0 else None
+        )
+        self._description = job.attempt.description()
+        self._best = job.resume_from.manifest["best"] if job.resume_from else None
+        self._saved_at = time.monotonic()
+        self.digests: list[str] = []
+
+    def is_overdue(self) -> bool:
+        """By this rank's clock, so the answer is a vote."""
+        minutes = self._job.experiment.checkpoint.every_minutes
+        return minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        if self._recorder:
+            self._recorder.log(step, values)
+
+    def poll(self) -> None:
+        if self._recorder:
+            self._recorder.poll()
+
+    def save(self, progress: Progress, *, evaluated: bool) -> None:
+        """`evaluated` says that `progress.metrics` are those of these very weights."""
+        main, training = map(read_values, (self._state.main_weights, self._state.training_weights))
+        finite = all(np.isfinite(value).all() for value in (*main.values(), *training.values()))
+        reports = self._worker.gather((digest(main), finite))
+        self.digests = [sha for sha, _ in reports]
+        if not all(finite for _, finite in reports):
+            self.fail(f"The weights are not finite after step {progress.step}. {DIVERGENCE_ADVICE}")
+        if odd := [rank for rank, sha in enumerate(self.digests) if sha != self.digests[0]]:
+            self.fail(
+                f"After step {progress.step}, rank {odd[0]} has other weights than rank 0, so "
+                "nothing was saved. Look for a layer that assigns to its own weights."
+            )
+        name, experiment = checkpoint_name(progress.step, self._job.attempt), self._job.experiment
+        score = None
+        if evaluated and progress.metrics:
+            score = score_of(progress.metrics.get(experiment.monitor, 0.0), experiment)
+            self._best = name if progress.best_epoch == progress.epoch else self._best
+        if self._recorder:
+            fields = {
+                "progress": dataclasses.asdict(progress),
+                "score": score,
+                "best": self._best,
+                "weights_sha256": self.digests,
+                "needs_builder": self._state.needs_builder,
+                "description": self._description,
+            }
+            files = functools.partial(self._state.to_files, main, training)
+            self._recorder.save(name, files, fields)
+        self._saved_at = time.monotonic()
+
+    def finish(self) -> None:
+        """No rank returns before the last checkpoint is whole."""
+        self._worker._link.tick(patient=True)
+        if self._recorder:
+            self._recorder.finish()
+        self._worker.gather(None)
+
+    def fail(self, message: str) -> NoReturn:
+        self.finish()
+        raise RunError(message)

@@ -1,0 +1,85 @@
+"""Brings every rank to the same first state: a fresh model, or a checkpoint's."""
+
+import socket
+
+import keras
+import numpy as np
+import safetensors.numpy
+import tensorflow as tf
+
+from dbx_lib import storage
+from dbx_lib.errors import InputError
+from dbx_lib.experiment.definition import Experiment
+from dbx_lib.launch.worker import Worker
+from dbx_lib.models.builders import build_model
+from dbx_lib.models.settings import Custom
+from dbx_lib.training.jobs import PRETRAINED_FILE, TrainingJob
+from dbx_lib.training.layers import synchronise_norms, use_faster_kernels
+from dbx_lib.training.optimizers import build_optimizer
+from dbx_lib.training.state import TrainingState, read_values
+
+
+def prove_access(job: TrainingJob) -> None:
+    if job.attempt.description() is None:
+        raise InputError(
+            f"{socket.gethostname()} cannot see the run folder {job.attempt.run_dir}. Put it "
+            "where every worker can read and write, such as a Volume."
+        )
+    for split in filter(None, (job.train, job.validation)):
+        split.source.read([0])
+
+
+def start(job: TrainingJob, worker: Worker) -> tuple[keras.Model, keras.Optimizer, TrainingState]:
+    experiment, classes = job.experiment, job.train.coding.num_classes
+    keras.utils.set_random_seed(experiment.seed)
+    if experiment.deterministic:
+        tf.config.experimental.enable_op_determinism()
+    pretrained = None
+    if job.has_pretrained and worker.rank == 0:
+        path = job.attempt.path(PRETRAINED_FILE)
+        pretrained = safetensors.numpy.load(storage.read_bytes(path))
+        storage.remove(path)
+    model = build_model(experiment.model, (*experiment.height_width, 3), classes, pretrained)
+    if isinstance(experiment.model, Custom):
+        _check_custom_model(model, experiment, classes)
+    optimizer, slots = build_optimizer(experiment.optimizer, model)
+    state = TrainingState(model, slots)
+    synchronise_norms(model, worker, everywhere=experiment.model.sync_batch_norm)
+    use_faster_kernels(model)
+
+    if job.resume_from:
+        optimizer.iterations.assign(job.resume_from.manifest["progress"]["step"])
+        if worker.rank == 0:
+            state.restore(job.resume_from)
+    if worker.size > 1:
+        own = worker.rank == 0 and [*map(read_values, (state.main_weights, state.training_weights))]
+        state.assign(*worker.broadcast(own))
+    return model, optimizer, state
+
+
+def _check_custom_model(model: keras.Model, experiment: Experiment, classes: int) -> None:
+    size = experiment.height_width
+    try:
+        outputs = model(tf.random.stateless_uniform((2, *size, 3), (0, 0), 0, 255), training=False)
+    except ValueError as error:
+        raise InputError(
+            f"The model of model.builder does not take pictures of shape {(*size, 3)}. Build it "
+            f"for the input_shape that it is given. Keras says: {error}"
+        ) from None
+    if isinstance(outputs, dict):
+        raise InputError("model.builder's model returns a dict. Return logits, or a list of them.")
+    wanted = (*size, classes) if experiment.task.has_masks else (classes,)
+    for output in tf.nest.flatten(outputs):
+        if tuple(output.shape[1:]) != wanted:
+            raise InputError(
+                f"model.builder's model returns the shape {tuple(output.shape[1:])} for each "
+                f"picture, but {experiment.task.type} with {classes} classes needs {wanted}."
+            )
+    values = np.asarray(tf.nest.flatten(outputs)[0], np.float32)
+    if (values >= 0).all() and np.allclose(values.sum(axis=-1), 1, atol=1e-5, rtol=0):
+        raise InputError(
+            "model.builder's model returns probabilities, but the loss takes logits. "
+            "Remove the softmax from its last layer."
+        )
+    if not model.trainable_weights:
+        raise InputError("model.builder's model has no trainable weights. Unfreeze a layer.")
