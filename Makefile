@@ -1,12 +1,13 @@
 VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+SETUP := conf/setup_env.sh pyproject.toml $(wildcard conf/pins/*.txt)
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test test-mpi lint
 
 setup: $(READY)
 
-$(READY): conf/setup_env.sh pyproject.toml $(wildcard conf/pins/*.txt)
+$(READY): $(SETUP)
 	@bash conf/setup_env.sh $(VENV)
 	@touch $@
 
@@ -16,8 +17,16 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest
 
+# HorovodRunner uses MPI, so this runs the launchers' contract on a Horovod built with Open MPI.
+test-mpi: $(VENV)-mpi/.ready
+	$(VENV)-mpi/bin/pytest tests/launch/test_contract.py -k horovod-runner
+
+$(VENV)-mpi/.ready: $(SETUP)
+	@bash conf/setup_env.sh $(VENV)-mpi mpi
+	@touch $@
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo

@@ -1,0 +1,55 @@
+"""Distributed TensorFlow image training on Databricks and Spark.
+
+The names below, with `dbx_lib.models.pspnet` and `resnet`, are the public interface.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from dbx_lib.errors import InputError, RunError, WorkerError
+
+if TYPE_CHECKING:
+    from dbx_lib import models
+    from dbx_lib.commands.evaluate import evaluate
+    from dbx_lib.commands.load_model import load_model
+    from dbx_lib.commands.result import Result
+    from dbx_lib.commands.run import run
+    from dbx_lib.commands.train import train
+    from dbx_lib.experiment.definition import Experiment
+    from dbx_lib.launch.membership import current_worker
+    from dbx_lib.training.distribute import distribute
+
+__all__ = [
+    "Experiment",
+    "InputError",
+    "Result",
+    "RunError",
+    "WorkerError",
+    "current_worker",
+    "distribute",
+    "evaluate",
+    "load_model",
+    "models",
+    "run",
+    "train",
+]
+_HOMES = {
+    "Experiment": "experiment.definition",
+    "Result": "commands.result",
+    "current_worker": "launch.membership",
+    "distribute": "training.distribute",
+    **{name: f"commands.{name}" for name in ("evaluate", "load_model", "run", "train")},
+}
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, so that importing the package loads neither TensorFlow nor Spark.
+    if name == "models":
+        return importlib.import_module(f"{__name__}.models")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

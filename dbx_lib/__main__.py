@@ -1,0 +1,3 @@
+from dbx_lib.cli import main
+
+main()

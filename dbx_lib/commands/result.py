@@ -1,0 +1,61 @@
+"""What `train` and `evaluate` return, and `--json` prints."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from dbx_lib.redaction import redact
+from dbx_lib.training.progress import Progress
+
+Status = Literal["finished", "paused"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    run_dir: str
+    mlflow_run_id: str | None
+    status: Status
+    step: int
+    epoch: int  # finished epochs
+    workers: int
+    metrics: dict[str, float]  # the latest evaluation
+    best: dict[str, float] | None  # `epoch` and `value`; None without validation
+    weights_sha256: list[str]  # by rank
+
+
+def make_result(
+    run_dir: str, run_id: str | None, progress: Progress, digests: list[str], *, finished: bool
+) -> Result:
+    epoch, value = progress.best_epoch, progress.best_value
+    return Result(
+        run_dir=redact(run_dir),
+        mlflow_run_id=run_id,
+        status="finished" if finished else "paused",
+        step=progress.step,
+        epoch=progress.epoch,
+        workers=len(digests),
+        metrics=progress.metrics,
+        best=None if epoch is None or value is None else {"epoch": epoch, "value": value},
+        weights_sha256=digests,
+    )
+
+
+def describe_metrics(metrics: dict[str, float], *, per_class: bool) -> str:
+    return ", ".join(
+        f"{name} {value:.4f}" if isinstance(value, float) else f"{name} {value}"
+        for name, value in metrics.items()
+        if per_class or not name.startswith(("val_iou_", "val_examples"))
+    )
+
+
+def summarise(result: Result) -> str:
+    lines = [f"{result.status.capitalize()} at step {result.step}, after {result.epoch} epoch(s)."]
+    if result.status == "paused":
+        lines[0] += " The same command goes on from there."
+    if result.metrics:
+        lines.append(f"Metrics:    {describe_metrics(result.metrics, per_class=True)}")
+    if result.best:
+        lines.append(f"Best:       {result.best['value']:.4f} in epoch {result.best['epoch']}")
+    lines.append(f"Run folder: {result.run_dir}")
+    if result.mlflow_run_id:
+        lines.append(f"MLflow run: {result.mlflow_run_id}")
+    return "\n".join(lines)

@@ -1,0 +1,176 @@
+"""The driver's bookkeeping for one `train` call: resuming, attempts, and the MLflow run."""
+
+import contextlib
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+import safetensors.numpy
+
+from dbx_lib import console, storage
+from dbx_lib.commands.preparation import open_data, with_builder_loaded
+from dbx_lib.commands.progress_bar import ProgressBar
+from dbx_lib.commands.result import Result, make_result
+from dbx_lib.config.schema import flatten
+from dbx_lib.errors import InputError, SupersededError
+from dbx_lib.experiment.changes import describe_changes
+from dbx_lib.experiment.definition import Experiment, to_record
+from dbx_lib.models.pretrained import fetch_weights
+from dbx_lib.models.settings import Custom
+from dbx_lib.store import checkpoints, run_folder
+from dbx_lib.store.tracker import RunLabels, Tracker, linked_run_id
+from dbx_lib.training.jobs import PRETRAINED_FILE, Outcome, TrainingJob
+from dbx_lib.training.progress import Progress
+
+_TAG_KEYS = ("epochs", "early_stopping", "checkpoint", "mlflow", "deterministic", "name")
+
+
+class RunKeeper:
+    def __init__(
+        self, experiment: Experiment, run_dir: str, max_steps: int | None, deadline: float | None
+    ) -> None:
+        self.experiment, self.run_dir = with_builder_loaded(experiment), run_dir
+        self._max_steps, self._deadline = max_steps, deadline
+        run_folder.check_usable(run_dir)
+        self._data = open_data(experiment)
+        self._description: dict[str, Any] = {
+            "experiment": to_record(experiment),
+            "data": self._data.fingerprints,
+            "class_names": self._data.train.class_names(),
+            "stored_names": self._data.train.source.class_names,
+        }
+        self._look_for_checkpoint()
+        self._description["history"] = self._history()
+        self._pretrained = None
+        if self._last is None and not isinstance(experiment.model, Custom):
+            self._pretrained = fetch_weights(experiment.model)
+        self.attempt: run_folder.Attempt | None = None
+        self._tracker: Tracker | None = None
+        self._outcome: Outcome | None = None
+        self.bar = ProgressBar(experiment, len(self._data.train) // experiment.global_batch_size)
+
+    def _look_for_checkpoint(self) -> None:
+        self._last, self._damaged = checkpoints.find_last(self.run_dir)
+        stored = self._last and self._last.manifest
+        self._progress = Progress.from_plain(stored["progress"]) if stored else Progress()
+        if stored and (changes := describe_changes(stored["description"], self._description)):
+            lines = "".join(f"\n  {line}" for line in changes)
+            raise InputError(
+                f"{self.run_dir} holds a run of another experiment:{lines}\n"
+                "Undo the change to go on with that run, or use a new run folder."
+            )
+
+    def refresh(self) -> None:
+        """Catch up with what the last attempt has saved."""
+        if self.attempt is not None:
+            self.attempt.check_current()
+            self._look_for_checkpoint()
+
+    def _history(self) -> str:
+        """A token shared by the attempts that belong in one MLflow run."""
+        if self._last:
+            return str(self._last.manifest["description"]["history"])
+        for attempt in reversed(run_folder.list_attempts(self.run_dir)):
+            if earlier := attempt.description():
+                if not describe_changes(earlier, self._description):
+                    return str(earlier["history"])
+                break
+        return secrets.token_hex(8)
+
+    def has_work(self) -> bool:
+        progress = self._progress
+        if progress.is_finished(self.experiment):
+            console.say(f"{self.run_dir} is finished, after {progress.epoch} epoch(s).")
+        elif self._max_steps is not None and progress.step >= self._max_steps:
+            console.say(f"The run is at step {progress.step} already. Raise or drop --max-steps.")
+        else:
+            return True
+        return False
+
+    def next_job(self, *, launcher: str, workers: int, strict: bool = True) -> TrainingJob | None:
+        """Begin an attempt; None if the one before turns out to have left nothing to do.
+
+        Without `strict`, an MLflow that refuses us is no error: a rank has no credentials.
+        """
+        if self.attempt is not None:
+            self.refresh()
+            if not self.has_work():
+                return None
+        after = checkpoints.newest_attempt(self.run_dir)
+        self.attempt = run_folder.begin_attempt(self.run_dir, self._description, after=after)
+        if self._last:
+            self._pretrained = None
+            console.say(f"Resuming from step {self._progress.step} ({self._last.name}).")
+        if self._pretrained:
+            content = safetensors.numpy.save(self._pretrained)
+            storage.write_bytes(self.attempt.path(PRETRAINED_FILE), content)
+        tracker = self._track("RUNNING", strict=strict)
+        tracker.tag(launcher=launcher, workers=workers, attempt=self.attempt.name)
+        return TrainingJob(
+            experiment=self.experiment,
+            train=self._data.train,
+            validation=self._data.validation,
+            attempt=self.attempt,
+            resume_from=self._last,
+            damaged=tuple(self._damaged),
+            has_pretrained=bool(self._pretrained),
+            max_steps=self._max_steps,
+            deadline=self._deadline,
+        )
+
+    def _track(self, status: str, *, strict: bool) -> Tracker:
+        if self._tracker is None:
+            record = self._description["experiment"]
+            flat = {key: value for key, value in flatten(record).items() if value is not None}
+            tags = {key: value for key, value in flat.items() if key.split(".")[0] in _TAG_KEYS}
+            labels = RunLabels(
+                name=self.experiment.name,
+                experiment=record,
+                parameters={key: value for key, value in flat.items() if key not in tags},
+                tags=tags | {"run_dir": self.run_dir},
+            )
+            history = self._description["history"]
+            tracker = Tracker(self.experiment.mlflow, self.run_dir, history, labels)
+            tracker.start(status, strict=strict)
+            self._tracker = tracker
+        return self._tracker
+
+    def accept(self, outcome: Outcome) -> None:
+        self._outcome = outcome
+
+    def _standing(self) -> tuple[Progress, list[str]]:
+        if self._outcome:
+            return self._outcome.progress, self._outcome.digests
+        return self._progress, self._last.manifest["weights_sha256"] if self._last else []
+
+    @contextlib.contextmanager
+    def keeping(self) -> Iterator[None]:
+        """Close the MLflow run in a way that tells how the block ended."""
+        status = None
+        try:
+            yield
+            # MLflow has no status for a pause.
+            status = "FINISHED" if self._standing()[0].is_finished(self.experiment) else "KILLED"
+        except SupersededError:
+            raise
+        except BaseException as error:
+            if self.attempt and not self.attempt.is_superseded():
+                status = "KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED"
+            raise
+        finally:
+            self.bar.close()
+            if self.attempt:
+                with contextlib.suppress(OSError):
+                    storage.remove(self.attempt.path(PRETRAINED_FILE))
+            if self._tracker:
+                self._tracker.close(status)
+        if self._tracker is None and self._last and status == "FINISHED":
+            # The store may have been out of reach when the run ended.
+            self._track(status, strict=False).close(status)
+
+    def result(self) -> Result:
+        progress, digests = self._standing()
+        history = self._description["history"]
+        run_id = self._tracker.run_id if self._tracker else linked_run_id(self.run_dir, history)
+        finished = progress.is_finished(self.experiment)
+        return make_result(self.run_dir, run_id, progress, digests, finished=finished)
