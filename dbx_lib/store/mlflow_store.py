@@ -1,12 +1,12 @@
 """Which MLflow store a run logs to, and the quirks of opening it."""
 
 import contextlib
-import logging
 import os
 import secrets
 import tempfile
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 _SQLITE = "sqlite:///"
 
@@ -32,14 +32,11 @@ def _database_file(uri: str) -> Path | None:
 def open_client(uri: str) -> Any:
     from mlflow import MlflowClient
 
-    level = logging.root.manager.disable
-    logging.disable(max(level, logging.INFO))  # a new database logs dozens of migrations
-    try:
+    # Creating a database would replace the process's log handlers, and close their streams.
+    with mock.patch("logging.config.fileConfig"):
         if (file := _database_file(uri)) and not file.exists():
             _create_database(file)
         return MlflowClient(uri)
-    finally:
-        logging.disable(level)
 
 
 def _create_database(file: Path) -> None:

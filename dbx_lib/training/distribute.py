@@ -137,7 +137,7 @@ class _Distribution:
         """All ranks' examples for this step."""
         model, optimizer = self.model, getattr(self.model, "optimizer", None)
         rate = getattr(getattr(optimizer, "inner_optimizer", optimizer), "_learning_rate", None)
-        rate = rate if isinstance(rate, keras.Variable) else None  # a schedule needs no help
+        rate = rate if hasattr(rate, "assign") else None  # a schedule needs no help
         own_rate = float(rate.numpy()) if rate is not None and self.worker.rank == 0 else 0.0
         answers = np.array([examples, getattr(model, "stop_training", False), own_rate], np.float64)
         total, stops, first_rate = self.worker.all_reduce(answers, name="roll_call").numpy()
