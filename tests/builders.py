@@ -1,0 +1,88 @@
+"""Models as users write them for `model.builder`."""
+
+import os
+import time
+
+
+def segmenter(input_shape, num_classes, dropout=0.3, extra=None):
+    import keras
+
+    x = images = keras.Input(input_shape)
+    x = keras.layers.Conv2D(4, 3, padding="same", use_bias=False)(
+        keras.layers.Rescaling(1 / 255)(x)
+    )
+    x = keras.layers.Activation("tanh")(keras.layers.BatchNormalization(momentum=0.5)(x))
+    x = keras.layers.Dropout(dropout)(x)
+    x = extra(x) if extra else x
+    penalty = keras.regularizers.L2(0.01)
+    return keras.Model(images, keras.layers.Conv2D(num_classes, 1, kernel_regularizer=penalty)(x))
+
+
+def without_dropout(input_shape, num_classes):
+    return segmenter(input_shape, num_classes, dropout=0.0)
+
+
+def held(input_shape, num_classes):
+    """Each step takes a while for as long as the file that TEST_SLOW names is there."""
+    import keras
+    import tensorflow as tf
+
+    def dawdle():
+        time.sleep(0.3 * os.path.exists(os.environ.get("TEST_SLOW", "")))
+        return 0.0
+
+    class Dawdle(keras.layers.Layer):
+        def call(self, x):
+            return x + tf.ensure_shape(tf.py_function(dawdle, [], tf.float32), [])
+
+    return segmenter(input_shape, num_classes, extra=Dawdle())
+
+
+def green_is_class_one(input_shape, num_classes):
+    """With a learning rate of 0 it predicts class 1 exactly where the picture is green."""
+    import keras
+    import numpy as np
+
+    layer = keras.layers.Conv2D(2, 1)
+    model = keras.Sequential([keras.Input(input_shape), layer])
+    layer.set_weights([np.reshape([0, 0, 0, 1 / 255, 0, 0], (1, 1, 3, 2)), np.array([0.5, 0])])
+    return model
+
+
+def with_softmax(input_shape, num_classes):
+    import keras
+
+    last = keras.layers.Conv2D(num_classes, 1, activation="softmax")
+    return keras.Sequential([keras.Input(input_shape), last])
+
+
+def too_small(input_shape, num_classes):
+    import keras
+
+    return keras.Sequential([keras.Input(input_shape), keras.layers.Conv2D(num_classes, 3)])
+
+
+def broken_on_rank_one(input_shape, num_classes):
+    import dbx_lib
+
+    if dbx_lib.current_worker().rank == 1:
+        raise KeyError("no such layer")
+    return segmenter(input_shape, num_classes)
+
+
+def drifting(input_shape, num_classes):
+    """A layer that sets a trainable weight by itself, differently on each rank."""
+    import keras
+
+    import dbx_lib
+
+    class Drift(keras.layers.Layer):
+        def build(self, shape):
+            self.offset = self.add_weight(shape=(), initializer="zeros")
+
+        def call(self, x, training=False):
+            if training:
+                self.offset.assign(float(dbx_lib.current_worker().rank))
+            return x + self.offset
+
+    return segmenter(input_shape, num_classes, extra=Drift())

@@ -1,0 +1,124 @@
+"""What is refused, or chosen, before any rank starts."""
+
+import socket
+import sys
+import threading
+import types
+
+import pytest
+
+import dbx_lib
+from dbx_lib.launch import shipping
+from dbx_lib.launch.launchers import choose_launcher, open_launcher
+from dbx_lib.launch.lifeline import Lifeline
+from dbx_lib.launch.messages import Hello, Ticket
+from dbx_lib.launch.options import LaunchOptions
+from dbx_lib.launch.switchboard import Switchboard
+from tests import runs
+
+
+@pytest.mark.parametrize("launcher", ["horovod-spark", "spark-barrier"])
+def test_d22_more_workers_than_slots(spark, launcher):
+    with pytest.raises(dbx_lib.InputError, match=r"4 workers need 4 .* local\[2\] has 2"):
+        dbx_lib.run(print, workers=4, launcher=launcher)
+
+
+def test_d24_a_captured_session_is_named(spark):
+    session = spark
+
+    def count_rows():
+        return session.range(3).count()
+
+    def main():
+        return count_rows()
+
+    with pytest.raises(dbx_lib.InputError, match="'session' in 'count_rows' is a SparkSession"):
+        dbx_lib.run(main, workers=2, launcher="spark-barrier")
+    with pytest.raises(dbx_lib.InputError, match="'table' is a DataFrame"):
+        dbx_lib.run(print, table=spark.range(3))
+
+
+def test_anything_else_that_cannot_travel_is_named():
+    lock = threading.Lock()
+    with pytest.raises(dbx_lib.InputError, match=r"'lock' is a lock.*inside the function"):
+        shipping.pack(lambda: lock)
+
+
+def test_d23_an_unknown_interface_names_the_setting(monkeypatch):
+    with pytest.raises(dbx_lib.InputError, match=r"'eth99'.*--network-interface.*lo"):
+        dbx_lib.run(print, workers=2, launcher="local", network_interface="eth99")
+    monkeypatch.setenv("DBX_LIB_NETWORK_INTERFACE", "eth98")
+    with pytest.raises(dbx_lib.InputError, match="'eth98'"):
+        dbx_lib.run(print, workers=2, launcher="local")
+
+
+@pytest.mark.parametrize("launcher", ["local", "horovod-spark", "spark-barrier"])
+def test_d23_local_runs_use_loopback(spark, launcher):
+    with open_launcher(LaunchOptions(launcher=launcher)) as (_, opened):
+        assert opened.driver_address() == "127.0.0.1"
+
+
+def test_d23_a_driver_out_of_reach_names_the_setting():
+    ticket = Ticket(
+        address=("127.0.0.1", runs.free_port()), key=b"", interface=None, driver=("", 0)
+    )
+    with pytest.raises(dbx_lib.RunError, match=r"cannot reach the driver.*--network-interface"):
+        Lifeline(ticket)
+
+
+def test_the_driver_hears_only_those_who_have_the_key():
+    from dataclasses import replace
+    from multiprocessing import AuthenticationError
+
+    board = Switchboard("127.0.0.1", None)
+    with socket.create_connection(board.ticket.address):  # a silent caller blocks nobody
+        with pytest.raises(AuthenticationError):
+            Lifeline(replace(board.ticket, key=b"another launch's"))
+        hello = Hello(rank=3, host="", process_id=0, started=0, gpu_mask=None, endpoint="")
+        Lifeline(board.ticket).send(hello)
+        assert board.inbox.get(timeout=60)[::2] == (3, hello)
+    board.hang_up()
+
+
+@pytest.mark.parametrize(
+    ("has_cluster", "has_horovod", "has_runner", "name"),
+    [
+        (False, True, True, "local"),
+        (True, True, True, "horovod-runner"),
+        (True, True, False, "horovod-spark"),
+        (True, False, False, "spark-barrier"),
+    ],
+)
+def test_auto_chooses(has_cluster, has_horovod, has_runner, name):
+    choice = choose_launcher(
+        has_cluster=has_cluster, has_horovod=has_horovod, has_runner=has_runner
+    )
+    assert choice[0] == name
+
+
+def test_auto_says_why(spark, capsys):
+    with open_launcher(LaunchOptions()) as (name, _):
+        assert f"Using the launcher {name}, because there is no Spark" in capsys.readouterr().err
+
+
+def test_a_missing_library_points_to_a_launcher_that_works(monkeypatch):
+    with pytest.raises(dbx_lib.InputError, match=r"only on Databricks.*spark-barrier"):
+        dbx_lib.run(print, launcher="horovod-runner")
+    monkeypatch.setitem(sys.modules, "horovod", None)
+    with pytest.raises(dbx_lib.InputError, match=r"needs Horovod.*spark-barrier"):
+        dbx_lib.run(print, launcher="horovod-spark")
+
+
+def test_the_open_source_runner_that_calls_main_in_place_is_refused(monkeypatch):
+    runner = types.SimpleNamespace(run=lambda main, **arguments: main(**arguments))
+    module = types.SimpleNamespace(HorovodRunner=lambda np: runner)
+    monkeypatch.setitem(sys.modules, "sparkdl", module)
+    with pytest.raises(dbx_lib.InputError, match="started no Horovod process"):
+        dbx_lib.run(print, workers=2, launcher="horovod-runner")
+
+
+def test_bad_arguments():
+    with pytest.raises(dbx_lib.InputError, match="workers must be 1 or more"):
+        dbx_lib.run(print, workers=0)
+    with pytest.raises(dbx_lib.InputError, match="Did you mean 'horovod-spark'"):
+        dbx_lib.run(print, launcher="horovod_spark")

@@ -1,0 +1,142 @@
+"""Promises 1, 3 and 5: several experiments on 1, 2 and 3 ranks, with one launch for each count."""
+
+import numpy as np
+import pytest
+
+import dbx_lib
+from tests import runs
+from tests.pictures import numbered_scene, write, write_image_folder
+
+SGD = {"name": "sgd", "learning_rate": 0.02, "momentum": 0.9}
+
+
+def unevenly_ignored(root):
+    experiment = runs.tiny_experiment(root, "without_dropout", optimizer=SGD, epochs=2)
+    experiment["model"]["sync_batch_norm"] = True
+    for number in range(0, 22, 2):
+        mask = numbered_scene(number)[1]
+        mask[:number] = 255
+        write(root / "train" / "masks" / f"{number:03}.png", mask)
+    return experiment
+
+
+def pspnet_on_two_images(root):
+    model = {"name": "pspnet", "backbone": "resnet18", "width": 0.0625, "dropout": 0}
+    return runs.tiny_experiment(
+        root,
+        model=model | {"sync_batch_norm": True},
+        optimizer=SGD,
+        global_batch_size=2,
+        image_size=32,
+        validation_data=None,
+    )
+
+
+def two_masks(root):
+    data = {"type": "mask_folder", "images": str(root / "images"), "masks": str(root / "masks")}
+    cases = {"a": ([0, 0, 0, 0], [0, 0, 0, 0]), "b": ([0, 1, 1, 1], [0, 0, 1, 1])}
+    for name, (truth, prediction) in cases.items():
+        write(root / "masks" / f"{name}.png", np.array([truth], np.uint8))
+        write(root / "images" / f"{name}.png", np.array([prediction], np.uint8) * 255)
+    experiment = runs.tiny_experiment(root, "green_is_class_one", validation_data=data, epochs=1)
+    return experiment | {"image_size": [1, 4], "optimizer": {"name": "sgd", "learning_rate": 0}}
+
+
+def classifier(root):
+    return runs.tiny_experiment(root, epochs=1) | {
+        "task": {"type": "classification"},
+        "model": {"name": "resnet18", "width": 0.0625},
+        "train_data": write_image_folder(root / "pets", 20, size=(40, 40)),
+        "validation_data": None,
+        "validation_fraction": 0.25,
+        "image_size": 40,
+    }
+
+
+def train_all(root, experiments):
+    size, results = dbx_lib.current_worker().size, {}
+    for name, experiment in experiments.items():
+        try:
+            limit = 1 if name == "pspnet" else None
+            results[name] = dbx_lib.train(experiment, f"{root}/{name}-{size}", max_steps=limit)
+        except (dbx_lib.RunError, dbx_lib.InputError) as error:
+            results[name] = str(error)
+            break
+    return results
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("counts")
+
+
+@pytest.fixture(scope="module")
+def results(root):
+    experiments = {
+        "uneven": unevenly_ignored(root / "uneven"),
+        "masks": two_masks(root / "masks"),
+        "pspnet": pspnet_on_two_images(root / "pspnet"),
+        "classifier": classifier(root / "classifier"),
+        "drifting": runs.tiny_experiment(root / "drifting", "drifting"),
+    }
+    plans = {
+        1: ["uneven", "masks", "pspnet"],
+        2: ["uneven", "masks", "pspnet", "classifier", "drifting"],
+        3: ["uneven", "masks"],
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(root)
+        return {
+            count: dbx_lib.run(
+                train_all,
+                workers=count,
+                launcher="local",
+                root=str(root),
+                experiments={name: experiments[name] for name in names},
+            )
+            for count, names in plans.items()
+        }
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_weights_and_metrics_do_not_depend_on_the_worker_count(results, root, count):
+    """A batch of 4, which 3 does not divide, with masks that are partly and wholly ignored."""
+    assert runs.largest_difference(root / "uneven-1", root / f"uneven-{count}") < 1e-5
+    alone, together = results[1][0]["uneven"], results[count][0]["uneven"]
+    assert together.metrics == pytest.approx(alone.metrics, abs=1e-3)
+    assert together.weights_sha256 == together.weights_sha256[:1] * count
+    assert all(rank["uneven"] == together for rank in results[count])
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_d3_miou_is_pooled_even_where_a_rank_has_no_example(results, count):
+    metrics = results[count][0]["masks"].metrics
+    assert metrics["val_miou"] == pytest.approx((5 / 6 + 2 / 3) / 2) == 0.75
+    assert (metrics["val_accuracy"], metrics["val_examples"]) == (7 / 8, 2)
+    right, wrong = np.log1p(np.exp([-0.5, 0.5]))
+    assert metrics["val_loss"] == pytest.approx((7 * right + wrong) / 8)
+
+
+def test_d10_one_image_per_worker_equals_one_worker_with_both(results, root):
+    assert results[2][0]["pspnet"].step == 1
+    assert runs.largest_difference(root / "pspnet-1", root / "pspnet-2") < 1e-4
+
+
+def test_d10_without_synchronised_norm_the_branch_is_named(tmp_path):
+    experiment = pspnet_on_two_images(tmp_path)
+    experiment["model"]["sync_batch_norm"] = False
+    with pytest.raises(dbx_lib.InputError, match=r"1x1 pyramid branch.*sync_batch_norm"):
+        dbx_lib.train(experiment, "run", workers=2)
+
+
+def test_unsynchronised_norm_still_gives_every_rank_the_same_moved_statistics(results, root):
+    result = results[2][0]["classifier"]
+    assert len(set(result.weights_sha256)) == 1
+    assert result.metrics["val_examples"] == 5
+    assert np.abs(runs.weights_of(result.run_dir)["stem_norm1/moving_mean"]).min() > 0
+    assert dbx_lib.load_model(result.run_dir).output_shape == (None, 2)
+
+
+def test_ranks_that_disagree_stop_and_save_nothing(results, root):
+    assert all("rank 1 has other weights" in rank["drifting"] for rank in results[2])
+    assert runs.saved_steps(root / "drifting-2") == []
