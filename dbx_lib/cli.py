@@ -13,7 +13,7 @@ from typing import Any, get_args
 import dbx_lib
 from dbx_lib.errors import InputError, RunError
 from dbx_lib.launch.options import DEFAULT_STALL_SECONDS, LauncherName
-from dbx_lib.redaction import redact
+from dbx_lib.redaction import redact, redact_setting
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -92,6 +92,7 @@ def _execute(arguments: dict[str, Any]) -> str:
         return run_demo(**arguments)
     as_json = arguments.pop("json")
     result = getattr(dbx_lib, command)(**arguments)
+    result = dataclasses.replace(result, run_dir=redact_setting(result.run_dir))
     return json.dumps(dataclasses.asdict(result)) if as_json else summarise(result)
 
 

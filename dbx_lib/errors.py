@@ -1,11 +1,18 @@
 """The errors that dbx_lib raises on purpose. Each message names the cause and the fix."""
 
+from dbx_lib.redaction import redact
 
-class InputError(ValueError):
+
+class _Redacted(Exception):
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
+
+
+class InputError(_Redacted, ValueError):
     """The experiment, the data or an argument is wrong. The command exits with status 2."""
 
 
-class RunError(RuntimeError):
+class RunError(_Redacted, RuntimeError):
     """A run could not go on. The command exits with status 1."""
 
 

@@ -24,3 +24,12 @@ def test_only_values_of_secret_variables_are_masked(monkeypatch):
     monkeypatch.setenv("USE_PASSWORD", "true")
     text = "dummy-token-value /folder/file wordpiece true"
     assert redact(text) == "*** /folder/file wordpiece true"
+
+
+def test_errors_hide_credentials_in_python_too(monkeypatch):
+    from dbx_lib import InputError
+
+    monkeypatch.setenv("AZURE_STORAGE_KEY", "hunter2hunter2")
+    text = "s3://key:hun/ter2@bucket https://hunter2@host hunter2hunter2"
+    assert str(InputError(text)) == "s3://key:***@bucket https://***@host ***"
+    assert redact(kept := "abfss://data@account/a http://host:80/a@b") == kept

@@ -17,7 +17,7 @@ from dbx_lib.experiment.changes import describe_changes
 from dbx_lib.experiment.definition import Experiment, load_experiment, to_record
 from dbx_lib.launch import membership
 from dbx_lib.launch.options import LauncherName, LaunchOptions
-from dbx_lib.models.builders import find_builder
+from dbx_lib.models.builders import Builder, find_builder
 from dbx_lib.models.settings import Custom
 from dbx_lib.store import checkpoints, run_folder
 from dbx_lib.store.tracker import linked_run_id
@@ -37,10 +37,14 @@ def evaluate(
     workers: int | None = None,
     launcher: LauncherName = "auto",
     overrides: Sequence[str] = (),
+    builder: str | Builder | None = None,
     stall_timeout_seconds: float | None = None,
     network_interface: str | None = None,
 ) -> Result:
-    """Score `checkpoint` (`best`, `last` or a name). `overrides` may point at other data."""
+    """Score `checkpoint` (`best`, `last` or a name). `overrides` may point at other data.
+
+    `builder` is needed only for a model with layers of your own, if the run cannot import it.
+    """
     folder = storage.absolute(run_dir)
     options = LaunchOptions(
         workers=workers,
@@ -50,7 +54,8 @@ def evaluate(
     )
 
     def prepare() -> EvaluationJob:
-        return _prepare(folder, checkpoint, convert(split, SplitName, "split"), overrides)
+        name = convert(split, SplitName, "split")
+        return _prepare(folder, checkpoint, name, overrides, builder)
 
     if membership.in_group():
         job = joined.on_rank_zero(joined.join(options), prepare)
@@ -64,7 +69,13 @@ def evaluate(
     return make_result(folder, run_id, progress, digests, finished=True)
 
 
-def _prepare(run_dir: str, which: str, split: SplitName, overrides: Sequence[str]) -> EvaluationJob:
+def _prepare(
+    run_dir: str,
+    which: str,
+    split: SplitName,
+    overrides: Sequence[str],
+    given: str | Builder | None,
+) -> EvaluationJob:
     checkpoint = checkpoints.find_checkpoint(run_dir, which)
     description = checkpoint.manifest["description"]
     # A later attempt knows where the data has moved to.
@@ -80,11 +91,11 @@ def _prepare(run_dir: str, which: str, split: SplitName, overrides: Sequence[str
     builder = None
     if isinstance(experiment.model, Custom) and checkpoint.manifest["needs_builder"]:
         try:
-            builder = find_builder(experiment.model.builder)
+            builder = find_builder(given or experiment.model.builder)
         except InputError as error:
             raise InputError(
                 f"The model has layers of your own, so evaluating needs its builder. {error} "
-                "Name it with --set model.builder=file.py:function."
+                "Name it with --set model.builder=file.py:function, or builder= in Python."
             ) from None
     return EvaluationJob(experiment=experiment, split=data, checkpoint=checkpoint, builder=builder)
 

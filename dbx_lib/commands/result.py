@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from dbx_lib.redaction import redact
 from dbx_lib.training.progress import Progress
 
 Status = Literal["finished", "paused"]
@@ -27,7 +26,7 @@ def make_result(
 ) -> Result:
     epoch, value = progress.best_epoch, progress.best_value
     return Result(
-        run_dir=redact(run_dir),
+        run_dir=run_dir,
         mlflow_run_id=run_id,
         status="finished" if finished else "paused",
         step=progress.step,

@@ -1,6 +1,8 @@
 """The driver's bookkeeping for one `train` call: resuming, attempts, and the MLflow run."""
 
 import contextlib
+import hashlib
+import inspect
 import secrets
 from collections.abc import Iterator
 from typing import Any
@@ -25,6 +27,13 @@ from dbx_lib.training.progress import Progress
 _TAG_KEYS = ("epochs", "early_stopping", "checkpoint", "mlflow", "deterministic", "name")
 
 
+def _source_digest(builder: Any) -> str | None:
+    try:
+        return hashlib.sha256("".join(inspect.findsource(builder)[0]).encode()).hexdigest()
+    except (OSError, TypeError):
+        return None
+
+
 class RunKeeper:
     def __init__(
         self, experiment: Experiment, run_dir: str, max_steps: int | None, deadline: float | None
@@ -38,6 +47,7 @@ class RunKeeper:
             "data": self._data.fingerprints,
             "class_names": self._data.train.class_names(),
             "stored_names": self._data.train.source.class_names,
+            "builder_sha256": _source_digest(getattr(self.experiment.model, "builder", None)),
         }
         self._look_for_checkpoint()
         self._description["history"] = self._history()
@@ -47,9 +57,11 @@ class RunKeeper:
         self.attempt: run_folder.Attempt | None = None
         self._tracker: Tracker | None = None
         self._outcome: Outcome | None = None
+        self._has_launched = False
         self.bar = ProgressBar(experiment, len(self._data.train) // experiment.global_batch_size)
 
     def _look_for_checkpoint(self) -> None:
+        self._listed = checkpoints.list_checkpoints(self.run_dir)
         self._last, self._damaged = checkpoints.find_last(self.run_dir)
         stored = self._last and self._last.manifest
         self._progress = Progress.from_plain(stored["progress"]) if stored else Progress()
@@ -61,10 +73,11 @@ class RunKeeper:
             )
 
     def refresh(self) -> None:
-        """Catch up with what the last attempt has saved."""
+        """Catch up with what earlier attempts have saved."""
         if self.attempt is not None:
             self.attempt.check_current()
-            self._look_for_checkpoint()
+            if self._listed != checkpoints.list_checkpoints(self.run_dir) or self._has_launched:
+                self._look_for_checkpoint()
 
     def _history(self) -> str:
         """A token shared by the attempts that belong in one MLflow run."""
@@ -72,7 +85,9 @@ class RunKeeper:
             return str(self._last.manifest["description"]["history"])
         for attempt in reversed(run_folder.list_attempts(self.run_dir)):
             if earlier := attempt.description():
-                if not describe_changes(earlier, self._description):
+                # Without a checkpoint, only the builder's text shows that the model has changed.
+                is_edited = earlier.get("builder_sha256") != self._description["builder_sha256"]
+                if not is_edited and not describe_changes(earlier, self._description):
                     return str(earlier["history"])
                 break
         return secrets.token_hex(8)
@@ -93,19 +108,20 @@ class RunKeeper:
         Without `strict`, an MLflow that refuses us is no error: a rank has no credentials.
         """
         if self.attempt is not None:
-            self.refresh()
-            if not self.has_work():
-                return None
+            self.attempt.check_current()
         after = checkpoints.newest_attempt(self.run_dir)
         self.attempt = run_folder.begin_attempt(self.run_dir, self._description, after=after)
+        self.refresh()  # an older attempt may have saved and pruned until this moment
+        if not self.has_work():
+            return None
         if self._last:
             self._pretrained = None
             console.say(f"Resuming from step {self._progress.step} ({self._last.name}).")
         if self._pretrained:
-            content = safetensors.numpy.save(self._pretrained)
-            storage.write_bytes(self.attempt.path(PRETRAINED_FILE), content)
+            self.attempt.write(PRETRAINED_FILE, safetensors.numpy.save(self._pretrained))
         tracker = self._track("RUNNING", strict=strict)
         tracker.tag(launcher=launcher, workers=workers, attempt=self.attempt.name)
+        self._has_launched = True
         return TrainingJob(
             experiment=self.experiment,
             train=self._data.train,
@@ -154,8 +170,9 @@ class RunKeeper:
         except SupersededError:
             raise
         except BaseException as error:
-            if self.attempt and not self.attempt.is_superseded():
-                status = "KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED"
+            status = "KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED"
+            with contextlib.suppress(OSError):  # the lost folder may be the failure
+                status = None if self.attempt and self.attempt.is_superseded() else status
             raise
         finally:
             self.bar.close()
@@ -164,8 +181,10 @@ class RunKeeper:
                     storage.remove(self.attempt.path(PRETRAINED_FILE))
             if self._tracker:
                 self._tracker.close(status)
-        if self._tracker is None and self._last and status == "FINISHED":
-            # The store may have been out of reach when the run ended.
+        if self._tracker is None and self._last:
+            # MLflow may have been out of reach before. An unfinished run may be live elsewhere.
+            if status == "KILLED" and linked_run_id(self.run_dir, self._description["history"]):
+                status = "unchanged"
             self._track(status, strict=False).close(status)
 
     def result(self) -> Result:

@@ -14,7 +14,7 @@ from dbx_lib.data.sources import AnySource
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.optimization import AnyOptimizer, EarlyStopping, ReduceOnPlateau
 from dbx_lib.models.settings import AnyModel, Custom, PSPNet
-from dbx_lib.redaction import redact
+from dbx_lib.redaction import redact_setting
 from dbx_lib.store.settings import CheckpointSettings, MlflowSettings
 from dbx_lib.tasks import Task
 
@@ -101,4 +101,4 @@ def to_record(experiment: Experiment) -> dict[str, Any]:
     plain = to_plain(experiment)
     if callable(builder := plain["model"].get("builder")):
         plain["model"]["builder"] = f"<{getattr(builder, '__name__', type(builder).__name__)}>"
-    return document.map_text(plain, redact)
+    return document.map_text(plain, redact_setting)

@@ -37,14 +37,17 @@ def share_cores(cores: int, local_size: int) -> int:
     return max(1, cores // local_size)
 
 
-def configure_process(local_size: int) -> None:
-    """Set what TensorFlow reads once, at import, where the user has not."""
+def configure_process(local_size: int | None) -> None:
+    """Set what TensorFlow reads once, at import, where the user has not.
+
+    Outside a group `local_size` is None: that process may yet be a driver, whose settings spread.
+    """
     if "tensorflow" in sys.modules:
         return
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-    threads = str(share_cores(cores, local_size))
-    os.environ.setdefault("TF_NUM_INTRAOP_THREADS", threads)
+    if local_size is not None:
+        os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(share_cores(cores, local_size)))
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # off by default on some processors
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 

@@ -58,6 +58,13 @@ def _find_stall(ranks: Sequence[RankState], now: float, stall_seconds: float) ->
     silence = {number: now - rank.heard_at for number, rank in working.items()}
     if all(max(silence[n], rank.beat.idle_seconds) <= allowed for n, rank in working.items()):
         return None
+    advice = f"no progress for {allowed:g} s. If it is only slow, raise --stall-timeout-seconds."
+    is_hidden = all(r.beat.waiting and silence[n] <= allowed / 2 for n, r in working.items())
+    if is_hidden and len(working) > 1:
+        places = "".join(f"\nRank {n} was last at:\n{r.beat.stack}" for n, r in working.items())
+        return WorkerLostError(
+            f"All ranks have stalled in a shared step: {advice}{places}".rstrip()
+        )
     # The culprit has gone silent, or else is the one that is not waiting for the others.
     number = max(
         working,
@@ -70,7 +77,6 @@ def _find_stall(ranks: Sequence[RankState], now: float, stall_seconds: float) ->
     rank = working[number]
     last_seen = f"\nIt was last at:\n{rank.beat.stack}" if rank.beat.stack else ""
     return WorkerLostError(
-        f"Rank {number} on {rank.host} has stalled: no progress for {allowed:g} s. If it is only "
-        f"slow, raise --stall-timeout-seconds.{last_seen}".rstrip(),
+        f"Rank {number} on {rank.host} has stalled: {advice}{last_seen}".rstrip(),
         number,
     )

@@ -1,5 +1,6 @@
 """A rank's connection to its driver. The rank lives only as long as the connection does."""
 
+import contextlib
 import io
 import os
 import re
@@ -9,7 +10,9 @@ import threading
 import time
 import traceback
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
-from typing import Any
+from typing import Any, NoReturn
+
+import psutil
 
 from dbx_lib.errors import RunError
 from dbx_lib.launch import network
@@ -18,6 +21,13 @@ from dbx_lib.launch.messages import Beat, Output, Report, Ticket
 
 BEAT_SECONDS = 0.2
 _CONNECT_SECONDS = 20
+
+
+def _end_process() -> NoReturn:
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            child.kill()
+    os._exit(1)  # nothing gentler ends a thread that waits in a collective
 
 
 class Lifeline:
@@ -30,7 +40,7 @@ class Lifeline:
                 f"({error}). {network.INTERFACE_ADVICE}"
             ) from None
         connection.setblocking(True)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        network.keep_watch(connection)
         # The route to the driver is the best guess at the one that peers can use too.
         self.own_address: str = connection.getsockname()[0]
         self._connection = Connection(connection.detach())
@@ -40,6 +50,13 @@ class Lifeline:
         self.dismissed = threading.Event()
         self.link = Link()
         self.link.report = lambda message: self.send(Report(message))
+        self.is_forked = False
+        os.register_at_fork(after_in_child=self._let_go)
+
+    def _let_go(self) -> None:
+        """A forked child that kept the connection open would hide this rank's death."""
+        self.is_forked = True
+        self._connection.close()
 
     def send(self, message: Any) -> None:
         try:
@@ -47,13 +64,13 @@ class Lifeline:
                 self._connection.send(message)
         except OSError:
             if not self.dismissed.is_set():
-                os._exit(1)
+                _end_process()
 
     def receive(self) -> Any:
         try:
             return self._connection.recv()
         except (EOFError, OSError):
-            os._exit(1)
+            _end_process()
 
     def start_beating(self, patience_seconds: float) -> None:
         arguments = (threading.get_ident(), patience_seconds)
@@ -74,7 +91,7 @@ class Lifeline:
             self.send(beat)
             order = self.receive() if self._connection.poll(patience_seconds) else "abort"
             if order == "abort":
-                os._exit(1)  # nothing gentler ends a thread that waits in a collective
+                _end_process()
             if order == "exit":
                 self.dismissed.set()
                 return
@@ -92,6 +109,9 @@ class ForwardedText(io.TextIOBase):
         self._lifeline, self._descriptor, self._line = lifeline, descriptor, ""
 
     def write(self, text: str) -> int:
+        if self._lifeline.is_forked:
+            os.write(self._descriptor, text.encode(errors="replace"))
+            return len(text)
         *lines, rest = (self._line + text).split("\n")
         self._line = _last_drawing(rest)
         for line in lines:

@@ -46,7 +46,7 @@ def current_worker() -> "Worker":
     global _worker
     if _worker is None:
         place = horovod_place()
-        _, local_rank, local_size = place or (0, 0, 1)
+        _, local_rank, local_size = place or (0, 0, None)
         devices.configure_process(local_size)
         devices.pin_gpu(assigned=devices.horovod_task_gpus(), place=None, local_rank=local_rank)
         if place is None:

@@ -11,11 +11,10 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-import cloudpickle
 import psutil
 
 from dbx_lib.errors import InputError
-from dbx_lib.launch import devices, membership, network
+from dbx_lib.launch import devices, membership, network, shipping
 from dbx_lib.launch.lifeline import ForwardedText, Lifeline
 from dbx_lib.launch.link import Link
 from dbx_lib.launch.messages import Assignment, Hello, Raised, Returned, Ticket
@@ -49,9 +48,9 @@ def serve(ticket: Ticket, rank: int, gpus: Sequence[str]) -> None:
         beating = True
         with contextlib.redirect_stdout(streams[0]), contextlib.redirect_stderr(streams[1]):
             membership.enter(_join(assignment, lifeline.link, rank, gpus))
-            function = pickle.loads(assignment.payload)
+            function = shipping.unpack(assignment.payload)
             lifeline.link.tick()
-            outcome = Returned(cloudpickle.dumps(function()))
+            outcome = Returned(shipping.pack_result(function()))
     except BaseException as error:
         outcome = Raised.of(error, rank)
     lifeline.link.watched = False

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import os
+import pickle
 import sys
 import sysconfig
 import types
@@ -39,6 +40,30 @@ def pack(function: Any) -> bytes:
     raise InputError(
         f"The function cannot be sent to the workers, because {where} is a {kind}. {advice}"
     )
+
+
+def unpack(payload: bytes) -> Any:
+    try:
+        return pickle.loads(payload)
+    except ImportError as error:
+        raise InputError(
+            f"A worker cannot import what it needs: {error}. Install it there."
+        ) from error
+    except Exception as error:
+        raise InputError(
+            f"The function holds something that a worker cannot unpickle ({error!r}). "
+            "Create models and data sets inside the function, not outside it."
+        ) from error
+
+
+def pack_result(result: Any) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(result))
+    except Exception as error:
+        raise InputError(
+            f"The function's result, a {type(result).__name__}, cannot be sent back ({error}). "
+            "Return plain values, such as history.history or model.get_weights()."
+        ) from error
 
 
 @contextlib.contextmanager

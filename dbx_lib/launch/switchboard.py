@@ -57,7 +57,7 @@ class Switchboard:
         with contextlib.suppress(OSError):
             while True:
                 line, _ = self._listener.accept()
-                line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                network.keep_watch(line)
                 self._sockets.append(line)
                 connection = Connection(os.dup(line.fileno()))
                 threading.Thread(target=self._listen, args=(connection,), daemon=True).start()

@@ -21,7 +21,7 @@ _UNSTABLE_SETTINGS = ("name", "dtype", "seed", "input_layers", "output_layers")
 
 def main_model(model: keras.Model) -> keras.Model:
     """The model that users get: the same layers, less those of any auxiliary outputs."""
-    outputs = getattr(model, "outputs", None) or []
+    outputs = model.outputs if isinstance(model, keras.Function) else []
     return model if len(outputs) < 2 else keras.Model(model.inputs[0], outputs[0], name=model.name)
 
 

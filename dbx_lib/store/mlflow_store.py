@@ -53,10 +53,22 @@ def _create_database(file: Path) -> None:
         draft.unlink(missing_ok=True)
 
 
+def experiment_path(uri: str, name: str) -> str:
+    """Databricks takes only absolute names, so a bare one goes in the user's home folder."""
+    if not uri.startswith("databricks") or name.startswith("/"):
+        return name
+    from mlflow.utils.databricks_utils import get_databricks_host_creds
+    from mlflow.utils.rest_utils import http_request_safe
+
+    me = http_request_safe(get_databricks_host_creds(uri), "/api/2.0/preview/scim/v2/Me", "GET")
+    return f"/Users/{me.json()['userName']}/{name}"
+
+
 def find_experiment(client: Any, uri: str, name: str) -> str:
     """The experiment's id. A new one keeps its files beside an embedded database."""
     from mlflow.exceptions import MlflowException
 
+    name = experiment_path(uri, name)
     if (found := client.get_experiment_by_name(name)) is None:
         file = _database_file(uri)
         try:

@@ -22,7 +22,7 @@ _HISTORY_TAG = "dbx_lib.history"
 _LINK_PREFIX = "mlflow-"
 _POLL_SECONDS = 3.0
 _OPEN_SECONDS = 10.0
-_CLOSE_SECONDS = {"FINISHED": 90.0, "KILLED": 15.0, "FAILED": 10.0}
+_CLOSE_SECONDS = {"FINISHED": 90.0, "KILLED": 15.0, "FAILED": 10.0, "unchanged": 15.0}
 _LONGEST_VALUE = 500
 
 
@@ -56,6 +56,7 @@ class Tracker:
         self._copied: set[str] = set()
         self._status: str | None = "RUNNING"
         self._sent: dict[str, Any] = {}
+        self._sent_status: str | None = None
         self._error: Exception | None = None
         self._tried, self._wake, self._closing, self._done = (threading.Event() for _ in range(4))
 
@@ -114,13 +115,18 @@ class Tracker:
             if self._sent.get(name) != value:
                 self._client.set_tag(self.run_id, name, _text(value))
                 self._sent[name] = value
-        self._copy_metrics()
-        if status and self.run_id != self._active_id and self._sent.get("") != status:
-            if status == "RUNNING":
-                self._client.update_run(self.run_id, status)
-            else:
-                self._client.set_terminated(self.run_id, status)
-            self._sent[""] = status
+        try:
+            self._copy_metrics()
+        except OSError:
+            if status != "FAILED":  # the lost folder may be the failure
+                raise
+        if status in (None, "unchanged", self._sent_status) or self.run_id == self._active_id:
+            return
+        if status == "RUNNING":
+            self._client.update_run(self.run_id, status)
+        else:
+            self._client.set_terminated(self.run_id, status)
+        self._sent_status = status
 
     def _attempts(self) -> list[Attempt]:
         """Those that trained this experiment, and not one that was abandoned before any save."""
@@ -137,7 +143,7 @@ class Tracker:
         known = [link["run_id"] for link in _links(self._attempts())]
         run = next(filter(None, (_get_run(client, run_id) for run_id in known[::-1])), None)
         run = run or self._adopt_or_create(client)
-        self.run_id = run.info.run_id
+        self.run_id, self._sent_status = run.info.run_id, run.info.status
         if self.run_id not in known and (attempts := self._attempts()):
             link = {"run_id": self.run_id, "tracking_uri": redact(self.uri)}
             write_record(attempts[-1].path(f"{_LINK_PREFIX}{self.run_id}.json"), link)

@@ -7,7 +7,7 @@ how many examples there are, whether to stop, and rank 0's learning rate.
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -17,6 +17,7 @@ import tensorflow as tf
 from dbx_lib.errors import InputError
 from dbx_lib.launch.membership import current_worker
 from dbx_lib.launch.worker import Worker
+from dbx_lib.models.saving import named_layers
 from dbx_lib.training.layers import averaged_statistics, synchronise_norms
 
 
@@ -43,6 +44,7 @@ class _Distribution:
         self.share = tf.Variable(0.0, trainable=False)  # of the current step's examples
         self.is_aligned = False
         self.pools_metrics = False
+        self.has_averaged = False
         self.last_batch: Any = None
         self.logs: Any = {}
 
@@ -87,7 +89,11 @@ class _Distribution:
 
     def optimizers(self) -> list[keras.Optimizer]:
         """A model with its own `train_step` may hold several."""
-        held = [value for _, value in sorted(vars(self.model).items())]
+        held: list[Any] = []
+        for _, layer in named_layers(self.model):
+            for _, value in sorted(vars(layer).items()):
+                value = list(value.values()) if isinstance(value, Mapping) else value
+                held += value if isinstance(value, list | tuple) else [value]
         return list({id(v): v for v in held if isinstance(v, keras.Optimizer)}.values())
 
     def align(self) -> None:
@@ -130,6 +136,7 @@ class _Distribution:
                 gradient = tf.ensure_shape(gradient, variable.shape)
             return gradient * tf.cast(self.share, gradient.dtype)
 
+        self.has_averaged = True
         shares = list(map(weighted, gradients, variables or [None] * len(gradients)))
         return apply(self.worker.all_reduce(shares, name=f"gradients{number}"), variables)
 
@@ -155,9 +162,10 @@ class _Distribution:
                 break
             inputs = keras.utils.unpack_x_y_sample_weight(batch)[0]
             if not self.is_aligned:
+                self.worker._link.tick(patient=True)  # the step may have to be traced
                 if not model.built:
                     model(inputs)
-                synchronise_norms(model, self.worker, everywhere=False)
+                synchronise_norms(model, self.worker, everywhere=False, share=self.share)
                 self.align()
                 self.is_aligned = True
             if not self.pools_metrics:  # `train_on_batch`, after a `fit` that was stopped
@@ -167,6 +175,12 @@ class _Distribution:
                 break
             with self.worker._link.with_peers():
                 self.logs, self.last_batch = self.step(batch), batch
+            self.worker._link.tick()
+            if model.trainable_weights and not self.has_averaged:
+                raise InputError(
+                    "train_step used no optimizer that the model holds, so nothing was averaged. "
+                    "Pass the optimizer to compile, or keep it in an attribute of the model."
+                )
         return self.logs
 
     def results(self) -> Any:

@@ -13,12 +13,17 @@ from dbx_lib.launch.worker import Worker
 from dbx_lib.models.saving import named_layers
 
 
-def synchronise_norms(model: keras.Model, worker: Worker, *, everywhere: bool) -> None:
-    """Keras' own `synchronized=True` does nothing outside a strategy, so it is honoured here."""
+def synchronise_norms(
+    model: keras.Model, worker: Worker, *, everywhere: bool, share: Any = 1.0
+) -> None:
+    """Keras' own `synchronized=True` does nothing outside a strategy, so it is honoured here.
+
+    `share` is what this rank's gradients will be multiplied by. At 0, its examples do not count.
+    """
     for name, layer in named_layers(model):
         is_norm = isinstance(layer, keras.layers.BatchNormalization)
         if is_norm and worker.size > 1 and (everywhere or layer.synchronized):
-            layer._moments = functools.partial(_pooled_moments, layer, worker, name)
+            layer._moments = functools.partial(_pooled_moments, layer, worker, share, name)
 
 
 def use_faster_kernels(model: keras.Model) -> None:
@@ -86,24 +91,26 @@ def _fused_norm(
 
 
 def _pooled_moments(
-    layer: Any, worker: Worker, name: str, inputs: tf.Tensor, mask: Any
+    layer: Any, worker: Worker, share: Any, name: str, inputs: tf.Tensor, mask: Any
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Mean and variance over all ranks' examples, however many each has."""
     if mask is not None:
         raise InputError(f"{name} gets a mask, which sync_batch_norm cannot use. Drop one of them.")
 
+    weight = tf.cast(share, tf.float64)
+
     @tf.custom_gradient
     def pool(sums: tf.Tensor) -> Any:
         # Every rank's loss depends on this rank's sums, so their gradients are summed too.
         def backward(gradient: tf.Tensor) -> tf.Tensor:
-            gradient = tf.ensure_shape(gradient, sums.shape)
-            return worker.all_reduce(gradient, name=f"{name}gradient")
+            gradient = weight * tf.ensure_shape(gradient, sums.shape)
+            return tf.math.divide_no_nan(worker.all_reduce(gradient, name=f"{name}back"), weight)
 
         return worker.all_reduce(sums, name=f"{name}moments"), backward
 
     # float64, because the variance below is a difference of large numbers.
     mean, variance = (tf.cast(m, tf.float64) for m in tf.nn.moments(inputs, layer._reduction_axes))
-    count = tf.cast(tf.size(inputs) // tf.size(mean), tf.float64)
+    count = tf.sign(weight) * tf.cast(tf.size(inputs) // tf.size(mean), tf.float64)
     total, first, second = tf.unstack(
         pool(count * tf.stack([tf.ones_like(mean), mean, variance + mean * mean]))
     )

@@ -66,6 +66,7 @@ class _Loop:
         link, every_steps = self.worker._link, self.experiment.checkpoint.every_steps
         first = self.progress.step - self.progress.epoch * self.steps_per_epoch
         batches = self.loader.training_batches(self.progress.epoch, first)
+        link.tick(patient=not self.step.is_traced)
         began = time.monotonic()
         with contextlib.closing(batches):
             for done, batch in enumerate(batches, first + 1):

@@ -12,6 +12,7 @@ from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import Experiment
 from dbx_lib.launch.worker import Worker
 from dbx_lib.models.builders import build_model
+from dbx_lib.models.saving import main_model
 from dbx_lib.models.settings import Custom
 from dbx_lib.training.jobs import PRETRAINED_FILE, TrainingJob
 from dbx_lib.training.layers import synchronise_norms, use_faster_kernels
@@ -68,6 +69,11 @@ def _check_custom_model(model: keras.Model, experiment: Experiment, classes: int
         ) from None
     if isinstance(outputs, dict):
         raise InputError("model.builder's model returns a dict. Return logits, or a list of them.")
+    if len(tf.nest.flatten(outputs)) > 1 and main_model(model) is model:
+        raise InputError(
+            "model.builder's model is subclassed and has several outputs, so the auxiliary ones "
+            "cannot be dropped after training. Build it with keras.Model(inputs, outputs)."
+        )
     wanted = (*size, classes) if experiment.task.has_masks else (classes,)
     for output in tf.nest.flatten(outputs):
         if tuple(output.shape[1:]) != wanted:

@@ -23,6 +23,7 @@ class TrainingStep:
         self._model, self._optimizer, self._worker = model, optimizer, worker
         self._experiment = experiment
         self._compiled = tf.function(self._update, autograph=False)
+        self.is_traced = False
 
     def __call__(
         self, batch: tuple[np.ndarray, np.ndarray], *, step: int, rate: float, votes: Sequence[bool]
@@ -36,6 +37,7 @@ class TrainingStep:
             tf.constant(key, tf.int64),
             tf.constant(votes, tf.float64),
         )
+        self.is_traced = True
         return float(loss), [bool(count) for count in tally.numpy()]
 
     def _update(

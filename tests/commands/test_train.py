@@ -89,6 +89,7 @@ def test_a_model_with_its_own_layer_loads_only_with_its_builder(in_process, tmp_
         dbx_lib.evaluate("run")
     named = [f"model.builder={runs.BUILDERS}:held"]
     assert dbx_lib.evaluate("run", overrides=named).metrics == result.metrics
+    assert dbx_lib.evaluate("run", builder=held).metrics == result.metrics
     with pytest.raises(dbx_lib.InputError, match="would include training examples"):
         dbx_lib.evaluate("run", overrides=[*named, "validation_fraction=0.5"])
 

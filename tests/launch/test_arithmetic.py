@@ -65,6 +65,7 @@ def test_a_stall_is_blamed_on_the_rank_that_is_not_waiting():
     assert verdict(rank(idle=9, waiting=True), rank(idle=9)) is None
     assert verdict(rank(idle=12, waiting=True), rank(idle=11)) == (True, 1)
     assert verdict(rank(idle=11, waiting=True), rank(silent=10, waiting=True)) == (True, 1)
+    assert verdict(rank(idle=12, waiting=True), rank(idle=11, waiting=True)) == (True, None)
 
 
 def test_a_slow_start_is_no_stall():

@@ -103,6 +103,10 @@ def misbehave(how, folder):
     Path(folder, str(os.getpid())).touch()
     worker.gather(None)
     if worker.rank == 1:
+        if how in ("raise", signal.SIGKILL):  # with a forked helper, as data loaders have
+            if (child := os.fork()) == 0:
+                time.sleep(1000)
+            Path(folder, str(child)).touch()
         if how == "raise":
             raise KeyError("the real cause")
         if how == "return":
@@ -117,7 +121,7 @@ def fail(how, folder, **options):
     with pytest.raises(dbx_lib.WorkerError) as caught:
         dbx_lib.run(misbehave, workers=2, how=how, folder=str(folder), **options)
     ranks = [int(file.name) for file in folder.iterdir()]
-    assert len(ranks) == 2
+    assert len(ranks) >= 2
     runs.wait_for(lambda: not any(map(runs.is_running, ranks)), 10)
     assert caught.value.rank == 1
     return caught.value

@@ -44,6 +44,11 @@ def test_anything_else_that_cannot_travel_is_named():
         shipping.pack(lambda: lock)
 
 
+def test_a_result_that_cannot_travel_says_what_to_return():
+    with pytest.raises(dbx_lib.InputError, match=r"a lock, cannot be sent back.*plain values"):
+        shipping.pack_result(threading.Lock())
+
+
 def test_d23_an_unknown_interface_names_the_setting(monkeypatch):
     with pytest.raises(dbx_lib.InputError, match=r"'eth99'.*--network-interface.*lo"):
         dbx_lib.run(print, workers=2, launcher="local", network_interface="eth99")

@@ -16,7 +16,7 @@ STEPS = [[0, 1, 2, 3], [4, 5], [6, 7], [8]]
 def make_model(seed, *, norm=False, built=True, **options):
     keras.utils.set_random_seed(seed)
     layers = [keras.layers.Dense(4, "tanh"), keras.layers.Dense(2)]
-    layers[1:1] = [keras.layers.BatchNormalization()] * norm
+    layers[1:1] = [keras.layers.BatchNormalization(synchronized=norm == "pooled")] * bool(norm)
     model = keras.Sequential([keras.Input((3,))] * built + layers)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(keras.optimizers.Adam(0.05), loss, metrics=["accuracy"], **options)
@@ -41,6 +41,28 @@ def fit_in_many_ways():
     found["saved"] = keras.models.load_model(f"model-{rank}.keras").get_weights()
     stream = tf.data.Dataset.from_tensor_slices((x, y)).filter(lambda *_: True).batch(2)
     fit("unbuilt", make_model(rank, built=False, jit_compile=True), (stream,), batch_size=None)
+    fit("pooled norm", make_model(rank, norm="pooled"), batch_size=3)
+
+    class OwnStep(keras.Sequential):
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((self(data[0]) - data[1]) ** 2)
+            self.choose().apply(tape.gradient(loss, self.weights), self.weights)
+            return {"loss": loss}
+
+    def own_step(name):
+        model = OwnStep([keras.Input((1,)), keras.layers.Dense(1, None, False, "zeros")])
+        model.compile()
+        model.held = {"mine": keras.optimizers.SGD(0.1)}
+        stray = keras.optimizers.SGD(0.1)
+        model.choose = lambda: model.held.get(name, stray)
+        fit(name, model, (np.ones((1, 1)), np.full((1, 1), 1.0 + 2 * rank)), epochs=1)
+
+    own_step("mine")
+    try:
+        own_step("stray")
+    except dbx_lib.InputError as error:
+        found["stray"] = str(error)
 
     seen, model = [], make_model(rank, norm=True)
     watch = keras.callbacks.LambdaCallback(
@@ -84,6 +106,21 @@ def test_uneven_shares_train_like_one_process_on_all_the_data(ranks):
         assert [history["val_loss"][-1], history["val_accuracy"][-1]] == pytest.approx(final, 1e-4)
         assert rank["evaluate"] == pytest.approx(final, 1e-4)
         assert (flat(rank["saved"]) == flat(weights)).all()
+
+
+def test_synchronised_norm_on_uneven_shares_equals_one_process(ranks):
+    model = make_model(0, norm="pooled")
+    for step in [[0, 1, 4, 2, 3], [5, 6, 7], [8]] * 2:
+        model.train_on_batch(X[step], Y[step])
+    np.testing.assert_allclose(
+        flat(ranks[1]["pooled norm"][0]), flat(model.get_weights()), atol=1e-4
+    )
+
+
+def test_d4_with_a_train_step_and_optimizer_of_the_users_own(ranks):
+    for rank in ranks:
+        assert flat(rank["mine"][0]) == pytest.approx([0.4])
+        assert "nothing was averaged" in rank["stray"]
 
 
 def test_an_unbuilt_model_and_data_of_unknown_length(ranks):

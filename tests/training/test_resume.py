@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 import dbx_lib
+from dbx_lib.commands.run_keeper import RunKeeper
+from dbx_lib.experiment.definition import load_experiment
 from dbx_lib.launch import membership
 from dbx_lib.store.checkpoints import list_checkpoints
 from dbx_lib.training import evaluation
@@ -120,6 +122,33 @@ def test_a_stop_during_evaluation_saves_first_and_evaluates_on_resume(experiment
     result = dbx_lib.train(experiment | {"epochs": 1}, "run")
     assert (result.status, result.step, result.metrics["val_examples"]) == ("finished", 5, 7)
     assert result.weights_sha256 == paused.weights_sha256
+
+
+def test_a_new_attempt_starts_from_what_the_older_saved_while_it_was_launching(experiment):
+    experiment["checkpoint"] = {"keep": 1}
+    dbx_lib.train(experiment, "run", max_steps=1)
+    keeper = RunKeeper(load_experiment(experiment), str(Path("run").absolute()), None, None)
+    dbx_lib.train(experiment, "run", max_steps=3)
+    with keeper.keeping():
+        job = keeper.next_job(launcher="local", workers=1)
+    assert job.resume_from.manifest["progress"]["step"] == 3
+
+
+def test_a_builder_edited_before_any_checkpoint_gets_a_new_mlflow_run(experiment):
+    shutil.copy(runs.BUILDERS, "nets.py")
+    experiment["model"] = {"builder": "nets.py:segmenter"}
+    ids = []
+    for edit in ("", "", "# edited"):
+        shutil.rmtree("run/checkpoints", ignore_errors=True)
+        Path("nets.py").write_text(runs.BUILDERS.read_text() + edit)
+        ids.append(dbx_lib.train(experiment, "run", max_steps=1).mlflow_run_id)
+    assert ids[0] == ids[1] != ids[2]
+
+
+def test_a_path_that_happens_to_hold_a_password_stays_usable(experiment, monkeypatch):
+    monkeypatch.setenv("DATABASE_PASSWORD", "validation")
+    result = dbx_lib.train(experiment | {"epochs": 1}, "validation-run")
+    assert dbx_lib.evaluate(result.run_dir).metrics == result.metrics
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_good(experiment, tmp_path, monkeypatch):
