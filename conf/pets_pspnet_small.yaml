@@ -2,7 +2,12 @@
 # Trimaps store 1 (pet), 2 (background) and 3 (outline); all three are scored.
 name: pets-pspnet-small
 task: {type: segmentation, num_classes: 3, ignore_label: null}
-model: {name: pspnet, backbone: resnet18, weights: imagenet, head_channels: 128}
+model:
+  name: pspnet
+  backbone: resnet18
+  weights: imagenet
+  head_channels: 128
+  sync_batch_norm: true
 image_size: 128
 train_data:
   type: mask_folder
@@ -18,12 +23,12 @@ validation_data:
   label_offset: -1
 augment:
   - {name: random_flip}
-  - {name: random_scale, min: 0.8, max: 1.4}
+  - {name: random_scale, min: 0.9, max: 1.3}
 optimizer:
   name: adamw
-  learning_rate: 0.002
+  learning_rate: 0.0025  # high, since these pretrained kernels are ten times the usual size
   schedule: {name: cosine, warmup_epochs: 1}
-global_batch_size: 16
+global_batch_size: 8
 epochs: 20
 monitor: val_miou
 mlflow: {experiment: pets}
