@@ -37,6 +37,18 @@ def interface_of(address: str) -> str | None:
     return next((name for name, found in _interfaces().items() if address in found), None)
 
 
+def check_name_for_gloo() -> None:
+    """Horovod's Gloo ignores its interface for the sums, and crashes if the host has no address."""
+    try:
+        socket.getaddrinfo(socket.gethostname(), None)
+    except socket.gaierror:
+        raise InputError(
+            f"The host name {socket.gethostname()} does not resolve, and Horovod needs it to, even "
+            "with --network-interface. Add it to /etc/hosts, or use the launcher spark-barrier or "
+            "local."
+        ) from None
+
+
 def keep_watch(line: socket.socket) -> None:
     """Have the kernel close the connection some 20 s after the other machine stops answering."""
     line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from dbx_lib.launch.messages import Ticket
 
-_LOG_TAIL_BYTES = 4000
+_LOG_TAIL_BYTES = 20_000
 
 
 def run_rank(ticket: Ticket, rank: int, gpus: Sequence[str] = ()) -> str:

@@ -37,7 +37,7 @@ def serve_in_horovod(ticket: Ticket) -> None:
 
 def serve(ticket: Ticket, rank: int, gpus: Sequence[str]) -> None:
     """Return only when the driver says so: a rank that left early would fail its peers too."""
-    faulthandler.enable(2)
+    faulthandler.enable(2, all_threads=False)
     lifeline = Lifeline(ticket)
     streams = ForwardedText(lifeline, 1), ForwardedText(lifeline, 2)
     outcome: Returned | Raised

@@ -5,6 +5,7 @@ import io
 import os
 import pickle
 import queue
+import re
 import socket
 import sys
 import threading
@@ -25,6 +26,7 @@ from dbx_lib.redaction import is_secret_name, redact
 
 _FORWARDED = ("DBX_LIB_", "TF_", "KERAS_", "HOROVOD_", "NCCL_", "OMP_", "MLFLOW_DISABLE_")
 _LOG_TAIL = 4000
+_NOISE = re.compile(r"Extension modules:|TF-TRT|oneDNN custom operations|Unable to register cu")
 
 
 def supervise(
@@ -156,7 +158,8 @@ class _Group:
         )
 
     def log_tail(self) -> str:
-        return redact(self._log.getvalue())[-_LOG_TAIL:].strip()
+        lines = [line for line in self._log.getvalue().splitlines() if not _NOISE.search(line)]
+        return redact("\n".join(lines))[-_LOG_TAIL:].strip()
 
     def end(self, *, gently: bool) -> None:
         if gently:

@@ -6,6 +6,7 @@ behave alike. Every rank must call the same collectives in the same order.
 
 import math
 import pickle
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,6 +20,11 @@ Sum = Callable[[tf.Tensor, str], tf.Tensor]
 
 BUCKET_ELEMENTS = 2**23
 _SMALL_ELEMENTS = 4096
+
+
+def sum_key(tensor: tf.Tensor, name: str) -> int:
+    """The number by which a back end matches one rank's sum with the others'."""
+    return zlib.crc32(f"{name} {tensor.dtype.name} {tensor.shape[0]}".encode()) >> 1
 
 
 def plan_buckets(shapes: Sequence[tuple[str, int]], limit: int) -> list[list[int]]:

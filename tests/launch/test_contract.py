@@ -65,7 +65,7 @@ def exercise(greeting):
         "threads": os.environ["TF_NUM_INTRAOP_THREADS"],
         "setting": os.environ.get("DBX_LIB_EXAMPLE"),
         "eager": tf.nest.map_structure(np.array, worker.all_reduce(nested)),
-        "graph": float(tf.function(lambda: worker.all_reduce(tf.constant(mine)))()),
+        "graph": float(tf.function(lambda: worker.all_reduce(tf.constant(mine), name="any #1"))()),
         "broadcast": worker.broadcast(f"from {worker.rank}", root=1),
         "gather": worker.gather("x" * 20 * worker.rank),
         "weight": model.get_weights()[0].item(),

@@ -71,6 +71,18 @@ def test_d23_a_driver_out_of_reach_names_the_setting():
         Lifeline(ticket)
 
 
+def test_d23_a_host_name_that_does_not_resolve_is_named_before_horovod_crashes(monkeypatch):
+    from dbx_lib.launch.backends import horovod_sum
+
+    def unknown(*arguments):
+        raise socket.gaierror
+
+    monkeypatch.setenv("HOROVOD_CONTROLLER", "gloo")
+    monkeypatch.setattr(socket, "getaddrinfo", unknown)
+    with pytest.raises(dbx_lib.InputError, match=r"does not resolve.*--network-interface"):
+        horovod_sum.connect(None)
+
+
 def test_the_driver_hears_only_those_who_have_the_key():
     from dataclasses import replace
     from multiprocessing import AuthenticationError

@@ -1,21 +1,26 @@
 """Sums through Horovod's tensor operations. Its Keras optimizer does not average under Keras 3."""
 
+import os
+
 import horovod.tensorflow as hvd
 import tensorflow as tf
 from horovod.tensorflow import mpi_ops
 
+from dbx_lib.launch import network
 from dbx_lib.launch.link import Link
-from dbx_lib.launch.worker import Worker
+from dbx_lib.launch.worker import Worker, sum_key
 
 
 def _add_up(tensor: tf.Tensor, name: str) -> tf.Tensor:
     # `hvd.allreduce` prefixes the name scope, which differs between ranks that trace unevenly.
-    name = f"dbx_lib_{name}_{tensor.dtype.name}_{tensor.shape[0]}"
+    name = f"dbx_lib_{sum_key(tensor, name)}"
     total = mpi_ops._allreduce(tensor, name=name, op=hvd.Sum, ignore_name_scope=True)
     return tf.ensure_shape(total, tensor.shape)
 
 
 def connect(link: Link) -> Worker:
+    if os.environ.get("HOROVOD_CONTROLLER") == "gloo":
+        network.check_name_for_gloo()
     hvd.init()
     return Worker(
         rank=hvd.rank(),

@@ -2,13 +2,12 @@
 
 import json
 import os
-import zlib
 from collections.abc import Sequence
 
 import tensorflow as tf
 
 from dbx_lib.launch.link import Link
-from dbx_lib.launch.worker import Worker
+from dbx_lib.launch.worker import Worker, sum_key
 
 # Far from the keys that TensorFlow's strategies count up from 1.
 _CPU_GROUP, _GPU_GROUP = 7_000_001, 7_000_002
@@ -34,13 +33,12 @@ def connect(link: Link, *, peers: Sequence[str], rank: int, local_rank: int) -> 
 
     def add_up(tensor: tf.Tensor, name: str) -> tf.Tensor:
         on_gpu = has_gpu and tensor.dtype.is_floating
-        key = zlib.crc32(f"{name} {tensor.dtype.name} {tensor.shape[0]}".encode()) >> 1
         with tf.device(f"/job:worker/task:{rank}/device:{'GPU' if on_gpu else 'CPU'}:0"):
             return tf.raw_ops.CollectiveReduceV2(
                 input=tensor,
                 group_size=len(peers),
                 group_key=_GPU_GROUP if on_gpu else _CPU_GROUP,
-                instance_key=key,
+                instance_key=sum_key(tensor, name),
                 ordering_token=[],
                 merge_op="Add",
                 final_op="Id",

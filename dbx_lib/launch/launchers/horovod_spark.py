@@ -71,9 +71,17 @@ def _contained(cancelled: threading.Event) -> Iterator[None]:
         servers.append(server_class(*arguments))
         return servers[-1]
 
+    def report(failure: Any, usual: Any = threading.excepthook) -> None:
+        # A page of Java's traceback for the cancelled job would bury the rank's own.
+        if "cancelled job group horovod" not in str(failure.exc_value):
+            usual(failure)
+
     try:
-        with mock.patch.multiple(
-            gloo_run, register_shutdown_event=lambda: cancelled, RendezvousServer=make_server
+        with (
+            mock.patch.multiple(
+                gloo_run, register_shutdown_event=lambda: cancelled, RendezvousServer=make_server
+            ),
+            mock.patch("threading.excepthook", report),
         ):
             yield
     finally:
