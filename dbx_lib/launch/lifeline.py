@@ -1,6 +1,5 @@
 """A rank's connection to its driver. The rank lives only as long as the connection does."""
 
-import contextlib
 import io
 import os
 import re
@@ -10,9 +9,7 @@ import threading
 import time
 import traceback
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
-from typing import Any, NoReturn
-
-import psutil
+from typing import Any
 
 from dbx_lib.errors import RunError
 from dbx_lib.launch import network
@@ -21,13 +18,6 @@ from dbx_lib.launch.messages import Beat, Output, Report, Ticket
 
 BEAT_SECONDS = 0.2
 _CONNECT_SECONDS = 20
-
-
-def _end_process() -> NoReturn:
-    for child in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            child.kill()
-    os._exit(1)  # nothing gentler ends a thread that waits in a collective
 
 
 class Lifeline:
@@ -64,39 +54,44 @@ class Lifeline:
                 self._connection.send(message)
         except OSError:
             if not self.dismissed.is_set():
-                _end_process()
+                os._exit(1)
 
     def receive(self) -> Any:
         try:
             return self._connection.recv()
         except (EOFError, OSError):
-            _end_process()
+            os._exit(1)
 
     def start_beating(self, patience_seconds: float) -> None:
-        arguments = (threading.get_ident(), patience_seconds)
-        threading.Thread(target=self._beat, args=arguments, name="lifeline", daemon=True).start()
+        self._watched_thread = threading.get_ident()
+        self.link.announce = lambda: self._send_beat(wants_order=False)
+        threading.Thread(target=self._keep_beating, args=(patience_seconds,), daemon=True).start()
 
-    def _beat(self, watched_thread: int, patience_seconds: float) -> None:
-        link = self.link
-        while True:
+    def _send_beat(self, *, wants_order: bool) -> None:
+        with self._sending:  # so that an older state cannot arrive after a newer
+            link = self.link
             idle = time.monotonic() - link.last_tick
-            frame = sys._current_frames().get(watched_thread) if idle > 1 else None
+            frame = sys._current_frames().get(self._watched_thread) if idle > 1 else None
             beat = Beat(
                 idle_seconds=idle if link.watched or link.waiting else 0.0,
                 waiting=link.waiting,
                 patient=link.patient,
                 stack="".join(traceback.format_stack(frame, limit=12)) if frame else "",
+                wants_order=wants_order,
             )
-            del frame
             self.send(beat)
+
+    def _keep_beating(self, patience_seconds: float) -> None:
+        while True:
+            self._send_beat(wants_order=True)
             order = self.receive() if self._connection.poll(patience_seconds) else "abort"
             if order == "abort":
-                _end_process()
+                os._exit(1)  # nothing gentler ends a thread that waits in a collective
             if order == "exit":
                 self.dismissed.set()
                 return
             if order == "stop":
-                link.stop.set()
+                self.link.stop.set()
             time.sleep(BEAT_SECONDS)
 
 

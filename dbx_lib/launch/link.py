@@ -13,6 +13,7 @@ class Link:
     def __init__(self) -> None:
         self.stop = threading.Event()
         self.report: Callable[[Any], None] = lambda message: None
+        self.announce: Callable[[], None] = lambda: None
         self.last_tick = time.monotonic()
         self.patient = True
         self.watched = False  # whether this rank has promised to tick regularly
@@ -20,7 +21,10 @@ class Link:
 
     def tick(self, *, patient: bool = False) -> None:
         """Note progress. `patient` announces a slow start, such as tracing a graph."""
+        changed = patient != self.patient
         self.last_tick, self.patient = time.monotonic(), patient
+        if changed:  # at once, or a rank that froze now would be given a start's long patience
+            self.announce()
 
     @contextlib.contextmanager
     def with_peers(self) -> Iterator[None]:

@@ -51,6 +51,7 @@ class Beat:
     waiting: bool = False
     patient: bool = True
     stack: str = ""
+    wants_order: bool = True
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,7 @@
 """Starts a rank as a child process: TensorFlow joins a group only once, and keeps its memory."""
 
-import contextlib
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import tempfile
@@ -18,18 +16,14 @@ def run_rank(ticket: Ticket, rank: int, gpus: Sequence[str] = ()) -> str:
     """Wait for the rank to end. If it ends badly, return how, with its last native output."""
     paths = os.pathsep.join(os.path.abspath(path) for path in sys.path)
     with tempfile.TemporaryFile() as log:
-        process = subprocess.Popen(
+        code = subprocess.run(
             [sys.executable, "-P", "-c", "from dbx_lib.launch.rank import main; main()"],
-            stdin=subprocess.PIPE,
+            input=pickle.dumps((ticket, rank, list(gpus))),
             stdout=log,
             stderr=log,
             env=os.environ | {"PYTHONPATH": paths},
             start_new_session=True,  # Ctrl-C is for the driver, which asks for a checkpoint
-        )
-        process.communicate(pickle.dumps((ticket, rank, list(gpus))))
-        code = process.returncode
-        with contextlib.suppress(OSError):
-            os.killpg(process.pid, signal.SIGKILL)  # whatever the rank has left behind
+        ).returncode
         log.seek(max(0, log.tell() - _LOG_TAIL_BYTES))
         tail = log.read().decode(errors="replace").strip()
     if code == 0:

@@ -7,6 +7,7 @@ import os
 import pickle
 import signal
 import socket
+import subprocess
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -38,6 +39,7 @@ def serve_in_horovod(ticket: Ticket) -> None:
 def serve(ticket: Ticket, rank: int, gpus: Sequence[str]) -> None:
     """Return only when the driver says so: a rank that left early would fail its peers too."""
     faulthandler.enable(2, all_threads=False)
+    _take_children_along()
     lifeline = Lifeline(ticket)
     streams = ForwardedText(lifeline, 1), ForwardedText(lifeline, 2)
     outcome: Returned | Raised
@@ -60,6 +62,19 @@ def serve(ticket: Ticket, rank: int, gpus: Sequence[str]) -> None:
     if not beating:
         lifeline.receive()
     lifeline.dismissed.wait()
+
+
+def _take_children_along() -> None:
+    """However this process ends, end what it started: that would hold its Spark task's slot."""
+    if os.getpgrp() != os.getpid():
+        os.setpgid(0, 0)
+    # The pipe closes when this process is gone, and the shell then kills the process group.
+    reading, writing = os.pipe()
+    quiet = subprocess.DEVNULL
+    script = "read line; kill -9 0"
+    subprocess.Popen(["/bin/sh", "-c", script], stdin=reading, stdout=quiet, stderr=quiet)
+    # Onto the reading end, not closed: a grandchild would close the number again.
+    os.register_at_fork(after_in_child=lambda: os.dup2(reading, writing, inheritable=False))
 
 
 def _check_in(lifeline: Lifeline, ticket: Ticket, rank: int) -> Assignment:

@@ -73,7 +73,7 @@ class Switchboard:
                     rank = message.rank
                 assert rank is not None
                 self.inbox.put((rank, time.monotonic(), message))
-                if isinstance(message, Beat):
+                if isinstance(message, Beat) and message.wants_order:
                     connection.send(self.order)
                 elif isinstance(message, Hello):
                     self._decided.wait()

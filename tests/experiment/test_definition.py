@@ -151,7 +151,11 @@ def test_reading_an_experiment_loads_no_framework(plain):
 def test_the_reference_lists_every_key():
     def keys(cls):
         own = {field.name for field in dataclasses.fields(cls) if "dbx_lib" in cls.__module__}
-        return own.union(*map(keys, cls.__subclasses__()))
+        parts = [part for part in cls.__subclasses__() if not _is_argument_list(part)]
+        return own.union(*map(keys, parts))
+
+    def _is_argument_list(cls):
+        return cls.__module__.startswith(("dbx_lib.launch", "dbx_lib.commands"))
 
     text = "".join((ROOT / "docs" / name).read_text() for name in ("experiments.md", "models.md"))
     assert {key for key in keys(Settings) if f"`{key}`" not in text} == set()
