@@ -63,6 +63,7 @@ class Command:
                 stdout=subprocess.PIPE,
                 stderr=errors,
                 env=os.environ | environment,
+                start_new_session=True,
             )
 
     @property

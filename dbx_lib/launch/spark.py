@@ -67,6 +67,7 @@ def spark_context(workers: int) -> Iterator[Any]:
 
     builder = SparkSession.builder.appName("dbx-lib")
     builder = builder.config("spark.ui.showConsoleProgress", "false")
+    is_platforms = on_databricks() or "PYSPARK_GATEWAY_PORT" in os.environ
     defaults = {"PYSPARK_PYTHON": sys.executable}
     if not has_configured_master():
         builder = builder.master(f"local[{workers}]").config("spark.ui.enabled", "false")
@@ -74,6 +75,8 @@ def spark_context(workers: int) -> Iterator[Any]:
         defaults["SPARK_LOCAL_IP"] = LOOPBACK
     with _environment_defaults(defaults), _keep_interrupt_handler():
         try:
+            if not is_platforms:
+                _start_java_apart()
             session = builder.getOrCreate()
             context = session.sparkContext
         except Exception as error:
@@ -81,8 +84,8 @@ def spark_context(workers: int) -> Iterator[Any]:
                 f"Cannot start Spark: {str(error).strip().splitlines()[0]} Spark needs Java 17 "
                 "and, on Databricks, a cluster in dedicated access mode. Or use the launcher local."
             ) from None
-    if on_databricks() or "PYSPARK_GATEWAY_PORT" in os.environ:
-        yield context  # the platform owns it
+    if is_platforms:
+        yield context
         return
     context.setLogLevel("OFF")  # a failure is reported once, by the driver
     try:
@@ -90,6 +93,16 @@ def spark_context(workers: int) -> Iterator[Any]:
     finally:
         with contextlib.suppress(Exception):  # the JVM may have had the same SIGTERM as we did
             session.stop()
+
+
+def _start_java_apart() -> None:
+    """Or a SIGTERM to our process group, as `timeout` sends, ends the ranks before they save."""
+    from pyspark import SparkContext
+    from pyspark.java_gateway import launch_gateway
+
+    if SparkContext._gateway is None:
+        gateway = launch_gateway(popen_kwargs={"start_new_session": True})
+        SparkContext._ensure_initialized(gateway=gateway)
 
 
 @contextlib.contextmanager

@@ -171,7 +171,8 @@ class _Group:
             _kill_if_here(hello)
         self._thread.join(0.5)
         if self._thread.is_alive():
-            self._launcher.cancel()
+            with contextlib.suppress(Exception):  # a dead JVM must not hide the rank's failure
+                self._launcher.cancel()
             self._thread.join(15)
 
 

@@ -56,8 +56,8 @@ def all_end(processes):
 
 
 def test_a_run_survives_signals_and_kills_and_ends_like_an_unbroken_one(slow, tmp_path):
-    command = slow.in_progress("--workers", 2)
-    command.process.send_signal(signal.SIGTERM)
+    command = slow.in_progress("--workers", 2, "--launcher", "spark-barrier")
+    os.killpg(command.process.pid, signal.SIGTERM)
     paused = command.finish()
     assert (paused["status"], slow.status()) == ("paused", "KILLED")
     assert runs.saved_steps(slow.folder)[-1] == paused["step"]
