@@ -15,7 +15,7 @@ from dbx_lib.commands.progress_bar import ProgressBar
 from dbx_lib.commands.result import Result, make_result
 from dbx_lib.config.schema import flatten
 from dbx_lib.errors import InputError, SupersededError
-from dbx_lib.experiment.changes import describe_changes
+from dbx_lib.experiment.changes import FREE_KEYS, describe_changes
 from dbx_lib.experiment.definition import Experiment, to_record
 from dbx_lib.models.pretrained import fetch_weights
 from dbx_lib.models.settings import Custom
@@ -23,8 +23,6 @@ from dbx_lib.store import checkpoints, run_folder
 from dbx_lib.store.tracker import RunLabels, Tracker, linked_run_id
 from dbx_lib.training.jobs import PRETRAINED_FILE, Outcome, TrainingJob
 from dbx_lib.training.progress import Progress
-
-_TAG_KEYS = ("epochs", "early_stopping", "checkpoint", "mlflow", "deterministic", "name")
 
 
 def _source_digest(builder: Any) -> str | None:
@@ -57,7 +55,6 @@ class RunKeeper:
         self.attempt: run_folder.Attempt | None = None
         self._tracker: Tracker | None = None
         self._outcome: Outcome | None = None
-        self._has_launched = False
         self.bar = ProgressBar(experiment, len(self._data.train) // experiment.global_batch_size)
 
     def _look_for_checkpoint(self) -> None:
@@ -76,7 +73,8 @@ class RunKeeper:
         """Catch up with what earlier attempts have saved."""
         if self.attempt is not None:
             self.attempt.check_current()
-            if self._listed != checkpoints.list_checkpoints(self.run_dir) or self._has_launched:
+            has_launched = self._tracker is not None
+            if has_launched or self._listed != checkpoints.list_checkpoints(self.run_dir):
                 self._look_for_checkpoint()
 
     def _history(self) -> str:
@@ -121,7 +119,6 @@ class RunKeeper:
             self.attempt.write(PRETRAINED_FILE, safetensors.numpy.save(self._pretrained))
         tracker = self._track("RUNNING", strict=strict)
         tracker.tag(launcher=launcher, workers=workers, attempt=self.attempt.name)
-        self._has_launched = True
         return TrainingJob(
             experiment=self.experiment,
             train=self._data.train,
@@ -138,7 +135,7 @@ class RunKeeper:
         if self._tracker is None:
             record = self._description["experiment"]
             flat = {key: value for key, value in flatten(record).items() if value is not None}
-            tags = {key: value for key, value in flat.items() if key.split(".")[0] in _TAG_KEYS}
+            tags = {key: value for key, value in flat.items() if key.split(".")[0] in FREE_KEYS}
             labels = RunLabels(
                 name=self.experiment.name,
                 experiment=record,

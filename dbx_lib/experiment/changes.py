@@ -6,7 +6,7 @@ from dbx_lib.config.schema import convert, flatten
 from dbx_lib.experiment.definition import SPLIT_KEYS, Experiment, to_record
 
 # These do not alter the steps that a run has already made.
-_FREE_KEYS = ("name", "epochs", "deterministic", "early_stopping", "checkpoint", "mlflow")
+FREE_KEYS = ("name", "epochs", "deterministic", "early_stopping", "checkpoint", "mlflow")
 # Data is known by its fingerprint, so that it can be moved.
 _SOURCE_KEYS = ("type", "label_offset", "label_map", "colors")
 
@@ -15,7 +15,7 @@ def fixed_settings(record: dict[str, Any]) -> dict[str, Any]:
     """By dotted key, the settings of a stored experiment that a resume may not change."""
     # Parsing fills in keys that are newer than the record.
     plain = to_record(convert(record, Experiment, ""))
-    for key in (*_FREE_KEYS, "test_data"):
+    for key in (*FREE_KEYS, "test_data"):
         del plain[key]
     for key in SPLIT_KEYS:
         if source := plain.get(key):

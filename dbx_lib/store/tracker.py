@@ -67,7 +67,7 @@ class Tracker:
         self._tried.wait(_OPEN_SECONDS)
         if (error := self._error) and not mlflow_store.is_outage(error):
             self._done.set()
-            problem = redact(f"Cannot log to MLflow at {self.uri}: {_first_line(error)}")
+            problem = f"Cannot log to MLflow at {self.uri}: {_first_line(error)}"
             if strict:
                 raise InputError(f"{problem} Check mlflow.tracking_uri and mlflow.experiment.")
             console.warn(f"{problem} Call train again where it can, to send the metrics.")
