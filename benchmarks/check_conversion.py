@@ -28,7 +28,7 @@ def read_sample(folder: Path) -> tuple[np.ndarray, np.ndarray]:
     """uint8 centre crops, (photos, SIDE, SIDE, 3), and their classes."""
     from PIL import Image, ImageOps
 
-    from dbx_lib.data.decoding import decode_image
+    from dbx_lib.data.decode.image_files import decode_image
 
     with (folder / "labels.csv").open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))

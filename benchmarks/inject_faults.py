@@ -22,8 +22,8 @@ import safetensors.numpy
 import yaml
 
 from dbx_lib import sample_data
-from dbx_lib.store.checkpoints import MANIFEST, find_checkpoint, list_checkpoints
-from dbx_lib.store.mlflow_store import open_client
+from dbx_lib.runs.checkpoints import MANIFEST, find_checkpoint, list_checkpoints
+from dbx_lib.runs.mlflow_store import open_client
 
 LAUNCHERS = ("local", "horovod-spark", "spark-barrier")
 TOLERANCE = 1e-4

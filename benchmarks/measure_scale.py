@@ -67,10 +67,10 @@ def peak_megabytes() -> float:
 
 
 def as_driver(data: str, work: str) -> dict[str, float]:
-    from dbx_lib.commands.preparation import open_settings
     from dbx_lib.config.schema import convert
+    from dbx_lib.data.scratch.workspace import Workspace
     from dbx_lib.data.sources import AnySource
-    from dbx_lib.data.workspace import Workspace
+    from dbx_lib.driver.preparation import open_settings
 
     began = time.perf_counter()
     settings = convert({"type": os.path.basename(data), "path": data}, AnySource, "")
@@ -80,19 +80,19 @@ def as_driver(data: str, work: str) -> dict[str, float]:
 
 
 def as_rank(data: str, work: str) -> dict[str, float]:
-    from dbx_lib.data.loader import Loader
+    from dbx_lib.data.loading.loader import Loader
 
     began = time.perf_counter()
     split = pickle.loads(storage.read_bytes(f"{work}/split"))
-    fetched, patiently = [0], reading.patiently
+    fetched, with_retries = [0], reading.with_retries
 
     def counting(path: str, action: Any) -> Any:
-        content = patiently(path, action)
+        content = with_retries(path, action)
         with lock:
             fetched[0] += len(content)
         return content
 
-    lock, reading.patiently = threading.Lock(), counting
+    lock, reading.with_retries = threading.Lock(), counting
     loader = Loader(
         split=split, image_size=(32, 32), global_batch_size=GLOBAL_BATCH_SIZE, world_size=WORKERS
     )

@@ -10,9 +10,9 @@ from dbx_lib.errors import InputError, RunError, WorkerError
 
 if TYPE_CHECKING:
     from dbx_lib import data, models
-    from dbx_lib.commands.benchmark.input import benchmark_input
-    from dbx_lib.commands.benchmark.predict import benchmark_predict
-    from dbx_lib.commands.benchmark.train import benchmark_train
+    from dbx_lib.commands.benchmark_input import benchmark_input
+    from dbx_lib.commands.benchmark_predict import benchmark_predict
+    from dbx_lib.commands.benchmark_train import benchmark_train
     from dbx_lib.commands.check import check
     from dbx_lib.commands.doctor import doctor
     from dbx_lib.commands.evaluate import evaluate
@@ -22,13 +22,13 @@ if TYPE_CHECKING:
     from dbx_lib.commands.pack import pack
     from dbx_lib.commands.predict import predict
     from dbx_lib.commands.register import register
-    from dbx_lib.commands.result import Result
     from dbx_lib.commands.run import run
     from dbx_lib.commands.sample_data import sample_data
     from dbx_lib.commands.train import train
     from dbx_lib.commands.tune import tune
     from dbx_lib.experiment.definition import Experiment
     from dbx_lib.launch.membership import current_worker
+    from dbx_lib.reports.result import Result
     from dbx_lib.training.distribute import distribute
 
 __all__ = [
@@ -58,17 +58,11 @@ __all__ = [
     "train",
     "tune",
 ]
-_COMMANDS = (
-    *("check", "doctor", "evaluate", "export", "init", "load_model", "pack"),
-    *("predict", "register", "run", "sample_data", "train", "tune"),
-)
-_HOMES = {
+_HOMES = {  # of what is no command
     "Experiment": "experiment.definition",
-    "Result": "commands.result",
+    "Result": "reports.result",
     "current_worker": "launch.membership",
     "distribute": "training.distribute",
-    **{f"benchmark_{kind}": f"commands.benchmark.{kind}" for kind in ("input", "train", "predict")},
-    **{name: f"commands.{name}" for name in _COMMANDS},
 }
 
 
@@ -76,9 +70,10 @@ def __getattr__(name: str) -> Any:
     # On first use, so that importing the package loads neither TensorFlow nor Spark.
     if name in ("data", "models"):
         return importlib.import_module(f"{__name__}.{name}")
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    home = _HOMES.get(name, f"commands.{name}")
+    return getattr(importlib.import_module(f"{__name__}.{home}"), name)
 
 
 def __dir__() -> list[str]:

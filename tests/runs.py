@@ -14,8 +14,9 @@ import psutil
 import safetensors.numpy
 import yaml
 
-from dbx_lib.store.checkpoints import find_checkpoint, list_checkpoints
-from dbx_lib.store.mlflow_store import open_client
+from dbx_lib.launch.heartbeat import heartbeat
+from dbx_lib.runs.checkpoints import find_checkpoint, list_checkpoints
+from dbx_lib.runs.mlflow_store import open_client
 from tests.pictures import write_mask_folder
 
 BUILDERS = Path(__file__).with_name("builders.py")
@@ -45,6 +46,7 @@ def join_group_of_one(monkeypatch):
 
     monkeypatch.setattr(membership, "_worker", Worker())
     monkeypatch.setattr(membership, "_launched", True)
+    heartbeat.stop.clear()
 
 
 def save_yaml(experiment, path):

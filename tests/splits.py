@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from dbx_lib.commands.preparation import Classes, open_settings, spark_on_demand
 from dbx_lib.config.schema import convert
-from dbx_lib.data.fetching import fetch_in_order
+from dbx_lib.data.loading.fetching import fetch_in_order
+from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.data.sources import AnySource
-from dbx_lib.data.workspace import Workspace
+from dbx_lib.driver.preparation import Classes, open_settings, spark_on_demand
 from dbx_lib.tasks import Classification, Segmentation
 
 
@@ -20,8 +20,8 @@ def open_split(keys, num_classes=2, *, masks=None, training=True, class_names=No
     if masks or settings.has_masks:
         task = Segmentation(num_classes=num_classes, ignore_label=options.get("ignore_label", 255))
     classes = class_names and Classes(stored_names=class_names, count=num_classes)
-    with spark_on_demand() as spreader:
-        workspace = Workspace(str(options.get("work", f"{os.getcwd()}/work")), spreader)
+    with spark_on_demand() as parallelizer:
+        workspace = Workspace(str(options.get("work", f"{os.getcwd()}/work")), parallelizer)
         return open_settings(settings, "train_data", task, workspace, classes, training=training)
 
 

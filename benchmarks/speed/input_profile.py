@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from benchmarks.speed.inputs import SIDE
 from benchmarks.speed.photos import lay_out
-from dbx_lib.data.decoding import decode_reduced_jpeg
+from dbx_lib.data.decode.image_files import decode_reduced_jpeg
 
 
 def main(pets: Path, folder: Path) -> None:

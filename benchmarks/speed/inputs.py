@@ -24,14 +24,14 @@ AUGMENTATIONS = {
 
 def own(options: argparse.Namespace) -> Iterator[Any]:
     """What `train` takes its batches from, as far as tensors."""
-    from dbx_lib.commands.preparation import open_settings
     from dbx_lib.config.schema import convert
     from dbx_lib.data.augment import Augmentation
-    from dbx_lib.data.cache import open_cache
-    from dbx_lib.data.loader import Loader
-    from dbx_lib.data.settings import LoaderSettings
+    from dbx_lib.data.loading.cache import open_cache
+    from dbx_lib.data.loading.loader import Loader
+    from dbx_lib.data.loading.settings import LoaderSettings
+    from dbx_lib.data.scratch.workspace import Workspace
     from dbx_lib.data.sources import AnySource
-    from dbx_lib.data.workspace import Workspace
+    from dbx_lib.driver.preparation import open_settings
     from dbx_lib.training.feed import feed
 
     kind = "parquet" if any(options.path.glob("*.parquet")) else "image_folder"

@@ -16,13 +16,14 @@ WAYS = ("pause", "foreground", "pause and step", "step")
 def main(folder: str) -> None:
     train, state, _ = prepare("pspnet50")
     from dbx_lib.experiment.definition import to_record
-    from dbx_lib.store.run_folder import begin_attempt
+    from dbx_lib.runs.records import RunDescription
+    from dbx_lib.runs.run_folder import begin_attempt
     from dbx_lib.training.progress import Progress
     from dbx_lib.training.saver import Saver
 
     worker = dbx_lib.current_worker()
     experiment = experiment_of("pspnet50", worker.size)
-    description = {"experiment": to_record(experiment)}
+    description = RunDescription(experiment=to_record(experiment))
     attempt = worker.broadcast(worker.rank == 0 and begin_attempt(folder, description, after=None))
     job: Any = SimpleNamespace(experiment=experiment, attempt=attempt, resume_from=None, damaged=())
     saver = Saver(job, state, worker)

@@ -42,7 +42,7 @@ def _scales(text: str) -> list[float]:
         raise argparse.ArgumentTypeError(f"'{text}' is not a list such as 0.75,1,1.25") from None
 
 
-def _viewing(add: Add) -> None:
+def _test_time_augmentation(add: Add) -> None:
     add("--sliding-window", action="store_true", help="segment at the picture's own resolution")
     add("--flip", action="store_true", help="average with the mirror image")
     add("--scales", type=_scales, default=[1.0], metavar="A,B", help="average over these zooms")
@@ -97,7 +97,7 @@ def _training(commands: Any) -> None:
     add("--min-workers", type=int, metavar="N", help="go on with as few, if the cluster shrinks")
 
     summary = "Score a run's checkpoint."
-    add = _command(commands, "evaluate", summary, _run, _viewing, _launch, _json)
+    add = _command(commands, "evaluate", summary, _run, _test_time_augmentation, _launch, _json)
     add("--split", default="validation", choices=("validation", "test"))
     add("--full-resolution", action="store_true", help="score masks at their own size")
     add("--output", metavar="DIR", help="write a report there: classes, confusion, worst examples")
@@ -120,7 +120,7 @@ def _training(commands: Any) -> None:
 
 def _using(commands: Any) -> None:
     summary = "Predict the classes or masks of pictures."
-    add = _command(commands, "predict", summary, _run, _viewing, _launch, _json)
+    add = _command(commands, "predict", summary, _run, _test_time_augmentation, _launch, _json)
     add("input", metavar="INPUT", help="a file, a folder, or a source as YAML or a YAML file")
     add("--output", required=True, metavar="DIR", help="gets predictions.csv, and any masks")
     add("--top-k", type=int, default=5, metavar="K", help="classes in the table; default: 5")
@@ -177,7 +177,7 @@ def _benchmarks(commands: Any) -> None:
     add("--rounds", type=int, default=3, metavar="N", help="default: 3")
 
     summary = "Time a trained model's throughput and latency."
-    add = _command(kinds, "predict", summary, _run, _viewing, output, _json)
+    add = _command(kinds, "predict", summary, _run, _test_time_augmentation, output, _json)
     add("input", nargs="?", metavar="INPUT", help="as for predict; default: a JPEG of noise")
     add("--batch-sizes", type=int, nargs="+", default=[1, 16], metavar="N", help="default: 1 16")
     add("--calls", type=int, default=100, metavar="N", help="for each size; default: 100")

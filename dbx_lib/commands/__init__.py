@@ -1,1 +1,1 @@
-"""The driver's side: check the input, launch the ranks, and keep the run's records."""
+"""The public functions. Each checks its arguments, and hands the work to a lower package."""

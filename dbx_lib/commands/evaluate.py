@@ -1,35 +1,17 @@
-"""Scores a checkpoint on validation or test data. It changes nothing of the run's."""
+"""`dbx-lib evaluate`."""
 
+import functools
 import os
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Literal
 
-from dbx_lib import console, storage
-from dbx_lib.commands import joined
-from dbx_lib.commands.outputs import check_replaceable
-from dbx_lib.commands.preparation import Classes, check_apart, open_split, spark_on_demand
-from dbx_lib.commands.result import Result, folder_of, make_result
-from dbx_lib.commands.run import launch
-from dbx_lib.config.schema import convert, to_plain
-from dbx_lib.data.split import Split
-from dbx_lib.data.workspace import Workspace
-from dbx_lib.errors import InputError, RunError
-from dbx_lib.inference.evaluation_job import Evaluation, EvaluationJob
-from dbx_lib.inference.trained import Trained, find_trained
-from dbx_lib.inference.viewing import Viewing
-from dbx_lib.launch import membership
+from dbx_lib import storage
+from dbx_lib.config.schema import convert
+from dbx_lib.driver.evaluation import SplitName, evaluate_run
+from dbx_lib.inference.trained import find_trained
 from dbx_lib.launch.options import LauncherName, LaunchOptions
 from dbx_lib.models.builders import Builder
-from dbx_lib.store import run_folder, side_run
-from dbx_lib.store.tracker import find_link, linked_run_id
-
-SplitName = Literal["validation", "test"]
-
-_REPORT_FILES = (
-    *("metrics.json", "classes.csv", "classes.png", "worst.csv", "worst.png"),
-    *("confusion_matrix.json", "confusion_matrix.png"),
-)
+from dbx_lib.reports.result import Result, folder_of
+from dbx_lib.training.tta import TtaSettings
 
 
 def evaluate(
@@ -50,110 +32,34 @@ def evaluate(
     stall_timeout_seconds: float | None = None,
     network_interface: str | None = None,
 ) -> Result:
-    """Score `checkpoint` (`best`, `last` or a name). `overrides` may point at other data.
+    """Score a checkpoint on validation or test data. The run itself does not change.
 
-    A report goes to the folder `output`, and with `mlflow` to a child of the run's MLflow run.
-    `builder` is needed only for a model with layers of your own, if the run cannot import it.
+    Example:
+        result = dbx_lib.evaluate("runs/pets", split="test", output="runs/report")
+
+    Args:
+        run_dir: The run's folder, or the result of `train`.
+        checkpoint: `best`, `last`, or a checkpoint's name.
+        split: Which of the experiment's data to score.
+        sliding_window: Segment each picture at its own resolution, in overlapping windows.
+        flip: Average each prediction with that of the mirror image.
+        scales: Average the predictions at these zoom factors.
+        full_resolution: Compare masks at their own size, and not at `image_size`.
+        output: A folder for a report on each class and on the worst examples.
+        mlflow: Log that report to MLflow, as a child of the run.
+        overrides: Changes to the experiment, such as other data to score.
+        builder: The function that built the model, if it has layers of your own.
+        workers, launcher, stall_timeout_seconds, network_interface: As in `train`.
+
+    Returns:
+        A result whose `metrics` are the scores.
+
+    Raises:
+        InputError: The run has no such checkpoint or split, or the data is wrong.
+        RunError: A rank failed, or MLflow did not take the report.
     """
-    folder, report_folder = folder_of(run_dir), output and storage.absolute(output)
-    options = LaunchOptions(
-        workers=workers,
-        launcher=launcher,
-        stall_timeout_seconds=stall_timeout_seconds,
-        network_interface=network_interface,
-    )
-    viewing = Viewing(
-        sliding_window=sliding_window,
-        flip=flip,
-        scales=tuple(scales),
-        full_resolution=full_resolution,
-    )
-    split, workspace = convert(split, SplitName, "split"), Workspace(run_folder.data_folder(folder))
-
-    def prepare() -> EvaluationJob:
-        trained = find_trained(folder, checkpoint, overrides, builder)
-        viewing.check_fits(has_masks=trained.has_masks)
-        if report_folder:
-            check_apart(trained.experiment, report_folder, only_pictures=True)
-            check_replaceable(report_folder, _REPORT_FILES, "sliding_window")
-        with spark_on_demand() as workspace.spreader:
-            data = _open(trained, split, workspace)
-        console.say(f"Evaluating {trained.checkpoint.name} on {len(data)} {split} examples.")
-        return EvaluationJob(
-            trained=trained, split=data, viewing=viewing, is_reported=bool(output or mlflow)
-        )
-
-    def report() -> dict[str, bytes]:
-        return _report(job, found, split, report_folder or None, mlflow) if job.is_reported else {}
-
-    try:
-        if membership.in_group():
-            job = joined.on_rank_zero(worker := joined.join(options), prepare)
-            found = job()
-            files = joined.on_rank_zero(worker, report)
-        else:
-            job = prepare()
-            found = launch(job, options)[0]
-            files = report()
-    finally:
-        workspace.discard_new_snapshots()
-    progress = replace(job.trained.progress, metrics=found.metrics)
-    run_id = linked_run_id(folder, job.trained.description["history"])
-    result = make_result(folder, run_id, progress, found.digests, finished=True)
-    return result._showing(files[name] for name in sorted(files) if name.endswith(".png"))
-
-
-def _report(
-    job: EvaluationJob, found: Evaluation, split: str, folder: str | None, to_mlflow: bool
-) -> dict[str, bytes]:
-    from dbx_lib.commands.evaluation_report import report_files
-
-    trained, experiment = job.trained, job.trained.experiment
-    about = {"checkpoint": trained.checkpoint.name, "split": split, **to_plain(job.viewing)}
-    files = report_files(found, trained.class_names, about, has_masks=trained.has_masks)
-    if folder:
-        storage.replace_files(folder, files)
-        console.say(f"The report is in {folder}.")
-    if to_mlflow:
-        link = find_link(trained.checkpoint.run_dir, trained.description["history"])
-        metrics = [(name, value, trained.progress.step) for name, value in found.metrics.items()]
-        try:
-            with side_run.opened(
-                experiment.mlflow, experiment.name, f"{split} report", link
-            ) as run:
-                run.log(parameters=about, metrics=metrics, files=files)
-        except Exception as error:
-            raise RunError(
-                f"MLflow did not take the report of {found.metrics}: {error}. Check "
-                "mlflow.tracking_uri, or write it to an output folder."
-            ) from None
-        console.say(f"The report is in the MLflow run {run.id}.")
-    return files
-
-
-def _open(trained: Trained, split: SplitName, workspace: Workspace) -> Split:
-    experiment, description = trained.experiment, trained.description
-    key, names = f"{split}_data", description["stored_names"]
-    is_held_out = split == "validation" and experiment.validation_fraction is not None
-    if getattr(experiment, key) is None and not is_held_out:
-        raise InputError(
-            f"The experiment has no {key}. Give some with --set, such as "
-            f"--set '{key}={{type: {experiment.train_data.type}, ...}}'."
-        )
-    key = "train_data" if is_held_out else key
-    classes = Classes(
-        stored_names=names and tuple(names),
-        count=len(trained.class_names),
-        pixel_range=trained.pixel_range,
-    )
-    snapshot = description.get("snapshots", {}).get(key)
-    data = open_split(experiment, key, workspace, classes, snapshot)
-    if not is_held_out:
-        return data
-    fraction = description["experiment"]["validation_fraction"]
-    if (data.fingerprint, experiment.validation_fraction) != (description["data"][key], fraction):
-        raise InputError(
-            "train_data or validation_fraction has changed since training, so the held-out part "
-            "would include training examples. Restore them, or evaluate on --split test."
-        )
-    return data.divide(fraction)[1]
+    options, tta = LaunchOptions.from_arguments(locals()), TtaSettings.from_arguments(locals())
+    folder, split = folder_of(run_dir), convert(split, SplitName, "split")
+    find = functools.partial(find_trained, folder, checkpoint, overrides, builder)
+    report_folder = storage.absolute(output) if output else None
+    return evaluate_run(folder, find, split, tta, options, report_folder, mlflow=mlflow)

@@ -1,50 +1,13 @@
-"""Exports a checkpoint as a SavedModel, a Keras file and an MLflow model, under a new number."""
+"""`dbx-lib export`."""
 
-import contextlib
-import json
 import os
-import re
-import tempfile
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Sequence
 
-from dbx_lib import extras, storage
-from dbx_lib.commands.result import Result, folder_of
-from dbx_lib.commands.run import launch_unless_alone
-from dbx_lib.inference.export_job import KERAS_FILE, MLFLOW_MODEL, SAVED_MODEL, ExportJob, describe
-from dbx_lib.inference.trained import Trained, find_trained
-from dbx_lib.launch.options import LaunchOptions
+from dbx_lib import storage
+from dbx_lib.driver.exporting import Export, write_export
+from dbx_lib.inference.trained import find_trained
 from dbx_lib.models.builders import Builder
-
-# A server that watches the folder takes a model for whole once it sees these.
-_LAST_FILES = ("saved_model.pb", "MLmodel")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Export:
-    version: int
-    checkpoint: str
-    saved_model: str
-    keras: str | None
-    mlflow_model: str
-
-    def __str__(self) -> str:
-        return (
-            f"Exported {self.checkpoint} as version {self.version}.\n"
-            f"SavedModel:   {self.saved_model}\nKeras:        {self.keras or 'none'}\n"
-            f"MLflow model: {self.mlflow_model}"
-        )
-
-
-@contextlib.contextmanager
-def exported(trained: Trained) -> Iterator[Path]:
-    """A temporary folder that has the exports. Another process makes them, and takes any GPU."""
-    extras.require("mlflow")
-    with tempfile.TemporaryDirectory() as name:
-        job = ExportJob(trained=trained, folder=Path(name))
-        launch_unless_alone(job, LaunchOptions(launcher="local"), "export")
-        yield job.folder
+from dbx_lib.reports.result import Result, folder_of
 
 
 def export(
@@ -55,37 +18,20 @@ def export(
     overrides: Sequence[str] = (),
     builder: str | Builder | None = None,
 ) -> Export:
-    """Write `saved_model/N`, `model-N.keras` and `mlflow/N` to `output`, for the next free N."""
+    """Write a checkpoint as a SavedModel, a Keras file and an MLflow model.
+
+    Example:
+        print(dbx_lib.export("runs/pets", "models/pets").saved_model)
+
+    Args:
+        output: The folder for the exports. Each export there gets the next free number.
+        run_dir, checkpoint, overrides, builder: As in `evaluate`.
+
+    Returns:
+        The export's number, and the paths of its three forms.
+
+    Raises:
+        InputError: The run has no such checkpoint, or a SavedModel cannot hold the model.
+    """
     trained = find_trained(folder_of(run_dir), checkpoint, overrides, builder)
-    folder = storage.absolute(output)
-    storage.refuse_file(folder, "The output")
-    with exported(trained) as local, storage.writing_to(folder):
-        version = _next_version(folder)
-        has_keras = (local / KERAS_FILE).exists()
-        result = Export(
-            version=version,
-            checkpoint=trained.checkpoint.name,
-            saved_model=storage.join(folder, SAVED_MODEL, str(version)),
-            keras=storage.join(folder, f"model-{version}.keras") if has_keras else None,
-            mlflow_model=storage.join(folder, MLFLOW_MODEL, str(version)),
-        )
-        copies = [(local / KERAS_FILE, result.keras)] if result.keras else []
-        for name, target in (
-            (SAVED_MODEL, result.saved_model),
-            (MLFLOW_MODEL, result.mlflow_model),
-        ):
-            files = filter(Path.is_file, (local / name).rglob("*"))
-            copies += [(file, f"{target}/{file.relative_to(local / name)}") for file in files]
-        for file, path in sorted(copies, key=lambda copy: copy[0].name in _LAST_FILES):
-            with file.open("rb") as source:
-                storage.write_file(path, source)
-        about = json.dumps(describe(trained), indent=2).encode()
-        storage.write_bytes(storage.join(folder, f"export-{version}.json"), about)
-    return result
-
-
-def _next_version(folder: str) -> int:
-    places = (folder, storage.join(folder, SAVED_MODEL), storage.join(folder, MLFLOW_MODEL))
-    names = (name for place in places for name in storage.list_names(place))
-    found = (re.fullmatch(r"(?:model-|export-)?([0-9]+)(?:\.keras|\.json)?", n) for n in names)
-    return 1 + max((int(match[1]) for match in found if match), default=0)
+    return write_export(trained, storage.absolute(output))

@@ -1,47 +1,15 @@
-"""Any source as this rank's `tf.data.Dataset`, for people who keep their own training loop."""
+"""`dbx_lib.data.load`."""
 
-import atexit
 import os
-import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from dbx_lib import storage
-from dbx_lib.commands import joined, preparation
 from dbx_lib.config import document
-from dbx_lib.config.schema import Count, Location, Settings, Whole, convert, to_plain
-from dbx_lib.data.augment import Augmentation, with_functions_loaded
-from dbx_lib.data.cache import open_cache
-from dbx_lib.data.loader import Loader
-from dbx_lib.data.settings import LoaderSettings
-from dbx_lib.data.skips import SkipLog
-from dbx_lib.data.sources import AnySource
-from dbx_lib.data.split import Split
-from dbx_lib.data.tf_dataset import evaluation_dataset, training_dataset
-from dbx_lib.data.workspace import Workspace
-from dbx_lib.errors import InputError
-from dbx_lib.experiment.definition import Seed, check_source_fits
-from dbx_lib.launch.membership import current_worker
-from dbx_lib.tasks import Task
+from dbx_lib.config.schema import convert, to_plain
+from dbx_lib.driver.datasets import DatasetRequest, open_dataset
 
-
-@dataclass(frozen=True, kw_only=True)
-class _Request(Settings):
-    source: AnySource
-    image_size: Count | tuple[Count, Count]
-    global_batch_size: Count
-    training: bool
-    augment: tuple[Augmentation, ...]
-    loader: LoaderSettings | None
-    seed: Seed
-    initial_epoch: Whole
-    task: Task | None
-    work_dir: Location | None
-
-    def check(self) -> None:
-        if self.task:
-            check_source_fits(self.source, "source", self.task)
+if TYPE_CHECKING:
+    import tensorflow as tf
 
 
 def load(
@@ -57,65 +25,30 @@ def load(
     task: str | Mapping[str, Any] | None = None,
     classes_from: Any = None,
     work_dir: str | os.PathLike[str] | None = None,
-) -> Any:
-    """This rank's batches of float32 pixels (RGB, 0 to 255) and int32 labels.
+) -> "tf.data.Dataset":
+    """Open any source as this rank's `tf.data.Dataset`, for a training loop of your own.
 
-    Every rank must call it, since rank 0 indexes the data for all. One pass is an epoch of
-    `.steps_per_epoch` batches; with `training`, each pass is shuffled and augmented anew.
-    `classes_from` is the training data set, whose numbering of the classes another split takes.
+    Every rank must call it, since rank 0 indexes the data for all.
+
+    Example:
+        train = dbx_lib.data.load(source, image_size=64, global_batch_size=32, training=True)
+
+    Args:
+        source: The data, in any form that an experiment's `train_data` takes.
+        training: Shuffle and augment each pass anew. Otherwise each example comes once, in order.
+        initial_epoch: The epoch whose order the first pass has, for a loop that resumes.
+        classes_from: The training data set, whose numbering of the classes this one takes.
+        work_dir: A folder that every rank sees, for the snapshot of a table.
+        image_size, global_batch_size, augment, loader, seed, task: As in an experiment.
+
+    Returns:
+        Batches of float32 pixels (RGB, 0 to 255) and int32 labels. The data set also has the
+        attributes `steps_per_epoch`, `num_examples`, `class_names` and `skipped`.
+
+    Raises:
+        InputError: The data or an argument is wrong.
     """
     arguments = to_plain(dict(locals()))
-    classes = getattr(arguments.pop("classes_from"), "_classes", None)
-    if classes is None and classes_from is not None:
-        raise InputError("classes_from takes a data set as `load` returned it.")
-    request = convert(document.expand_variables(arguments), _Request, "")
-    worker = current_worker()
-    if worker.size > request.global_batch_size:
-        raise InputError(
-            f"{worker.size} workers cannot share a global_batch_size of {global_batch_size}. "
-            "Use fewer workers, or a larger batch."
-        )
-    if request.source.type == "arrays" and request.source.objects():
-        split = _open(request, classes)  # each rank holds them already
-    else:
-        split = joined.on_rank_zero(worker, lambda: _open(request, classes))
-    size = request.image_size
-    skips, settings = SkipLog(), request.loader or LoaderSettings()
-    batches = Loader(
-        split=split,
-        image_size=(size, size) if isinstance(size, int) else size,
-        global_batch_size=request.global_batch_size,
-        augmentations=with_functions_loaded(request.augment),
-        settings=settings,
-        cache=open_cache(settings, split, worker.rank, worker.gather) if request.training else None,
-        seed=request.seed,
-        rank=worker.rank,
-        world_size=worker.size,
-        on_skip=skips,
-    )
-    if batches.mixings and split.source.has_masks and request.task is None:
-        raise InputError("Mixing masks gives a probability for each class. Pass `task` too.")
-    if request.training:
-        dataset = training_dataset(batches, request.initial_epoch)
-    else:
-        dataset = evaluation_dataset(batches)
-    dataset.num_examples, dataset._classes = len(split), preparation.Classes.of(split)
-    dataset.class_names = None if split.source.has_masks else split.class_names()
-    dataset.skipped = skips.problems
-    return dataset
-
-
-def _open(request: _Request, classes: preparation.Classes | None) -> Split:
-    folder = request.work_dir or storage.join(tempfile.gettempdir(), f"dbx-lib-{os.getpid()}")
-    with preparation.spark_on_demand() as spreader:
-        workspace = Workspace(folder, spreader, is_driver=False)
-        atexit.register(workspace.discard_new_snapshots)
-        split = preparation.open_settings(
-            request.source, "source", request.task, workspace, classes, training=request.training
-        )
-    if request.training and len(split) < request.global_batch_size:
-        raise InputError(
-            f"The source has {len(split)} examples, fewer than the global_batch_size of "
-            f"{request.global_batch_size}. Lower global_batch_size, or add examples."
-        )
-    return split
+    del arguments["classes_from"]
+    request = convert(document.expand_variables(arguments), DatasetRequest, "")
+    return open_dataset(request, classes_from)

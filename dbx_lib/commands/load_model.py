@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from dbx_lib import extras
-from dbx_lib.commands.result import Result, folder_of
-from dbx_lib.store.checkpoints import find_checkpoint
+from dbx_lib.reports.result import Result, folder_of
+from dbx_lib.runs.checkpoints import find_checkpoint
 
 if TYPE_CHECKING:
     import keras
@@ -18,10 +18,20 @@ def load_model(
     *,
     builder: str | Callable[..., Any] | None = None,
 ) -> "keras.Model":
-    """The model of `checkpoint` (`best`, `last` or a name): RGB from 0 to 255 in, logits out.
+    """Open a checkpoint's model in this process.
 
-    A model with layers of your own needs `builder`, the function that built it, because no code
-    is ever run from a checkpoint.
+    Example:
+        logits = dbx_lib.load_model("runs/pets")(pictures)
+
+    Args:
+        run_dir, checkpoint: As in `evaluate`.
+        builder: The function that built a model with layers of your own. A checkpoint has no code.
+
+    Returns:
+        A model that takes RGB from 0 to 255 at the run's `image_size`, and returns logits.
+
+    Raises:
+        InputError: The run has no such checkpoint, or the model needs its `builder`.
     """
     found = find_checkpoint(folder_of(run_dir), checkpoint)
     extras.require("tensorflow")

@@ -1,42 +1,11 @@
-"""Rewrites an experiment's data as evenly sized, shuffled shards."""
+"""`dbx-lib pack`."""
 
-import contextlib
 import os
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
-from dbx_lib import console, storage
-from dbx_lib.commands import preparation
-from dbx_lib.config.schema import Count, Location, Settings
-from dbx_lib.data import manifest
-from dbx_lib.data.packing import Format, Packer, pack_split
-from dbx_lib.data.sources.base import SourceSettings
-from dbx_lib.data.split import Split
-from dbx_lib.data.workspace import Workspace
-from dbx_lib.errors import InputError
-from dbx_lib.experiment.definition import SPLIT_KEYS, Experiment, ExperimentLike, load_experiment
-from dbx_lib.redaction import redact_setting
-
-_NAMED_SKIPS = 20
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Request(Settings):
-    output: Location
-    format: Format
-    shards: Count | None
-    resize: Count | tuple[Count, Count] | None
-    shorter_side: Count | None
-    lossless: bool
-
-    def check(self) -> None:
-        if self.resize and self.shorter_side:
-            raise InputError("Give resize or shorter_side, not both.")
-
-    def folder(self, key: str) -> str:
-        return storage.join(self.output, key.removesuffix("_data"))
+from dbx_lib.data.prepare.packing import Format
+from dbx_lib.driver.packing import PackedData, PackRequest, pack_experiment
+from dbx_lib.experiment.definition import ExperimentLike, load_experiment
 
 
 def pack(
@@ -49,95 +18,26 @@ def pack(
     shorter_side: int | None = None,
     lossless: bool = False,
     overrides: Sequence[str] = (),
-) -> dict[str, Any]:
-    """Write each split into a folder of `output`, and return the experiment keys that read them.
+) -> PackedData:
+    """Rewrite an experiment's data as evenly sized, shuffled shards.
 
-    `resize` is an exact size, and `shorter_side` shrinks larger pictures in proportion. A resized
-    JPEG is saved as a JPEG again, unless `lossless`.
+    Example:
+        keys = dbx_lib.pack("pets.yaml", "data/packed", shorter_side=256)
+
+    Args:
+        output: The folder that gets a new folder for each split.
+        format: The shards' file format.
+        shards: How many files each split gets. The default is one for each 128 MiB.
+        resize: Resize every picture to exactly this size, or to this height and width.
+        shorter_side: Shrink larger pictures in proportion, until their shorter side is this long.
+        lossless: Save a resized JPEG as a PNG, and not as a JPEG again.
+        experiment, overrides: As in `train`.
+
+    Returns:
+        The keys to put into the experiment in place of its sources.
+
+    Raises:
+        InputError: The data is wrong, or a split's folder is in use. Nothing is overwritten.
     """
-    request = _Request(
-        output=output,  # type: ignore[arg-type]
-        format=format,
-        shards=shards,
-        resize=resize,
-        shorter_side=shorter_side,
-        lossless=lossless,
-    )
-    loaded = load_experiment(experiment, overrides)
-    settings = {key: source for key in SPLIT_KEYS if (source := getattr(loaded, key))}
-    if loaded.validation_fraction:
-        settings["validation_data"] = loaded.train_data
-    folders = {key: request.folder(key) for key in settings}
-    preparation.check_apart(loaded, request.output)
-    for folder in folders.values():
-        _check_free(folder)
-    with preparation.temporary_workspace(storage.join(request.output, "_work")) as workspace:
-        splits = _open(loaded, workspace)
-        try:
-            names = {
-                key: _write(split, key, request, loaded.seed, workspace)
-                for key, split in splits.items()
-            }
-            for key, split in splits.items():
-                manifest.finish(folders[key], names[key], class_names=split.source.class_names)
-        except BaseException as error:
-            with contextlib.suppress(OSError):
-                for folder in folders.values():
-                    storage.remove(folder)
-            if isinstance(error, OSError):
-                raise InputError(f"Cannot pack into {request.output}: {error}") from None
-            raise
-    entries = {key: _entry(settings[key], request.format, folders[key]) for key in splits}
-    return entries | ({"validation_fraction": None} if loaded.validation_fraction else {})
-
-
-def _check_free(folder: str) -> None:
-    try:
-        names = storage.list_names(folder)
-    except PermissionError as error:
-        raise InputError(
-            f"Cannot list {folder}: {error}. Grant access, or pack elsewhere."
-        ) from None
-    others = [name for name in names if not re.fullmatch(r"part-\d+\.(parquet|tfrecord)", name)]
-    is_ours = others == [manifest.UNFINISHED]
-    if (names and not is_ours) or (storage.exists(folder) and not storage.is_folder(folder)):
-        raise InputError(f"{folder} is in use, and packing overwrites nothing. Give a new output.")
-
-
-def _open(experiment: Experiment, workspace: Workspace) -> dict[str, Split]:
-    splits = {"train_data": preparation.open_split(experiment, "train_data", workspace)}
-    classes = preparation.Classes.of(splits["train_data"])
-    if experiment.validation_fraction:  # now, since the shuffle would change who is held out
-        parts = splits["train_data"].divide(experiment.validation_fraction)
-        splits["train_data"], splits["validation_data"] = parts
-    for key in (key for key in SPLIT_KEYS[1:] if getattr(experiment, key)):
-        splits[key] = preparation.open_split(experiment, key, workspace, classes)
-    return splits
-
-
-def _write(split: Split, key: str, request: _Request, seed: int, workspace: Workspace) -> list[str]:
-    folder, size = request.folder(key), request.resize
-    packer = Packer(
-        split=split,
-        format=request.format,
-        size=(size, size) if isinstance(size, int) else size,
-        shorter_side=request.shorter_side,
-        lossless=request.lossless,
-    )
-    count = min(request.shards, len(split)) if request.shards else packer.count_shards()
-    names = [f"part-{number:05d}.{request.format}" for number in range(count)]
-    storage.remove(folder)  # what a killed command left
-    manifest.begin(folder)
-    paths = [storage.join(folder, name) for name in names]
-    skipped = pack_split(packer, paths, seed=seed, spreader=workspace.spreader, title=key)
-    for problem in skipped[:_NAMED_SKIPS]:
-        console.warn(f"Skipped: {problem}")
-    left = f", and skipped {len(skipped):,}" if skipped else ""
-    console.say(f"{key}: packed {len(split) - len(skipped):,} examples in {count} shard(s){left}.")
-    return names
-
-
-def _entry(settings: SourceSettings, format: Format, folder: str) -> dict[str, Any]:
-    """Labels are packed as they were stored, so what turns them into classes carries over."""
-    labels = {"label_offset": settings.label_offset, "label_map": settings.label_map}
-    return {"type": format, "path": redact_setting(folder)} | {k: v for k, v in labels.items() if v}
+    request = PackRequest.from_arguments(locals())
+    return pack_experiment(load_experiment(experiment, overrides), request)

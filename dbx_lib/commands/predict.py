@@ -1,52 +1,23 @@
-"""Predictions for files, for any source, or for a Spark DataFrame."""
+"""`dbx-lib predict`."""
 
-import contextlib
-import itertools
 import os
-import posixpath
-import shutil
-import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import IO, Any
+from typing import TYPE_CHECKING, Any
 
-from dbx_lib import console, storage
-from dbx_lib.commands.preparation import check_apart, temporary_workspace
-from dbx_lib.commands.result import Result, folder_of
-from dbx_lib.commands.run import launch_unless_alone
-from dbx_lib.commands.shown import Shown
-from dbx_lib.commands.spreadsheet import csv_rows
+from dbx_lib import storage
 from dbx_lib.data.sources import Table
-from dbx_lib.data.unlabelled import MASKS, OVERLAYS, TABLE, open_pictures
+from dbx_lib.driver.prediction import Predictions, predict_to_folder
 from dbx_lib.errors import InputError
-from dbx_lib.inference.on_files import PredictionJob, Row
-from dbx_lib.inference.predictor import Asking
+from dbx_lib.inference.predictor import PredictOptions
 from dbx_lib.inference.trained import find_trained
-from dbx_lib.inference.viewing import Viewing
 from dbx_lib.launch.options import LauncherName, LaunchOptions
 from dbx_lib.models.builders import Builder
-from dbx_lib.store.registry import find_origin
+from dbx_lib.reports.result import Result, folder_of
+from dbx_lib.runs.registry import find_origin
+from dbx_lib.training.tta import TtaSettings
 
-_MOST_NAMED, _MOST_SHOWN = 20, 4
-
-
-@dataclass(frozen=True, kw_only=True)
-class Predictions(Shown):
-    table: str  # the path of a CSV file with a row for each picture
-    checkpoint: str
-    predicted: int
-    unreadable: int
-
-    def __str__(self) -> str:
-        rest = f" {self.unreadable} could not be read: see its error column." * bool(
-            self.unreadable
-        )
-        return f"Predicted {self.predicted} picture(s) with {self.checkpoint}.\n{self.table}{rest}"
-
-    def _pictures(self) -> list[str]:
-        folder = storage.join(posixpath.dirname(self.table), OVERLAYS)
-        files = storage.walk_files(folder) if storage.is_folder(folder) else iter(())
-        return [storage.join(folder, file.name) for file in itertools.islice(files, _MOST_SHOWN)]
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
 
 
 def predict(
@@ -70,25 +41,37 @@ def predict(
     launcher: LauncherName = "auto",
     stall_timeout_seconds: float | None = None,
     network_interface: str | None = None,
-) -> Any:
-    """Write a table, and any masks, for `input` (a file, a folder or a source) to `output`.
+) -> "Predictions | DataFrame":
+    """Predict for files or a source, or add predictions to a Spark DataFrame.
 
-    For a Spark DataFrame and no `output`, return it with more columns instead, each named with
-    `prefix`. Its `image_column` holds files' bytes, paths or arrays, whose values of black and
-    white are `pixel_range`. `run_dir` may be a registered model, such as `models:/pets@champion`.
+    Example:
+        print(dbx_lib.predict("runs/pets", "photos", "runs/masks", overlay=True).table)
+
+    Args:
+        run_dir: A run's folder, the result of `train`, or a name such as `models:/pets@champion`.
+        input: A picture, a folder, an array of pictures, a source or a Spark DataFrame.
+        output: The folder for `predictions.csv` and any masks. A DataFrame needs none.
+        top_k: How many of the likeliest classes a classifier lists.
+        overlay: Also draw each mask over its picture.
+        batch_size: How many pictures a worker gives the model at once.
+        image_column: The DataFrame's column of files' bytes, paths or arrays.
+        pixel_range: The values of black and white in the DataFrame's arrays.
+        prefix: Text to put before the name of each column that the DataFrame gains.
+        checkpoint, sliding_window, flip, scales, overrides, builder: As in `evaluate`.
+        workers, launcher, stall_timeout_seconds, network_interface: As in `train`.
+
+    Returns:
+        The table's path and its counts. Without `output`, the DataFrame with more columns.
+
+    Raises:
+        InputError: No picture can be read, or `output` has predictions already.
     """
-    options = LaunchOptions(
-        workers=workers,
-        launcher=launcher,
-        stall_timeout_seconds=stall_timeout_seconds,
-        network_interface=network_interface,
-    )
-    viewing = Viewing(sliding_window=sliding_window, flip=flip, scales=tuple(scales))
-    asking = Asking(viewing=viewing, top_k=top_k, batch_size=batch_size)
+    options, tta = LaunchOptions.from_arguments(locals()), TtaSettings.from_arguments(locals())
+    predict_options = PredictOptions(tta=tta, top_k=top_k, batch_size=batch_size)
     if isinstance(run_dir, str) and run_dir.startswith("models:/"):
         run_dir, checkpoint = find_origin(run_dir)
     trained = find_trained(folder_of(run_dir), checkpoint, overrides, builder)
-    viewing.check_fits(has_masks=trained.has_masks)
+    tta.check_fits(has_masks=trained.has_masks)
     if overlay and not (trained.has_masks and output):
         raise InputError("overlay draws a segmenter's masks into an output folder. Drop it.")
     if Table.adopt(input):
@@ -96,64 +79,8 @@ def predict(
         if output is None:
             from dbx_lib.inference.on_spark import with_predictions
 
-            return with_predictions(input, trained, asking, prefix)
+            return with_predictions(input, trained, predict_options, prefix)
     if output is None:
         raise InputError("Give an output folder. Only a Spark DataFrame is predicted without one.")
     folder = storage.absolute(output)
-    _check_free(folder)
-    if trained.has_masks:
-        check_apart(trained.experiment, folder, only_pictures=True)
-    with temporary_workspace(storage.join(folder, "_work")) as workspace:
-        pictures = open_pictures(input, workspace, trained.pixel_range)
-        for problem in pictures.source.left_out:
-            console.warn(f"Left out: {problem}")
-        job = PredictionJob(
-            trained=trained, pictures=pictures, asking=asking, output=folder, overlay=overlay
-        )
-        unreadable = _run(job, options)
-    return Predictions(
-        table=storage.join(folder, TABLE),
-        checkpoint=trained.checkpoint.name,
-        predicted=len(pictures) - unreadable,
-        unreadable=unreadable,
-    )
-
-
-def _check_free(folder: str) -> None:
-    """Only these three are ever written, so nothing that exists can be overwritten."""
-    storage.refuse_file(folder, "The output")
-    for name in storage.list_names(folder):
-        if name.lower() in (TABLE, MASKS, OVERLAYS):
-            raise InputError(f"{folder} has {name} already. Move that, or give another output.")
-
-
-def _run(job: PredictionJob, options: LaunchOptions) -> int:
-    """Returns how many pictures were unreadable. The table is written last."""
-    errors: list[str] = []
-    count = 0
-    with contextlib.ExitStack() as stack:
-        parts: dict[int, IO[bytes]] = {}
-        bar = stack.enter_context(console.progress("Predicting", len(job.pictures), delay=0))
-
-        def note(row: Row) -> None:
-            nonlocal count
-            if row.rank not in parts:
-                parts[row.rank] = stack.enter_context(tempfile.TemporaryFile())
-            parts[row.rank].write(csv_rows([row.cells]))
-            count += bool(row.error)
-            if row.error and len(errors) < _MOST_NAMED:
-                errors.append(row.error)
-                console.warn(row.error)
-            bar.update()
-
-        launch_unless_alone(job, options, "predict", note)
-        if count == len(job.pictures):
-            raise InputError(f"None of {count} picture(s) can be read. {errors[0]}")
-        table = stack.enter_context(tempfile.TemporaryFile())
-        table.write(csv_rows([job.titles()]))
-        for _, part in sorted(parts.items()):
-            part.seek(0)
-            shutil.copyfileobj(part, table)
-        with storage.writing_to(job.output):
-            storage.write_file(storage.join(job.output, TABLE), table)
-    return count
+    return predict_to_folder(trained, input, folder, predict_options, options, overlay=overlay)

@@ -1,25 +1,20 @@
-"""Runs a function of the user's own on every rank."""
+"""`dbx_lib.run`."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
-from dbx_lib.commands import joined
+from dbx_lib.driver import joined
+from dbx_lib.driver.launching import launch
 from dbx_lib.errors import InputError
-from dbx_lib.launch import membership, shipping
-from dbx_lib.launch.launchers import claim_slots, open_launcher
+from dbx_lib.launch import membership
 from dbx_lib.launch.options import LauncherName, LaunchOptions
-from dbx_lib.launch.supervisor import supervise
 
-Listener = Callable[[Any], None]
-
-
-def _ignore(report: Any) -> None:
-    pass
+T = TypeVar("T")
 
 
 def run(
-    function: Callable[..., Any],
+    function: Callable[..., T],
     /,
     *,
     workers: int | None = None,
@@ -27,44 +22,27 @@ def run(
     stall_timeout_seconds: float | None = None,
     network_interface: str | None = None,
     **arguments: Any,
-) -> list[Any]:
-    """Call `function(**arguments)` in a fresh process per rank, and return the results by rank."""
+) -> list[T]:
+    """Call a function of your own on every rank, each in a fresh process.
+
+    Example:
+        ranks = dbx_lib.run(lambda: dbx_lib.current_worker().rank, workers=2)
+
+    Args:
+        function: What each rank calls. It is sent by value, so it cannot use the SparkSession.
+        workers, launcher, stall_timeout_seconds, network_interface: As in `train`.
+        arguments: Keyword arguments for the function.
+
+    Returns:
+        What the function returned, in the order of the ranks.
+
+    Raises:
+        InputError: The function cannot be sent, or the cluster has too few task slots.
+        WorkerError: A rank raised an exception, or was lost.
+    """
     if not callable(function):
         raise InputError(f"run needs a function, not {function!r}. Pass it without calling it.")
-    options = LaunchOptions(
-        workers=workers,
-        launcher=launcher,
-        stall_timeout_seconds=stall_timeout_seconds,
-        network_interface=network_interface,
-    )
+    options = LaunchOptions.from_arguments(locals())
     if membership.in_group():
         return joined.join(options).gather(function(**arguments))
     return launch(functools.partial(function, **arguments), options)
-
-
-def refuse_in_group(command: str) -> None:
-    if membership.in_group():
-        raise InputError(f"{command} launches its own workers. Call it on the driver, not a rank.")
-
-
-def launch_unless_alone(
-    function: Callable[[], Any], options: LaunchOptions, command: str, on_report: Listener = _ignore
-) -> list[Any]:
-    """A process that is a group of one does the work itself."""
-    if not (membership.in_group() and (worker := joined.join(options)).size == 1):
-        refuse_in_group(command)
-        return launch(function, options, on_report)
-    before, worker._link.report = worker._link.report, on_report
-    try:
-        return [function()]
-    finally:
-        worker._link.report = before
-
-
-def launch(
-    function: Callable[[], Any], options: LaunchOptions, on_report: Listener = _ignore
-) -> list[Any]:
-    payload, workers = shipping.pack(function), options.workers or 1
-    with open_launcher(options) as (_, launcher):
-        claim_slots(launcher, wanted=workers, least=workers)
-        return supervise(launcher, payload, workers, options, on_report=on_report)

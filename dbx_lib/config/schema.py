@@ -69,6 +69,13 @@ class Settings:
         """Raise `InputError` if fields that are valid alone do not fit together."""
 
     @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
+        """From those of a function's arguments that are named like the fields."""
+        own = {f.name: arguments[f.name] for f in dataclasses.fields(cls) if f.name in arguments}
+        lists = (k for k, v in own.items() if isinstance(v, Iterable) and not isinstance(v, str))
+        return cls(**own | {name: tuple(own[name]) for name in lists})
+
+    @classmethod
     def adopt(cls, value: object) -> Self | None:
         """The settings that a Python object, such as a DataFrame, stands for, if any."""
         return None

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dbx_lib.data.decoder import Decoder
-from dbx_lib.data.labels import IGNORED, LabelCoding
+from dbx_lib.data.decode.decoder import Decoder
+from dbx_lib.data.labels.coding import IGNORED, LabelCoding
 from dbx_lib.data.order import hold_out
 from dbx_lib.data.sources.base import Source, Subset
 from dbx_lib.errors import InputError

@@ -4,6 +4,7 @@ from typing import Any
 
 from dbx_lib.config.schema import convert, flatten
 from dbx_lib.experiment.definition import SPLIT_KEYS, Experiment, to_record
+from dbx_lib.runs.records import RunDescription
 
 # These do not alter the steps that a run has already made.
 FREE_KEYS = (
@@ -31,11 +32,11 @@ def fixed_settings(record: dict[str, Any]) -> dict[str, Any]:
     return flatten(plain)
 
 
-def describe_changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
-    """A line for each difference between two dicts of `experiment` record and `data` prints."""
-    old, new = (fixed_settings(d["experiment"]) | flatten(d["data"]) for d in (before, after))
-    return [
-        f"{key}: {old.get(key)} -> {new.get(key)}"
-        for key in old | new
-        if old.get(key) != new.get(key)
-    ]
+def describe_changes(before: RunDescription, after: RunDescription) -> list[str]:
+    return list_differences(
+        *(fixed_settings(d.experiment) | flatten(d.data) for d in (before, after))
+    )
+
+
+def list_differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    return [f"{k}: {old.get(k)} -> {new.get(k)}" for k in old | new if old.get(k) != new.get(k)]

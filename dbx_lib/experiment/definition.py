@@ -19,7 +19,7 @@ from dbx_lib.config.schema import (
     to_plain,
 )
 from dbx_lib.data.augment import Augmentation
-from dbx_lib.data.settings import LoaderSettings
+from dbx_lib.data.loading.settings import LoaderSettings
 from dbx_lib.data.sources import AnySource
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.class_weights import ClassWeights
@@ -32,7 +32,7 @@ from dbx_lib.experiment.optimization import (
 from dbx_lib.experiment.recipes import find_recipe
 from dbx_lib.models.settings import AnyModel, Custom, PSPNet
 from dbx_lib.redaction import redact_setting
-from dbx_lib.store.settings import CheckpointSettings, MlflowSettings, ReportSettings
+from dbx_lib.runs.settings import CheckpointSettings, MlflowSettings, ReportSettings
 from dbx_lib.tasks import Task
 
 SPLIT_KEYS = ("train_data", "validation_data", "test_data")

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from dbx_lib.data.split import Split
-from dbx_lib.inference.trained import Trained
-from dbx_lib.inference.viewing import Viewing
+from dbx_lib.inference.trained import TrainedModel
+from dbx_lib.launch.heartbeat import heartbeat
 from dbx_lib.launch.membership import current_worker
 from dbx_lib.training.jobs import Mistake
+from dbx_lib.training.tta import TtaSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,30 +22,28 @@ class Evaluation:
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluationJob:
-    trained: Trained
+    trained: TrainedModel
     split: Split
-    viewing: Viewing
+    tta: TtaSettings
     is_reported: bool
 
+    @heartbeat.watching()
     def __call__(self) -> Evaluation:
         worker = current_worker()
         from dbx_lib.inference.inspection import Inspector
         from dbx_lib.models.saving import named_weights
         from dbx_lib.training.evaluation import Evaluator
-        from dbx_lib.training.kernels import use_faster_kernels
+        from dbx_lib.training.kernels.swaps import use_faster_kernels
         from dbx_lib.training.state import digest, read_values
 
-        worker._link.tick(patient=True)
-        worker._link.watched = True
         use_faster_kernels(model := self.trained.open())
         digests = worker.gather(digest(read_values(named_weights(model))))
-        if self.is_reported or self.viewing != Viewing():
-            evaluator: Evaluator = Inspector(model, self.trained, self.split, self.viewing, worker)
+        if self.is_reported or self.tta != TtaSettings():
+            evaluator: Evaluator = Inspector(model, self.trained, self.split, self.tta, worker)
         else:
             evaluator = Evaluator(model, self.split, self.trained.experiment, worker)
         metrics = evaluator()
         worst = evaluator.worst() if isinstance(evaluator, Inspector) else []
-        worker._link.watched = False
-        assert metrics is not None and evaluator.evidence
-        confusion = evaluator.evidence.confusion
+        assert metrics is not None and evaluator.details
+        confusion = evaluator.details.confusion
         return Evaluation(metrics=metrics, digests=digests, confusion=confusion, worst=worst)

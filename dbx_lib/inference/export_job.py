@@ -12,7 +12,7 @@ from PIL import Image
 
 from dbx_lib import console, portable
 from dbx_lib.errors import InputError, first_line
-from dbx_lib.inference.trained import Trained
+from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.portable.mlflow_model import ABOUT_FILE
 
 FORMAT_VERSION = 1
@@ -21,7 +21,7 @@ SAVED_MODEL, KERAS_FILE, MLFLOW_MODEL = "saved_model", "model.keras", "mlflow"
 _PACKAGE = f"dbx_lib_model_{FORMAT_VERSION}"
 
 
-def describe(trained: Trained) -> dict[str, Any]:
+def describe(trained: TrainedModel) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "task": trained.experiment.task.type,
@@ -33,7 +33,7 @@ def describe(trained: Trained) -> dict[str, Any]:
 
 @dataclass(frozen=True, kw_only=True)
 class ExportJob:
-    trained: Trained
+    trained: TrainedModel
     folder: Path
 
     def __call__(self) -> None:

@@ -7,27 +7,27 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from dbx_lib.data.example import Example
+from dbx_lib.data.decode.example import Example
 from dbx_lib.data.split import Split
 from dbx_lib.inference.scorer import Scorer
-from dbx_lib.inference.trained import Trained
-from dbx_lib.inference.viewing import Viewing
+from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.launch.worker import Worker
 from dbx_lib.tasks.loss import cross_entropies, is_in_top
 from dbx_lib.training.evaluation import Evaluator, Scored
 from dbx_lib.training.jobs import Mistake, Sample
+from dbx_lib.training.tta import TtaSettings
 
 WORST_EXAMPLES, _SIDE = 12, 256
 
 
 class Inspector(Evaluator):
     def __init__(
-        self, model: Any, trained: Trained, split: Split, viewing: Viewing, worker: Worker
+        self, model: Any, trained: TrainedModel, split: Split, tta: TtaSettings, worker: Worker
     ) -> None:
         super().__init__(model, split, trained.experiment, worker)
         batch_size = -(-self._loader.global_batch_size // worker.size)
-        self._scorer = Scorer(trained, viewing, batch_size, model)
-        self._is_full = viewing.full_resolution or self._scorer.keeps_resolution
+        self._scorer = Scorer(trained, tta, batch_size, model)
+        self._is_full = tta.full_resolution or self._scorer.keeps_resolution
         self._worst: list[Mistake] = []
 
     def worst(self) -> list[Mistake]:

@@ -12,13 +12,14 @@ import numpy as np
 from PIL import Image
 
 from dbx_lib import storage
-from dbx_lib.data.fetching import fetch_in_order, thread_count
+from dbx_lib.data.loading.fetching import fetch_in_order, thread_count
 from dbx_lib.data.order import share
-from dbx_lib.data.threads import delayed, pool_of
-from dbx_lib.data.unlabelled import MASKS, OVERLAYS, Pictures
+from dbx_lib.data.parallel.threads import delayed, pool_of
+from dbx_lib.data.prepare.unlabelled import MASKS, OVERLAYS, Pictures
 from dbx_lib.errors import InputError
-from dbx_lib.inference.predictor import Answer, Asking, Predictor
-from dbx_lib.inference.trained import Trained
+from dbx_lib.inference.predictor import Answer, PredictOptions, Predictor
+from dbx_lib.inference.trained import TrainedModel
+from dbx_lib.launch.heartbeat import heartbeat
 from dbx_lib.launch.membership import current_worker
 from dbx_lib.portable.pictures import colours_of, mask_png
 
@@ -56,25 +57,24 @@ def output_stems(names: Iterable[str]) -> list[str]:
 
 @dataclass(frozen=True, kw_only=True)
 class PredictionJob:
-    trained: Trained
+    trained: TrainedModel
     pictures: Pictures
-    asking: Asking
+    predict_options: PredictOptions
     output: str
     overlay: bool
 
     def titles(self) -> list[str]:
         if self.trained.has_masks:
             return ["file", "mask", *["overlay"] * self.overlay, "error"]
-        places = range(2, min(self.asking.top_k, len(self.trained.class_names)) + 1)
+        places = range(2, min(self.predict_options.top_k, len(self.trained.class_names)) + 1)
         others = [f"{title}_{place}" for place in places for title in ("class_name", "probability")]
         return ["file", "class_name", "probability", "class_index", *others, "error"]
 
+    @heartbeat.watching()
     def __call__(self) -> None:
         worker, pictures, settings = current_worker(), self.pictures, self.trained.experiment.loader
-        link, threads = worker._link, thread_count(settings)
-        link.tick(patient=True)
-        link.watched = True
-        predictor = Predictor(self.trained, self.asking)
+        threads = thread_count(settings)
+        predictor = Predictor(self.trained, self.predict_options)
         positions = share(len(pictures), rank=worker.rank, world_size=worker.size)
         stems, columns = None, len(self.titles())
         if pictures.files is not None and self.trained.has_masks:
@@ -96,12 +96,11 @@ class PredictionJob:
         with pool_of(threads) as pool:
             answers = zip(positions, predictor.answers(prepared), strict=True)
             for future in delayed((pool.submit(row, *pair) for pair in answers), threads):
-                link.report(future.result())
-                link.tick()
-        link.watched = False
+                heartbeat.report(future.result())
+                heartbeat.tick()
 
     def _cells(self, answer: Answer, stem: str) -> list[Any]:
-        names = self.trained.description["class_names"]
+        names = self.trained.description.class_names
         if answer.ranking:
             cells = [cell for index, chance in answer.ranking for cell in (names[index], chance)]
             return [*cells[:2], answer.ranking[0][0], *cells[2:]]

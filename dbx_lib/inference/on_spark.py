@@ -12,19 +12,19 @@ import numpy as np
 import pyarrow as pa
 
 from dbx_lib import storage
-from dbx_lib.data import rasters
-from dbx_lib.data.decoder import Decoder, Stored
+from dbx_lib.data.decode import rasters
+from dbx_lib.data.decode.decoder import Decoder, Stored
+from dbx_lib.data.decode.rasters import PixelRange
 from dbx_lib.data.formats import parquet
-from dbx_lib.data.rasters import PixelRange
+from dbx_lib.data.parallel.threads import pool_of
+from dbx_lib.data.prepare.unlabelled import picture_decoder
 from dbx_lib.data.record import Record
 from dbx_lib.data.sources import Table
 from dbx_lib.data.sources.fields import name_example, shape_of
 from dbx_lib.data.sources.parquet import ColumnChoice, Columns
-from dbx_lib.data.threads import pool_of
-from dbx_lib.data.unlabelled import picture_decoder
 from dbx_lib.errors import InputError
-from dbx_lib.inference.predictor import Answer, Asking, Predictor
-from dbx_lib.inference.trained import Trained
+from dbx_lib.inference.predictor import Answer, PredictOptions, Predictor
+from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.launch import devices, shipping
 from dbx_lib.portable.pictures import mask_png
 
@@ -39,10 +39,12 @@ _CLASS_COLUMNS = {
 _MASK_COLUMNS = {"predicted_mask": (pa.binary(), "binary"), "error": (pa.string(), "string")}
 _READ_THREADS, _KEPT_MODELS = 8, 2
 
-_predictors: dict[tuple[str, str, Asking], Predictor] = {}
+_predictors: dict[tuple[str, str, PredictOptions], Predictor] = {}
 
 
-def with_predictions(table: Table, trained: Trained, asking: Asking, prefix: str) -> Any:
+def with_predictions(
+    table: Table, trained: TrainedModel, predict_options: PredictOptions, prefix: str
+) -> Any:
     from pyspark.sql import functions, types
 
     rows: Any = table.dataframe
@@ -64,7 +66,7 @@ def with_predictions(table: Table, trained: Trained, asking: Asking, prefix: str
         )
     blanks = (functions.lit(None).cast(sql).alias(prefix + n) for n, (_, sql) in added.items())
     task = _Task(
-        key=(trained.checkpoint.run_dir, trained.checkpoint.name, asking),
+        key=(trained.checkpoint.run_dir, trained.checkpoint.name, predict_options),
         trained=shipping.pack(trained),
         columns=columns,
         prefix=prefix,
@@ -96,7 +98,7 @@ class _RowDecoder(Decoder):
 
 @dataclass(frozen=True, kw_only=True)
 class _Task:
-    key: tuple[str, str, Asking]
+    key: tuple[str, str, PredictOptions]
     trained: bytes  # unpacked late: a builder may import TensorFlow before it is configured
     columns: Columns
     prefix: str
@@ -107,7 +109,7 @@ class _Task:
     def run(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         os.environ.update(self.variables)
         _claim_devices()
-        trained: Trained = shipping.unpack(self.trained)
+        trained: TrainedModel = shipping.unpack(self.trained)
         added = _MASK_COLUMNS if trained.has_masks else _CLASS_COLUMNS
         size, names = self.key[2].batch_size, trained.class_names
         decoder = _RowDecoder(
@@ -127,7 +129,7 @@ class _Task:
                 titles = [*part.schema.names, *(self.prefix + name for name in added)]
                 yield pa.RecordBatch.from_arrays([*part.columns, *new], titles)
 
-    def _predictor(self, trained: Trained) -> Predictor:
+    def _predictor(self, trained: TrainedModel) -> Predictor:
         if self.key not in _predictors:
             if not storage.exists(self.key[0]):
                 raise InputError(

@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from dbx_lib.config.schema import Count, Settings
-from dbx_lib.data.decoder import Decoder
+from dbx_lib.data.decode.decoder import Decoder
 from dbx_lib.data.record import Record
 from dbx_lib.errors import InputError, StoreError
-from dbx_lib.inference.trained import Trained
-from dbx_lib.inference.viewing import Viewing
+from dbx_lib.inference.trained import TrainedModel
+from dbx_lib.training.tta import TtaSettings
 
 if TYPE_CHECKING:
     from dbx_lib.inference.scorer import Views
 
 
 @dataclass(frozen=True, kw_only=True)
-class Asking(Settings):
-    viewing: Viewing
+class PredictOptions(Settings):
+    tta: TtaSettings
     top_k: Count = 5
     batch_size: Count = 32
 
@@ -36,11 +36,11 @@ Prepared = tuple[Answer, "Views | None"]
 
 
 class Predictor:
-    def __init__(self, trained: Trained, asking: Asking) -> None:
+    def __init__(self, trained: TrainedModel, predict_options: PredictOptions) -> None:
         from dbx_lib.inference.scorer import Scorer
 
-        self._scorer = Scorer(trained, asking.viewing, asking.batch_size)
-        self._top_k, self._has_masks = asking.top_k, trained.has_masks
+        self._scorer = Scorer(trained, predict_options.tta, predict_options.batch_size)
+        self._top_k, self._has_masks = predict_options.top_k, trained.has_masks
 
     def prepare(self, record: Record, decoder: Decoder) -> Prepared:
         """From any thread."""

@@ -5,13 +5,13 @@ from typing import Any
 import tensorflow as tf
 
 from dbx_lib.data.augment import RandomCrop
-from dbx_lib.data.resizing import frame
-from dbx_lib.inference.trained import Trained
+from dbx_lib.data.loading.framing import frame
+from dbx_lib.inference.trained import TrainedModel
 
 Outputs = dict[str, tf.Tensor]
 
 
-def save(model: Any, trained: Trained, folder: str) -> None:
+def save(model: Any, trained: TrainedModel, folder: str) -> None:
     graph = (_Segmenter if trained.has_masks else _Classifier)(model, trained)
     module = tf.Module()
     module.weights = [variable.value for variable in model.variables]
@@ -35,7 +35,7 @@ def _decode(content: tf.Tensor) -> tf.Tensor:
 
 
 class _Graph:
-    def __init__(self, model: Any, trained: Trained) -> None:
+    def __init__(self, model: Any, trained: TrainedModel) -> None:
         self._model, self._crop = model, trained.crop
         self._size, self._names = trained.experiment.height_width, trained.class_names
 

@@ -8,11 +8,11 @@ import numpy as np
 import tensorflow as tf
 
 from dbx_lib.data.augment import RandomCrop
-from dbx_lib.data.example import Example, Size
-from dbx_lib.data.resizing import frame_one
-from dbx_lib.inference.trained import Trained
-from dbx_lib.inference.viewing import Viewing, window_starts
-from dbx_lib.training.kernels import use_faster_kernels
+from dbx_lib.data.decode.example import Example, Size
+from dbx_lib.data.loading.framing import frame_one
+from dbx_lib.inference.trained import TrainedModel
+from dbx_lib.training.kernels.swaps import use_faster_kernels
+from dbx_lib.training.tta import TtaSettings, window_starts
 
 T = TypeVar("T")
 
@@ -32,10 +32,10 @@ class Views(NamedTuple):
 
 
 class Scorer:
-    def __init__(self, trained: Trained, viewing: Viewing, batch_size: int, model: Any = None):
-        self._trained, self._viewing, self._batch_size = trained, viewing, batch_size
+    def __init__(self, trained: TrainedModel, tta: TtaSettings, batch_size: int, model: Any = None):
+        self._trained, self._test_time_augmentation, self._batch_size = trained, tta, batch_size
         self._size = trained.experiment.height_width
-        self.keeps_resolution = viewing.sliding_window or isinstance(trained.crop, RandomCrop)
+        self.keeps_resolution = tta.sliding_window or isinstance(trained.crop, RandomCrop)
         if model is None:
             use_faster_kernels(model := trained.open())
 
@@ -51,12 +51,12 @@ class Scorer:
     def views(self, pixels: np.ndarray, size: Size | None = None) -> Views:
         """From any thread. A mask is at `size`, by default the picture's own."""
         own, passes = (pixels.shape[0], pixels.shape[1]), []
-        for scale in self._viewing.scales:
+        for scale in self._test_time_augmentation.scales:
             height, width = own if self.keeps_resolution else self._size
             canvas = self._canvas(
                 pixels, (max(1, round(scale * height)), max(1, round(scale * width)))
             )
-            for is_flipped in (False, True)[: 1 + self._viewing.flip]:
+            for is_flipped in (False, True)[: 1 + self._test_time_augmentation.flip]:
                 passes.append(self._cover(canvas[:, ::-1] if is_flipped else canvas, is_flipped))
         return Views(passes, size or own)
 
@@ -69,7 +69,7 @@ class Scorer:
     def _cover(self, canvas: np.ndarray, is_flipped: bool) -> _Pass:
         whole = Example(image=canvas, label=0, size=(canvas.shape[0], canvas.shape[1]))
         # A run on crops is validated on windows side by side, and by default predicts so too.
-        overlapping = self._viewing.sliding_window or not self.keeps_resolution
+        overlapping = self._test_time_augmentation.sliding_window or not self.keeps_resolution
         tops, lefts = (
             window_starts(length, window, overlapping=overlapping)
             for length, window in zip(whole.size, self._size, strict=True)

@@ -1,7 +1,7 @@
 """A checkpoint with all that is needed to use its model. Finding one needs no TensorFlow."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dbx_lib.data.augment import RandomCrop, RandomResizedCrop, find_crop
@@ -10,26 +10,27 @@ from dbx_lib.experiment.changes import describe_changes
 from dbx_lib.experiment.definition import Experiment, load_experiment, to_record
 from dbx_lib.models.builders import Builder, find_builder
 from dbx_lib.models.settings import Custom
-from dbx_lib.store import checkpoints, run_folder
+from dbx_lib.runs import checkpoints, run_folder
+from dbx_lib.runs.records import RunDescription
 from dbx_lib.training.progress import Progress
 
 _MODEL_KEYS = ("model.", "task.type", "task.num_classes", "image_size")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trained:
+class TrainedModel:
     checkpoint: checkpoints.Checkpoint
     experiment: Experiment
-    description: dict[str, Any]  # the run's latest
+    description: RunDescription  # the run's latest
     builder: Builder | None
 
     @property
     def class_names(self) -> list[str]:
-        return list(self.description["class_names"])
+        return list(self.description.class_names)
 
     @property
     def pixel_range(self) -> tuple[float, float] | None:
-        stored: Any = self.description.get("pixel_range")
+        stored: Any = self.description.pixel_range
         return stored and tuple(stored)
 
     @property
@@ -42,7 +43,7 @@ class Trained:
 
     @property
     def progress(self) -> Progress:
-        return Progress.from_plain(self.checkpoint.manifest["progress"])
+        return Progress.at(self.checkpoint)
 
     def open(self) -> Any:
         from dbx_lib.training.state import open_model
@@ -52,15 +53,15 @@ class Trained:
 
 def find_trained(
     run_dir: str, which: str, overrides: Sequence[str] = (), given: str | Builder | None = None
-) -> Trained:
+) -> TrainedModel:
     checkpoint = checkpoints.find_checkpoint(run_dir, which)
-    description = run_folder.latest_description(run_dir, checkpoint.manifest["description"])
-    experiment = load_experiment(description["experiment"], overrides)
-    changes = describe_changes(description, description | {"experiment": to_record(experiment)})
+    description = run_folder.latest_description(run_dir, checkpoint.manifest.description)
+    experiment = load_experiment(description.experiment, overrides)
+    changes = describe_changes(description, replace(description, experiment=to_record(experiment)))
     if fixed := [line for line in changes if line.startswith(_MODEL_KEYS)]:
         raise InputError(f"The checkpoint decides the model, so this cannot change: {fixed[0]}.")
     builder = None
-    if isinstance(experiment.model, Custom) and checkpoint.manifest["needs_builder"]:
+    if isinstance(experiment.model, Custom) and checkpoint.manifest.needs_builder:
         try:
             builder = find_builder(given or experiment.model.builder)
         except InputError as error:
@@ -68,6 +69,6 @@ def find_trained(
                 f"The model has layers of your own, so using it needs its builder. {error} "
                 "Name it with --set model.builder=file.py:function, or builder= in Python."
             ) from None
-    return Trained(
+    return TrainedModel(
         checkpoint=checkpoint, experiment=experiment, description=description, builder=builder
     )

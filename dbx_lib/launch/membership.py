@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from dbx_lib import extras
 from dbx_lib.launch import devices
-from dbx_lib.launch.link import Link
 
 if TYPE_CHECKING:
     from dbx_lib.launch.worker import Worker
@@ -56,5 +55,11 @@ def current_worker() -> "Worker":
         else:
             from dbx_lib.launch.backends import horovod_sum
 
-            _worker = horovod_sum.connect(Link())
+            _worker = horovod_sum.connect()
     return _worker
+
+
+def leave_horovod() -> None:
+    """So that the others' collectives fail, and do not wait for this rank."""
+    if backend := sys.modules.get("dbx_lib.launch.backends.horovod_sum"):
+        backend.leave()

@@ -16,8 +16,8 @@ import psutil
 
 from dbx_lib.errors import InputError
 from dbx_lib.launch import devices, membership, network, shipping
-from dbx_lib.launch.lifeline import ForwardedText, Lifeline
-from dbx_lib.launch.link import Link
+from dbx_lib.launch.driver_connection import DriverConnection, ForwardedText
+from dbx_lib.launch.heartbeat import heartbeat
 from dbx_lib.launch.messages import Assignment, Hello, Raised, Returned, Ticket
 
 if TYPE_CHECKING:
@@ -40,28 +40,27 @@ def serve(ticket: Ticket, rank: int, gpus: Sequence[str]) -> None:
     """Return only when the driver says so: a rank that left early would fail its peers too."""
     faulthandler.enable(2, all_threads=False)
     _take_children_along()
-    lifeline = Lifeline(ticket)
-    streams = ForwardedText(lifeline, 1), ForwardedText(lifeline, 2)
+    driver = DriverConnection(ticket)
+    streams = ForwardedText(driver, 1), ForwardedText(driver, 2)
     outcome: Returned | Raised
     beating = False
     try:
-        assignment = _check_in(lifeline, ticket, rank)
-        lifeline.start_beating(assignment.patience_seconds)
+        assignment = _check_in(driver, ticket, rank)
+        driver.start_beating(assignment.patience_seconds)
         beating = True
         with contextlib.redirect_stdout(streams[0]), contextlib.redirect_stderr(streams[1]):
-            membership.enter(_join(assignment, lifeline.link, rank, gpus))
+            membership.enter(_join(assignment, rank, gpus))
             function = shipping.unpack(assignment.payload)
-            lifeline.link.tick()
+            heartbeat.tick()
             outcome = Returned(shipping.pack_result(function()))
     except BaseException as error:
         outcome = Raised.of(error, rank)
-    lifeline.link.watched = False
     for stream in streams:
         stream.finish()
-    lifeline.send(outcome)
+    driver.send(outcome)
     if not beating:
-        lifeline.receive()
-    lifeline.dismissed.wait()
+        driver.receive()
+    driver.dismissed.wait()
 
 
 def _take_children_along() -> None:
@@ -77,8 +76,8 @@ def _take_children_along() -> None:
     os.register_at_fork(after_in_child=lambda: os.dup2(reading, writing, inheritable=False))
 
 
-def _check_in(lifeline: Lifeline, ticket: Ticket, rank: int) -> Assignment:
-    address = network.address_of(ticket.interface) if ticket.interface else lifeline.own_address
+def _check_in(driver: DriverConnection, ticket: Ticket, rank: int) -> Assignment:
+    address = network.address_of(ticket.interface) if ticket.interface else driver.own_address
     with network.reserve_port() as holder:
         hello = Hello(
             rank=rank,
@@ -88,8 +87,8 @@ def _check_in(lifeline: Lifeline, ticket: Ticket, rank: int) -> Assignment:
             gpu_mask=os.environ.get("CUDA_VISIBLE_DEVICES"),
             endpoint=f"{address}:{holder.getsockname()[1]}",
         )
-        lifeline.send(hello)
-        assignment: Assignment = lifeline.receive()
+        driver.send(hello)
+        assignment: Assignment = driver.receive()
     if interface := network.interface_of(address):
         os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
     os.environ.update(assignment.environment)
@@ -97,25 +96,25 @@ def _check_in(lifeline: Lifeline, ticket: Ticket, rank: int) -> Assignment:
     return assignment
 
 
-def _join(assignment: Assignment, link: Link, rank: int, gpus: Sequence[str]) -> "Worker":
+def _join(assignment: Assignment, rank: int, gpus: Sequence[str]) -> "Worker":
     own = assignment.peers[rank]
     neighbours = [peer for peer in assignment.peers if peer.host == own.host]
     rivals = [peer for peer in neighbours if peer.gpu_mask == own.gpu_mask]
     local_rank = neighbours.index(own)
     devices.configure_process(len(neighbours))
     devices.pin_gpu(assigned=gpus, place=rivals.index(own), local_rank=local_rank)
-    with link.with_peers():
+    with heartbeat.with_peers():
         if assignment.backend == "horovod":
             from dbx_lib.launch.backends import horovod_sum
 
-            return horovod_sum.connect(link)
+            return horovod_sum.connect()
         from dbx_lib.launch.backends import tensorflow_sum
         from dbx_lib.launch.worker import Worker
 
         if len(assignment.peers) == 1:
-            return Worker(link=link)
+            return Worker()
         peers = [peer.endpoint for peer in assignment.peers]
-        return tensorflow_sum.connect(link, peers=peers, rank=rank, local_rank=local_rank)
+        return tensorflow_sum.connect(peers=peers, rank=rank, local_rank=local_rank)
 
 
 def main() -> None:

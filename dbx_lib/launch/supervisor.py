@@ -21,7 +21,7 @@ from dbx_lib.launch import health, network
 from dbx_lib.launch.launchers.base import Launcher
 from dbx_lib.launch.messages import Assignment, Beat, Hello, Output, Raised, Report, Returned
 from dbx_lib.launch.options import LaunchOptions
-from dbx_lib.launch.switchboard import Switchboard
+from dbx_lib.launch.rank_server import RankServer
 from dbx_lib.redaction import is_secret_name, redact
 
 _FORWARDED = (
@@ -41,10 +41,10 @@ def supervise(
     on_report: Callable[[Any], None] = lambda message: None,
     should_stop: Callable[[], bool] = lambda: False,
 ) -> list[Any]:
-    """Each rank's result. Once `should_stop` says so, each rank's `Link.stop` is set."""
+    """Each rank's result. Once `should_stop` says so, each rank's `heartbeat.stop` is set."""
     interface = options.interface
     address = network.address_of(interface) if interface else launcher.driver_address()
-    group = _Group(launcher, Switchboard(address, interface), workers)
+    group = _Group(launcher, RankServer(address, interface), workers)
     try:
         results = group.watch(payload, options.stall_seconds, on_report, should_stop)
     except BaseException as error:
@@ -57,8 +57,8 @@ def supervise(
 
 
 class _Group:
-    def __init__(self, launcher: Launcher, board: Switchboard, workers: int) -> None:
-        self._launcher, self._board, self._workers = launcher, board, workers
+    def __init__(self, launcher: Launcher, board: RankServer, workers: int) -> None:
+        self._launcher, self._server, self._workers = launcher, board, workers
         self._hellos: dict[int, Hello] = {}
         self._states: dict[int, health.RankState] = {}
         self._log = io.StringIO()
@@ -69,7 +69,7 @@ class _Group:
 
     def _launch(self) -> None:
         try:
-            self._launcher.run(self._board.ticket, self._workers, self._log)
+            self._launcher.run(self._server.ticket, self._workers, self._log)
         except Exception as error:
             self._launch_error = error
 
@@ -86,10 +86,10 @@ class _Group:
             launcher_ended = not self._thread.is_alive() or self._launcher.has_lost_a_rank()
             self._read_inbox(on_report)
             if should_stop():
-                self._board.order = "stop"
+                self._server.order = "stop"
             now, states = time.monotonic(), self._states
             if not assigned and len(self._hellos) == self._workers:
-                self._board.assign(self._assignment(payload, patience))
+                self._server.assign(self._assignment(payload, patience))
                 assigned = True
                 for state in states.values():
                     state.heard_at = now
@@ -111,7 +111,7 @@ class _Group:
             # A backlog is read to its end, or the time spent here would look like silence.
             while True:
                 wait = max(0.0, deadline - time.monotonic())
-                rank, heard_at, message = self._board.inbox.get(timeout=wait)
+                rank, heard_at, message = self._server.inbox.get(timeout=wait)
                 state = self._states.setdefault(rank, self._absent(heard_at))
                 state.heard_at = heard_at
                 match message:
@@ -166,9 +166,9 @@ class _Group:
 
     def end(self, *, gently: bool) -> None:
         if gently:
-            self._board.order = "exit"
+            self._server.order = "exit"
             self._thread.join(30)
-        self._board.hang_up()
+        self._server.hang_up()
         self._thread.join(0.5)
         for hello in self._hellos.values():
             _kill_if_here(hello)

@@ -14,7 +14,7 @@ import cloudpickle
 import numpy as np
 import tensorflow as tf
 
-from dbx_lib.launch.link import Link
+from dbx_lib.launch.heartbeat import heartbeat
 
 Sum = Callable[[tf.Tensor, str], tf.Tensor]
 
@@ -43,17 +43,10 @@ def plan_buckets(shapes: Sequence[tuple[str, int]], limit: int) -> list[list[int
 
 class Worker:
     def __init__(
-        self,
-        *,
-        rank: int = 0,
-        size: int = 1,
-        local_rank: int = 0,
-        add_up: Sum | None = None,
-        leave: Callable[[], None] = lambda: None,
-        link: Link | None = None,
+        self, *, rank: int = 0, size: int = 1, local_rank: int = 0, add_up: Sum | None = None
     ) -> None:
         self.rank, self.size, self.local_rank = rank, size, local_rank
-        self._add_up, self._leave, self._link = add_up, leave, link or Link()
+        self._add_up = add_up
         self._zero = tf.Variable(0.0, trainable=False)
 
     def __repr__(self) -> str:
@@ -109,7 +102,7 @@ class Worker:
     def _sum_in_order(self, tensor: tf.Tensor, name: str) -> tf.Tensor:
         assert self._add_up is not None
         if tf.executing_eagerly():
-            with self._link.with_peers():
+            with heartbeat.with_peers():
                 return self._add_up(tensor, name)
         if tensor.shape[0] <= _SMALL_ELEMENTS:
             # Or the graph optimiser may run a collective of constants itself, once and too early.

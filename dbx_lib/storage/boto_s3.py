@@ -19,7 +19,7 @@ _REFUSALS = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")
 
 @contextlib.contextmanager
 def _as_os_errors(path: str) -> Iterator[tuple[str, str]]:
-    """Gives the bucket and the key. A server's passing failure is left for `patiently`."""
+    """Gives the bucket and the key. A server's passing failure is left for `with_retries`."""
     bucket, _, key = path.partition("/")
     try:
         yield bucket, key

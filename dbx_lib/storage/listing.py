@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from dbx_lib.storage.paths import join, local_path
-from dbx_lib.storage.stores import patiently
+from dbx_lib.storage.stores import with_retries
 
 
 class FileInfo(NamedTuple):
@@ -16,11 +16,11 @@ class FileInfo(NamedTuple):
 
 
 def exists(path: str) -> bool:
-    return bool(patiently(path, lambda filesystem, inner: filesystem.exists(inner)))
+    return bool(with_retries(path, lambda filesystem, inner: filesystem.exists(inner)))
 
 
 def is_folder(path: str) -> bool:
-    return bool(patiently(path, lambda filesystem, inner: filesystem.isdir(inner)))
+    return bool(with_retries(path, lambda filesystem, inner: filesystem.isdir(inner)))
 
 
 def list_names(folder: str) -> list[str]:
@@ -32,7 +32,7 @@ def list_names(folder: str) -> list[str]:
         return sorted(map(posixpath.basename, entries - {inner.rstrip("/")}))
 
     try:
-        return patiently(folder, names)
+        return with_retries(folder, names)
     except (FileNotFoundError, NotADirectoryError):
         return []
 
@@ -41,7 +41,7 @@ def stat(path: str) -> FileInfo:
     name = posixpath.basename(path)
     if (local := local_path(path)) is not None:
         return _local_info(name, local)
-    return _remote_info(name, patiently(path, lambda filesystem, inner: filesystem.info(inner)))
+    return _remote_info(name, with_retries(path, lambda filesystem, inner: filesystem.info(inner)))
 
 
 def walk_files(
@@ -71,7 +71,7 @@ def _walk_remote(folder: str, skip: Callable[[str], bool], only: str) -> list[Fi
         )
         return sorted(file for file in files if not any(map(skip, file.name.split("/"))))
 
-    return patiently(folder, find)
+    return with_retries(folder, find)
 
 
 def _remote_info(name: str, info: Mapping[str, Any]) -> FileInfo:

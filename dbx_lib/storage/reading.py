@@ -4,7 +4,7 @@ import io
 import os
 from typing import Any
 
-from dbx_lib.storage.stores import LOCAL, patiently
+from dbx_lib.storage.stores import LOCAL, with_retries
 
 
 def read_bytes(path: str, *, limit: int | None = None) -> bytes:
@@ -18,7 +18,7 @@ def read_bytes(path: str, *, limit: int | None = None) -> bytes:
                 raise OverflowError(path)
             return file.read()
 
-    content = patiently(path, read)
+    content = with_retries(path, read)
     if limit is not None and len(content) > limit:
         raise OverflowError(path)
     return content
@@ -32,7 +32,7 @@ def read_range(path: str, start: int, stop: int) -> bytes:
             file.seek(start)
             return file.read(stop - start)
 
-    return patiently(path, read) if start < stop else b""
+    return with_retries(path, read) if start < stop else b""
 
 
 class _Ranges(io.RawIOBase):

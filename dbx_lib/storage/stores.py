@@ -70,7 +70,7 @@ def locate(path: str) -> tuple[Any, str]:
     return filesystem, inner
 
 
-def patiently(path: str, action: Callable[[Any, str], T]) -> T:
+def with_retries(path: str, action: Callable[[Any, str], T]) -> T:
     """`action(file system, its name for the path)`, tried again if the store falters."""
     delays = list(RETRY_SECONDS)
     while True:

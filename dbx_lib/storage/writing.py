@@ -11,7 +11,7 @@ from typing import IO, Any
 from dbx_lib.errors import InputError, StoreError
 from dbx_lib.storage.listing import exists, is_folder, list_names
 from dbx_lib.storage.paths import join, local_path
-from dbx_lib.storage.stores import locate, patiently
+from dbx_lib.storage.stores import locate, with_retries
 
 _CHUNK_BYTES = 8 << 20
 
@@ -35,7 +35,7 @@ def write_file(path: str, source: IO[bytes]) -> None:
                 _sync(file.fileno())
 
     if local_path(path) is None:
-        patiently(path, write)
+        with_retries(path, write)
     else:  # not again: after a failed sync, a second one may succeed with the data lost
         write(*locate(path))
 
@@ -93,4 +93,4 @@ def remove(path: str) -> None:
             filesystem.rmdir(inner)
 
     with contextlib.suppress(FileNotFoundError):
-        patiently(path, remove_one)
+        with_retries(path, remove_one)

@@ -15,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from dbx_lib.errors import InputError
+from dbx_lib.launch.heartbeat import heartbeat
 from dbx_lib.launch.membership import current_worker
 from dbx_lib.launch.worker import Worker
 from dbx_lib.models.saving import named_layers
@@ -170,7 +171,7 @@ class _Distribution:
                 break
             inputs = keras.utils.unpack_x_y_sample_weight(batch)[0]
             if not self.is_aligned:
-                self.worker._link.tick(patient=True)  # the step may have to be traced
+                heartbeat.tick(patient=True)  # the step may have to be traced
                 if not model.built:
                     model(inputs)
                 synchronise_norms(model, self.worker, everywhere=False, share=self.share)
@@ -181,9 +182,9 @@ class _Distribution:
             self.roll_call(int(tf.shape(tf.nest.flatten(inputs)[0])[0]))
             if model.stop_training:
                 break
-            with self.worker._link.with_peers():
+            with heartbeat.with_peers():
                 self.logs, self.last_batch = self.step(batch), batch
-            self.worker._link.tick()
+            heartbeat.tick()
             if model.trainable_weights and not self.has_averaged:
                 raise InputError(
                     "train_step used no optimizer that the model holds, so nothing was averaged. "
@@ -202,7 +203,7 @@ class _Distribution:
         # A rank whose data has run out still joins the others' steps, with no weight.
         while self.roll_call(0):
             if not self.model.stop_training:
-                with self.worker._link.with_peers():
+                with heartbeat.with_peers():
                     self.step(self.last_batch)
         # Keras' metrics keep sums, so their states add up exactly.
         _assign(variables, self.worker.all_reduce(own, name="metrics"))

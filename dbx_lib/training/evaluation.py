@@ -9,14 +9,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from dbx_lib.data.loader import Loader
-from dbx_lib.data.skips import SkipLog
+from dbx_lib.data.loading.loader import Loader
+from dbx_lib.data.loading.skips import SkipLog
 from dbx_lib.data.split import Split
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import Experiment
+from dbx_lib.launch.heartbeat import heartbeat
 from dbx_lib.launch.worker import Worker
 from dbx_lib.tasks.loss import cross_entropies, is_in_top
-from dbx_lib.training.jobs import Evidence, Sample
+from dbx_lib.training.jobs import EvaluationDetails, Sample
 
 MAX_CONFUSION_CLASSES = 1001
 _SAMPLES, _SAMPLE_SIDE = 12, 256
@@ -76,18 +77,18 @@ class Evaluator:
         options = {"autograph": False, "jit_compile": experiment.xla}
         self._score = score if experiment.eager else tf.function(score, signature, **options)
         self._traced = False
-        self.evidence: Evidence | None = None  # of the latest call
+        self.details: EvaluationDetails | None = None  # of the latest call
 
     def __call__(self, give_up: Callable[[], bool] = lambda: False) -> dict[str, float] | None:
         """The same metrics on every rank; None if `give_up` came true on any of them."""
-        link, nothing = self._worker._link, np.zeros(0, np.int32)
+        nothing = np.zeros(0, np.int32)
         classes, has_masks = self._loader.split.coding.num_classes, self._task.has_masks
         # For masks, the task's own sums are the matrix.
         side = classes if not has_masks and classes <= MAX_CONFUSION_CLASSES else 0
         sums, confusion = self._task.sums(nothing, nothing), np.zeros((side, side), np.int64)
         loss, labelled, top5, gave_up = 0.0, 0, 0, False
         self._sampler = sampler = _Sampler(self._loader)
-        link.tick(patient=not self._traced)
+        heartbeat.tick(patient=not self._traced)
         self._traced = True
         with contextlib.closing(self._scored()) as batches:
             for labels, predictions, batch_loss, batch_top5 in batches:
@@ -98,7 +99,7 @@ class Evaluator:
                 sums += self._task.sums(predictions, labels)
                 if side:
                     np.add.at(confusion, (labels, predictions), 1)
-                link.tick()
+                heartbeat.tick()
         skipped = self._skips.take_count()
         examples = len(self._loader.evaluation_positions) - skipped
         counts = np.array([loss, labelled, top5, examples, skipped, gave_up])
@@ -106,7 +107,7 @@ class Evaluator:
             parts = [part.astype(np.float64) for part in (counts, sums, confusion)]
             pooled = self._worker.all_reduce(parts, name="evaluation")
         counts, sums, confusion = (part.numpy() for part in pooled)
-        link.tick()
+        heartbeat.tick()
         loss, labelled, top5, examples, skipped, gave_up = counts.tolist()
         if gave_up:
             return None
@@ -114,7 +115,7 @@ class Evaluator:
             raise InputError("Every label to evaluate on is ignored. Check task.ignore_label.")
         matrix = (sums if has_masks else confusion).astype(np.int64)
         samples = [sample for own in self._worker.gather(sampler.samples) for sample in own]
-        self.evidence = Evidence(confusion=matrix if matrix.size else None, samples=samples)
+        self.details = EvaluationDetails(confusion=matrix if matrix.size else None, samples=samples)
         metrics = {"loss": loss / labelled, **self._task.metrics(sums)}
         if not has_masks:
             metrics["top5_accuracy"] = top5 / labelled

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from dbx_lib.data.loader import Batch, Loader
-from dbx_lib.data.threads import delayed, pool_of
+from dbx_lib.data.loading.loader import Batch, Loader
+from dbx_lib.data.parallel.threads import delayed, pool_of
 from dbx_lib.training.objective import Tensors
 
 

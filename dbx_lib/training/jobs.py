@@ -7,8 +7,8 @@ import numpy as np
 
 from dbx_lib.data.split import Split
 from dbx_lib.experiment.definition import Experiment
-from dbx_lib.store.checkpoints import Checkpoint
-from dbx_lib.store.run_folder import Attempt
+from dbx_lib.runs.checkpoints import Checkpoint
+from dbx_lib.runs.run_folder import Attempt
 from dbx_lib.training.progress import Progress
 
 PRETRAINED_FILE, MODEL_FILE = "pretrained.safetensors", "model.safetensors"
@@ -36,7 +36,7 @@ class Mistake(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evidence:
+class EvaluationDetails:
     """What an evaluation has to show beside its metrics."""
 
     confusion: np.ndarray | None
@@ -48,7 +48,7 @@ class Outcome:
     ending: Ending
     progress: Progress
     digests: list[str]
-    evidence: Evidence | None
+    details: EvaluationDetails | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,14 +63,9 @@ class TrainingJob:
     resume_from: Checkpoint | None
     damaged: tuple[str, ...]
     has_pretrained: bool
-    bars: dict[int, float]  # by epoch, the score below which a trial is pruned
+    thresholds: dict[int, float]  # by epoch, the score below which a trial is pruned
     max_steps: int | None
     deadline: float | None  # seconds since the epoch
-
-    def __call__(self) -> Outcome:
-        from dbx_lib.training.loop import train_on_rank
-
-        return train_on_rank(self)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,15 +7,23 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from dbx_lib.data.cache import open_cache
-from dbx_lib.data.skips import SkipLog
+from dbx_lib.data.loading.cache import open_cache
+from dbx_lib.data.loading.skips import SkipLog
+from dbx_lib.launch.heartbeat import heartbeat
 from dbx_lib.launch.membership import current_worker
 from dbx_lib.launch.signals import stop_on_signals
 from dbx_lib.launch.worker import Worker
 from dbx_lib.training.callbacks import Callbacks
 from dbx_lib.training.evaluation import Evaluator, make_loader
 from dbx_lib.training.feed import feed
-from dbx_lib.training.jobs import Ending, EpochDone, Evidence, Outcome, StepDone, TrainingJob
+from dbx_lib.training.jobs import (
+    Ending,
+    EpochDone,
+    EvaluationDetails,
+    Outcome,
+    StepDone,
+    TrainingJob,
+)
 from dbx_lib.training.meter import Meter
 from dbx_lib.training.objective import Objective
 from dbx_lib.training.progress import Progress
@@ -30,15 +38,9 @@ _LEAST_LOSS_SCALE = 2.0**-10
 
 def train_on_rank(job: TrainingJob) -> Outcome:
     worker = current_worker()
-    link = worker._link
-    link.tick(patient=True)
-    link.watched = True
-    try:
-        with stop_on_signals(link.stop):
-            prove_access(job)
-            return _Loop(job, worker).run()
-    finally:
-        link.watched = False
+    with heartbeat.watching(), stop_on_signals(heartbeat.stop):
+        prove_access(job)
+        return _Loop(job, worker).run()
 
 
 class _Loop:
@@ -58,11 +60,10 @@ class _Loop:
         )
         self.saver = Saver(job, self.state, worker)
         self.callbacks = Callbacks(job, self.state, self.updater, worker)
-        stored = job.resume_from and job.resume_from.manifest["progress"]
-        self.progress = Progress.from_plain(stored) if stored else Progress()
+        self.progress = Progress.at(job.resume_from)
         steps = range(self.progress.step, experiment.epochs * job.steps_per_epoch)
         self.batches = feed(replace(loader, cache=cache), steps, experiment.steps_per_call)
-        self.evidence: Evidence | None = None
+        self.details: EvaluationDetails | None = None
 
     def run(self) -> Outcome:
         ending = None
@@ -77,14 +78,14 @@ class _Loop:
             ending=ending,
             progress=self.progress,
             digests=digests,
-            evidence=self.evidence,
+            details=self.details,
         )
 
     def votes(self) -> list[bool]:
         """To stop at once, to pause at a limit, and to save."""
         job = self.job
         out_of_time = job.deadline is not None and time.time() >= job.deadline
-        return [self.worker._link.stop.is_set(), out_of_time, self.saver.is_overdue()]
+        return [heartbeat.stop.is_set(), out_of_time, self.saver.is_overdue()]
 
     def is_at_step_limit(self) -> bool:
         return self.job.max_steps is not None and self.progress.step >= self.job.max_steps
@@ -118,16 +119,16 @@ class _Loop:
 
     def make_steps(self, count: int) -> list[float]:
         """Returns the tally of `votes`."""
-        link, progress, is_timed = self.worker._link, self.progress, self.step.is_traced
-        link.tick(patient=not is_timed)
+        progress, is_timed = self.progress, self.step.is_traced
+        heartbeat.tick(patient=not is_timed)
         began = time.monotonic()
         batches = list(itertools.islice(self.batches, count))
         votes = [*self.votes(), self.skips.take_count(), time.monotonic() - began]
         upcoming = (replace(progress, step=progress.step + n) for n in range(count))
         rates = [p.learning_rate(self.experiment, self.job.steps_per_epoch) for p in upcoming]
-        with link.with_peers():
+        with heartbeat.with_peers():
             scores, tally = self.step(batches, step=progress.step, rates=rates, votes=votes)
-        link.tick()
+        heartbeat.tick()
         *tally, skipped, waited = tally
         seconds = time.monotonic() - began
         if is_timed:
@@ -161,14 +162,14 @@ class _Loop:
             return {}
         self.notify("on_test_begin")
         with self.updater.averaged():
-            metrics = self.evaluate(self.worker._link.stop.is_set)
+            metrics = self.evaluate(heartbeat.stop.is_set)
         if metrics is not None:
             if not math.isfinite(loss := metrics["val_loss"]):
                 step = self.progress.step
                 self.saver.fail(
                     f"The validation loss is {loss} after step {step}. {DIVERGENCE_ADVICE}"
                 )
-            self.evidence = self.evaluate.evidence
+            self.details = self.evaluate.details
             self.notify("on_test_end", {k.removeprefix("val_"): v for k, v in metrics.items()})
         return metrics
 
@@ -192,7 +193,7 @@ class _Loop:
         ending: Ending | None = None
         if progress.is_finished(self.experiment):
             ending = "finished"
-        elif progress.is_behind(self.job.bars, self.experiment):
+        elif progress.is_behind(self.job.thresholds, self.experiment):
             ending = "pruned"
         elif out_of_time or self.is_at_step_limit():
             ending = "limit"
@@ -206,4 +207,4 @@ class _Loop:
 
     def report(self, message: StepDone | EpochDone) -> None:
         if self.worker.rank == 0:
-            self.worker._link.report(message)
+            heartbeat.report(message)

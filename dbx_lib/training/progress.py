@@ -1,43 +1,18 @@
 """How far a run has come, and what follows from its pooled metrics. Every rank holds the same."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 from dbx_lib.experiment.definition import Experiment
+from dbx_lib.runs.checkpoints import Checkpoint
+from dbx_lib.runs.records import ProgressRecord
 
 
 @dataclass(frozen=True, kw_only=True)
-class Patience:
-    score: float | None = None
-    stale_epochs: int = 0
-
-    def after(self, score: float, min_delta: float) -> "Patience":
-        if self.score is None or score > self.score + min_delta:
-            return Patience(score=score)
-        return replace(self, stale_epochs=self.stale_epochs + 1)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Progress:
-    step: int = 0
-    epoch: int = 0  # finished, and evaluated
-    metrics: dict[str, float] = field(default_factory=dict)
-    best_epoch: int | None = None
-    best_value: float | None = None
-    stopping: Patience = Patience()
-    plateau: Patience = Patience()
-    rate_factor: float = 1.0
-    skipped_examples: int = 0  # in training, over all epochs
-    epoch_sums: list[float] = field(default_factory=lambda: [0.0] * 3)  # steps, loss, accuracy
-    callback_factor: float = 1.0  # of the rate
-    stopped_by_callback: bool = False
-    callback_memory: list[dict[str, Any]] = field(default_factory=list)
-
+class Progress(ProgressRecord):
     @classmethod
-    def from_plain(cls, plain: dict[str, Any]) -> "Progress":
-        nested: dict[str, Any] = {name: Patience(**plain[name]) for name in ("stopping", "plateau")}
-        return cls(**plain | nested)
+    def at(cls, checkpoint: Checkpoint | None) -> "Progress":
+        return cls(**vars(checkpoint.manifest.progress)) if checkpoint else cls()
 
     def after_step(self, loss: float, accuracy: float) -> "Progress":
         sums = [a + b for a, b in zip(self.epoch_sums, (1, loss, accuracy), strict=True)]
@@ -68,11 +43,11 @@ class Progress:
         rule = experiment.early_stopping
         return rule is not None and self.stopping.stale_epochs >= max(1, rule.patience)
 
-    def is_behind(self, bars: Mapping[int, float], experiment: Experiment) -> bool:
-        """At an epoch's end: whether the best so far is below that epoch's bar."""
-        if self.best_value is None or self.epoch not in bars or self.is_finished(experiment):
+    def is_behind(self, thresholds: Mapping[int, float], experiment: Experiment) -> bool:
+        """At an epoch's end: whether the best so far is below that epoch's threshold."""
+        if self.best_value is None or self.epoch not in thresholds or self.is_finished(experiment):
             return False
-        return score_of(self.best_value, experiment) < bars[self.epoch]
+        return score_of(self.best_value, experiment) < thresholds[self.epoch]
 
     def is_finished(self, experiment: Experiment) -> bool:
         if self.stopped_by_callback:

@@ -1,15 +1,17 @@
 """Takes checkpoints: every rank proves that it has the same finite weights, and rank 0 writes."""
 
-import dataclasses
 import functools
 import time
-from typing import Any, NoReturn
+from dataclasses import replace
+from typing import NoReturn
 
 from dbx_lib.errors import RunError
+from dbx_lib.launch.heartbeat import heartbeat
 from dbx_lib.launch.worker import Worker
-from dbx_lib.store.checkpoints import checkpoint_name
-from dbx_lib.store.recorder import Content, Recorder
-from dbx_lib.store.tensorboard import EventWriter
+from dbx_lib.runs.checkpoints import checkpoint_name
+from dbx_lib.runs.recorder import Content, Recorder
+from dbx_lib.runs.records import Manifest
+from dbx_lib.runs.tensorboard import EventWriter
 from dbx_lib.training.jobs import TrainingJob
 from dbx_lib.training.progress import Progress, score_of
 from dbx_lib.training.state import (
@@ -33,12 +35,12 @@ class Saver:
         self._job, self._state, self._worker = job, state, worker
         self._recorder = None
         if worker.rank == 0:
-            step = job.resume_from.manifest["progress"]["step"] if job.resume_from else 0
+            step = Progress.at(job.resume_from).step
             events = EventWriter(job.attempt, step) if job.experiment.reports.tensorboard else None
             keep = job.experiment.checkpoint.keep
             self._recorder = Recorder(job.attempt, keep=keep, damaged=job.damaged, events=events)
         self._description = job.attempt.description()
-        self._best = job.resume_from.manifest["best"] if job.resume_from else None
+        self._best = job.resume_from.manifest.best if job.resume_from else None
         self._saved_at = time.monotonic()
 
     def is_overdue(self) -> bool:
@@ -76,28 +78,29 @@ class Saver:
             score = score_of(progress.metrics.get(experiment.monitor, 0.0), experiment)
             self._best = name if progress.best_epoch == progress.epoch else self._best
         if self._recorder:
-            fields = {
-                "progress": dataclasses.asdict(progress),
-                "score": score,
-                "best": self._best,
-                "needs_builder": self._state.needs_builder,
-                "description": self._description,
-            }
+            assert self._description
+            manifest = Manifest(
+                progress=progress,
+                score=score,
+                best=self._best,
+                needs_builder=self._state.needs_builder,
+                description=self._description,
+            )
             main, training = map(read_values, weights)
-            self._recorder.save(name, functools.partial(self._content, main, training, fields))
+            self._recorder.save(name, functools.partial(self._content, main, training, manifest))
         self._saved_at = time.monotonic()
 
-    def _content(self, main: Arrays, training: Arrays, fields: dict[str, Any]) -> Content:
+    def _content(self, main: Arrays, training: Arrays, manifest: Manifest) -> Content:
         """In the background. Each rank has shown that it has these weights."""
         digests = [digest(main)] * self._worker.size
-        return self._state.to_files(main, training), fields | {"weights_sha256": digests}
+        return self._state.to_files(main, training), replace(manifest, weights_sha256=digests)
 
     def digests(self) -> list[str]:
         return self._worker.gather(digest(read_values(self._state.main_weights)))
 
     def finish(self) -> None:
         """No rank returns before the last checkpoint is whole."""
-        self._worker._link.tick(patient=True)
+        heartbeat.tick(patient=True)
         if self._recorder:
             self._recorder.finish()
         self._worker.gather(None)

@@ -18,8 +18,9 @@ from dbx_lib.models.pretrained import Weights
 from dbx_lib.models.saving import main_model
 from dbx_lib.models.settings import Custom
 from dbx_lib.training.jobs import PRETRAINED_FILE, XLA_WITH_SYNC, TrainingJob
-from dbx_lib.training.kernels import use_faster_kernels
+from dbx_lib.training.kernels.swaps import use_faster_kernels
 from dbx_lib.training.layers import synchronise_norms
+from dbx_lib.training.progress import Progress
 from dbx_lib.training.state import TrainingState
 from dbx_lib.training.updater import Updater
 
@@ -50,7 +51,7 @@ def start(job: TrainingJob, worker: Worker) -> tuple[keras.Model, Updater, Train
     if job.resume_from and worker.rank == 0:
         state.restore(job.resume_from)
     state.align(worker)
-    updater.resume_at(job.resume_from.manifest["progress"]["step"] if job.resume_from else 0)
+    updater.resume_at(Progress.at(job.resume_from).step)
     return model, updater, state
 
 

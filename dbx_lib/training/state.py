@@ -16,7 +16,7 @@ from dbx_lib.launch.worker import Worker
 from dbx_lib.models import saving
 from dbx_lib.models.builders import Builder, build_model
 from dbx_lib.models.settings import AnyModel, Custom
-from dbx_lib.store.checkpoints import Checkpoint
+from dbx_lib.runs.checkpoints import Checkpoint
 from dbx_lib.training.jobs import MODEL_FILE
 
 Arrays = dict[str, np.ndarray]
@@ -121,17 +121,17 @@ def rebuild_model(checkpoint: Checkpoint) -> keras.Model | None:
 
 def open_model(checkpoint: Checkpoint, builder: str | Builder | None) -> keras.Model:
     """The model that users get, with the checkpoint's weights. `builder` is the fallback."""
-    description = checkpoint.manifest["description"]
+    description = checkpoint.manifest.description
     if (model := rebuild_model(checkpoint)) is None:
-        settings = convert(description["experiment"]["model"], AnyModel, "model")
+        settings = convert(description.experiment["model"], AnyModel, "model")
         if isinstance(settings, Custom) and builder is None:
             raise InputError(
                 f"The model of {checkpoint.run_dir} has layers of your own, and a checkpoint holds "
                 "no code. Give the function that built it: load_model(..., builder=build), or "
                 "--set model.builder=file.py:build."
             )
-        shape = (*description["experiment"]["image_size"], 3)
-        classes = len(description["class_names"])
+        shape = (*description.experiment["image_size"], 3)
+        classes = len(description.class_names)
         if isinstance(settings, Custom) and builder is not None:
             settings = Custom(builder=builder)
         model = saving.main_model(build_model(settings, shape, classes, None))

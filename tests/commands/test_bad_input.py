@@ -14,9 +14,9 @@ from tests.pictures import write, write_mask_folder
 
 @pytest.fixture
 def refusal(capfd, monkeypatch):
-    for module in ("train", "run"):
+    for module in ("restarts", "launching"):
         monkeypatch.setattr(
-            importlib.import_module(f"dbx_lib.commands.{module}"), "open_launcher", None
+            importlib.import_module(f"dbx_lib.driver.{module}"), "open_launcher", None
         )
 
     def attempt(*arguments):

@@ -10,7 +10,7 @@ from PIL import Image
 
 import dbx_lib
 from dbx_lib import cli
-from dbx_lib.data.contact_sheet import draw_contact_sheet
+from dbx_lib.reports.contact_sheet import draw_contact_sheet
 from tests import formats, runs
 from tests.pictures import encode, numbered_scene, write, write_image_folder, write_mask_folder
 
@@ -86,7 +86,7 @@ def test_whatever_would_stop_training_is_an_error(experiment, overrides, message
 
 
 def test_a_wrong_label_beyond_the_sample_is_found(experiment, tmp_path, monkeypatch):
-    monkeypatch.setattr("dbx_lib.data.survey.SAMPLE_SIZE", 2)
+    monkeypatch.setattr("dbx_lib.data.prepare.sampling.SAMPLE_SIZE", 2)
     write(tmp_path / "train/masks/017.png", numbered_scene(17)[1] * 7)
     (error,) = dbx_lib.check(experiment).errors
     assert "with 7 in" in error and "masks/017.png" in error

@@ -3,8 +3,7 @@
 import pytest
 
 import dbx_lib
-from dbx_lib.commands import doctor
-from dbx_lib.commands.doctor.versions import find_versions, judge
+from dbx_lib.driver.versions import find_versions, judge
 
 GOOD = {"tensorflow": "2.16.1", "keras": "3.2.1", "numpy": "1.23.5", "protobuf": "4.25.9"}
 GOOD |= {"mlflow": "2.13.1", "sqlalchemy": "2.0.59", "alembic": "1.20.1"}
@@ -43,8 +42,8 @@ def test_ranks_that_neither_average_nor_see_the_gpus_fail(monkeypatch):
     def alone():
         return {"host": "here", "gpu": None, "weight": 0.2 + 0.4 * dbx_lib.current_worker().rank}
 
-    monkeypatch.setattr(doctor, "_take_a_step", alone)
-    monkeypatch.setattr(doctor, "_find_gpus", lambda: ["first", "second"])
+    monkeypatch.setattr("dbx_lib.driver.diagnosis._take_a_step", alone)
+    monkeypatch.setattr("dbx_lib.driver.diagnosis._find_gpus", lambda: ["first", "second"])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
     diagnosis = dbx_lib.doctor(launcher="local")
     assert not diagnosis.ok

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import dbx_lib
-from dbx_lib.store.checkpoints import list_checkpoints
+from dbx_lib.runs.checkpoints import list_checkpoints
 from tests import runs
 from tests.pictures import write_image_folder
 

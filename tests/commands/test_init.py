@@ -6,7 +6,7 @@ import yaml
 
 import dbx_lib
 from dbx_lib.cli import main
-from dbx_lib.commands.init.starter import number_classes
+from dbx_lib.driver.starter.text import number_classes
 from tests import formats, toy_pets
 from tests.pictures import encode, numbered_scene, write, write_image_folder, write_mask_folder
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 import dbx_lib
 from dbx_lib import cli
-from dbx_lib.data import manifest
+from dbx_lib.data.scratch import manifest
 from tests import formats, runs
 from tests.pictures import encode, write, write_image_folder, write_mask_folder
 from tests.splits import examples, labels, numbers, open_split
@@ -124,7 +124,7 @@ def test_nothing_is_overwritten_and_a_failure_leaves_nothing(tmp_path, classes, 
         dbx_lib.pack(classes, tmp_path)
     with pytest.raises(dbx_lib.InputError, match="lies in train_data"):
         dbx_lib.pack(classes, tmp_path / "pets/packed")
-    monkeypatch.setattr("dbx_lib.data.survey.SAMPLE_SIZE", 1)
+    monkeypatch.setattr("dbx_lib.data.prepare.sampling.SAMPLE_SIZE", 1)
     write(tmp_path / "more/émeu/bad.png", b"")
     with pytest.raises(dbx_lib.InputError, match=r"bad\.png is empty.*skip_unreadable"):
         dbx_lib.pack(classes, tmp_path / "out")

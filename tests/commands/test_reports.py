@@ -7,7 +7,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import dbx_lib
 from dbx_lib import storage
-from dbx_lib.store.checkpoints import list_checkpoints
+from dbx_lib.runs.checkpoints import list_checkpoints
 from tests import runs
 from tests.pictures import write_image_folder
 from tests.strict_store import strict_url

@@ -4,7 +4,7 @@ import pytest
 
 import dbx_lib
 from dbx_lib import storage
-from dbx_lib.data.loader import Loader
+from dbx_lib.data.loading.loader import Loader
 from dbx_lib.storage import stores
 from tests import formats, runs
 from tests.pictures import encode, numbered_scene
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("s3_client")
 
 
 def test_a_listing_goes_on_past_1000_keys(s3, monkeypatch):
-    monkeypatch.setattr("dbx_lib.data.survey.SAMPLE_SIZE", 5)
+    monkeypatch.setattr("dbx_lib.data.prepare.sampling.SAMPLE_SIZE", 5)
     picture = encode(numbered_scene(0)[0])
     names = [f"cat/{number}.png" for number in range(1100)] + ["zebra/é [1].png"]
     url = s3.bucket([("cat/", b""), ("empty/", b""), *((name, picture) for name in names)])

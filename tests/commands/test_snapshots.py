@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import dbx_lib
-from dbx_lib.data import fetching, spread
+from dbx_lib.data.loading import fetching
 from dbx_lib.data.sources import files, table_snapshot
 from tests import formats, runs, stack
 from tests.pictures import numbered_scene, write, write_image_folder
@@ -58,7 +58,7 @@ def test_d12_a_run_on_python_objects_reopens_without_them(tmp_path, experiment, 
 
 
 def test_arrays_stay_behind_and_may_not_change(tmp_path, experiment, monkeypatch):
-    from dbx_lib.commands import joined
+    from dbx_lib.driver import joined
     from dbx_lib.launch.shipping import pack
 
     sent, run = [], joined._run
@@ -145,13 +145,13 @@ def test_large_data_is_indexed_checked_and_packed_by_spark_to_the_same_result(
         return len(tracker.getJobIdsForGroup()) - before, report, packed
 
     jobs, *alone = work("alone")
-    monkeypatch.setattr(spread, "LARGE_COUNT", 2)
+    monkeypatch.setattr("dbx_lib.data.parallel.spark_jobs.LARGE_COUNT", 2)
     monkeypatch.setattr(files, "MANY_FOLDERS", 2)
     monkeypatch.setattr(fetching, "_PIECE_EXAMPLES", 7)
     spark_jobs, *by_spark = work("spark")
     assert (jobs, spark_jobs) == (0, 7) and by_spark == alone and len(alone[1]) == 10
 
-    monkeypatch.setattr("dbx_lib.data.survey.SAMPLE_SIZE", 1)
+    monkeypatch.setattr("dbx_lib.data.prepare.sampling.SAMPLE_SIZE", 1)
     experiment["validation_data"]["skip_unreadable"] = False
     with pytest.raises(dbx_lib.InputError, match=r"dog/bad\.png is not a picture"):
         dbx_lib.pack(experiment, tmp_path / "refused", shards=2)

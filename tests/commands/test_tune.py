@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import dbx_lib
-from dbx_lib.commands.tune import median_bars
-from dbx_lib.commands.tune.folder import SearchFolder, Trial
-from dbx_lib.commands.tune.space import read_space, settings_of, suggest_point
+from dbx_lib.driver.search.folder import SearchFolder, Trial
+from dbx_lib.driver.search.space import read_space, settings_of, suggest_point
+from dbx_lib.driver.search.trials import median_thresholds
 from dbx_lib.experiment.definition import load_experiment, to_record
 from tests import runs
 
@@ -105,7 +105,9 @@ def test_a_bad_search_is_refused_before_anything_is_written(experiment, search, 
 
 def test_the_bar_is_the_median_where_three_trials_have_come_that_far():
     curves = [[(1, 0.1), (2, 0.5)], [(1, 0.9), (2, 0.9)], [(1, 0.2)], []]
-    assert median_bars([Trial(number=0, point={}, scores=curve) for curve in curves]) == {1: 0.2}
+    assert median_thresholds([Trial(number=0, point={}, scores=curve) for curve in curves]) == {
+        1: 0.2
+    }
 
 
 STORED = {
@@ -128,4 +130,4 @@ def test_a_search_of_format_1_goes_on(tmp_path):
     folder = SearchFolder(str(tmp_path), to_record(load_experiment(STORED)), space)
     assert [(t.status, t.score) for t in folder.trials] == [("finished", -0.5), ("running", None)]
     assert settings_of(space, folder.trials[1].point) == {"optimizer.momentum": 0.25, "seed": 2}
-    assert folder.link["run_id"] == "a" * 32
+    assert folder.link.run_id == "a" * 32

@@ -19,9 +19,9 @@ from dbx_lib.data.augment.geometry import (
 )
 from dbx_lib.data.augment.mixing import CutMix, Mixing, Mixup, mix
 from dbx_lib.data.augment.policies import OPERATIONS
-from dbx_lib.data.example import Example
-from dbx_lib.data.labels import IGNORED
-from dbx_lib.data.resizing import evaluation_views
+from dbx_lib.data.decode.example import Example
+from dbx_lib.data.labels.coding import IGNORED
+from dbx_lib.data.loading.framing import evaluation_views
 from dbx_lib.errors import InputError
 from tests.pictures import numbered_scene
 

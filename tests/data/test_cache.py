@@ -11,9 +11,9 @@ import pytest
 
 from dbx_lib.config.schema import convert
 from dbx_lib.data.augment import Augmentation
-from dbx_lib.data.cache import open_cache
-from dbx_lib.data.loader import Loader
-from dbx_lib.data.settings import LoaderSettings
+from dbx_lib.data.loading.cache import open_cache
+from dbx_lib.data.loading.loader import Loader
+from dbx_lib.data.loading.settings import LoaderSettings
 from dbx_lib.errors import InputError
 from tests.pictures import write, write_image_folder, write_mask_folder, write_photos
 from tests.splits import global_batches, open_split, ranks

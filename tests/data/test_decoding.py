@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dbx_lib.data.decoder import Decoder
-from dbx_lib.data.decoding import decode_image, decode_mask
-from dbx_lib.data.labels import IGNORED, LabelCoding
+from dbx_lib.data.decode.decoder import Decoder
+from dbx_lib.data.decode.image_files import decode_image, decode_mask
+from dbx_lib.data.labels.coding import IGNORED, LabelCoding
 from dbx_lib.data.record import Record
 from dbx_lib.errors import InputError
 from tests.pictures import encode, numbered_scene, raw_png

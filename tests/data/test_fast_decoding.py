@@ -9,9 +9,9 @@ from PIL import Image
 
 from dbx_lib.data.augment import RandomCrop, RandomResizedCrop, RandomScale, needed_size
 from dbx_lib.data.augment.geometry import PadAndCrop, RandomFlip
-from dbx_lib.data.decoding import decode_image, decode_reduced_jpeg
-from dbx_lib.data.loader import Loader
-from dbx_lib.data.settings import LoaderSettings
+from dbx_lib.data.decode.image_files import decode_image, decode_reduced_jpeg
+from dbx_lib.data.loading.loader import Loader
+from dbx_lib.data.loading.settings import LoaderSettings
 from dbx_lib.errors import InputError
 from tests.pictures import smooth_photo, write_photos
 from tests.splits import global_batches, open_split

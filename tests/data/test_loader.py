@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from dbx_lib.data.augment import CutMix, Mixup, OwnFunction, RandomCrop, RandomFlip, RandomScale
-from dbx_lib.data.labels import IGNORED
-from dbx_lib.data.loader import Loader
+from dbx_lib.data.labels.coding import IGNORED
+from dbx_lib.data.loading.loader import Loader
 from dbx_lib.data.order import WINDOW_BYTES
 from dbx_lib.errors import InputError
 from tests.pictures import (
@@ -174,7 +174,7 @@ def test_d17_a_skipped_example_keeps_its_slot_and_counts_for_nothing(tmp_path):
 
 
 def test_skipping_does_not_hide_data_that_has_gone(tmp_path, monkeypatch):
-    monkeypatch.setattr("dbx_lib.data.loader.MAX_SKIPPED_IN_A_ROW", 5)
+    monkeypatch.setattr("dbx_lib.data.loading.loader.MAX_SKIPPED_IN_A_ROW", 5)
     split = open_split(write_mask_folder(tmp_path, 8) | {"skip_unreadable": True})
     (tmp_path / "images").rename(tmp_path / "unmounted")
     with pytest.raises(InputError, match=r"5 examples in a row are unreadable.*Cannot read"):

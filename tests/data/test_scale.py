@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 
 from dbx_lib import storage
-from dbx_lib.data import order, staging, survey
-from dbx_lib.data.loader import Loader
+from dbx_lib.data import order
+from dbx_lib.data.loading.loader import Loader
+from dbx_lib.data.prepare import sampling
+from dbx_lib.data.scratch import staging
 from dbx_lib.data.sources import record_files
 from dbx_lib.storage import reading
 from tests import formats
@@ -23,14 +25,14 @@ SEEKING = ["folders", "tfrecord", "tfrecord gzip", "parquet", "npz"]
 @pytest.fixture
 def reads(monkeypatch):
     """Bytes by path."""
-    counts, patiently = Counter(), reading.patiently
+    counts, with_retries = Counter(), reading.with_retries
 
     def counting(path, action):
-        content = patiently(path, action)
+        content = with_retries(path, action)
         counts[path] += len(content)
         return content
 
-    monkeypatch.setattr(reading, "patiently", counting)
+    monkeypatch.setattr(reading, "with_retries", counting)
     return counts
 
 
@@ -42,7 +44,7 @@ def test_each_rank_reads_about_its_share_of_the_bytes(
     monkeypatch.setattr(order, "MAX_WINDOW_STEPS", window_steps)
     split = open_split(formats.WRITERS[name](tmp_path, PARTS, masks=False))
     total = sum(file.size for file in storage.walk_files(str(tmp_path)))
-    monkeypatch.setattr("dbx_lib.storage.listing.patiently", None)  # a rank lists nothing
+    monkeypatch.setattr("dbx_lib.storage.listing.with_retries", None)  # a rank lists nothing
     for rank in ranks(Loader(split=split, image_size=(4, 4), global_batch_size=4), 4):
         for batches in (lambda r: r.training_batches(0), Loader.evaluation_batches):
             reads.clear()
@@ -52,7 +54,7 @@ def test_each_rank_reads_about_its_share_of_the_bytes(
 
 @pytest.mark.parametrize("name", ["tfrecord", "parquet"])
 def test_an_index_is_kept_until_a_file_changes(tmp_path, monkeypatch, reads, name):
-    monkeypatch.setattr(survey, "SAMPLE_BYTES", 1)
+    monkeypatch.setattr(sampling, "SAMPLE_BYTES", 1)
     monkeypatch.setenv("DBX_LIB_CACHE_DIR", str(cache := tmp_path / "cache"))
     write = functools.partial(formats.WRITERS[name], tmp_path / "data", masks=False)
     keys = write(PARTS)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from dbx_lib.data import survey
+from dbx_lib.data.prepare import sampling
 from dbx_lib.errors import InputError
 from tests.pictures import numbered_scene, write, write_image_folder, write_mask_folder
 from tests.splits import open_split
@@ -26,14 +26,14 @@ def test_a_single_class_can_be_evaluated_but_not_trained_on(tmp_path):
 
 
 def test_a_rare_class_outside_the_sample_is_found(tmp_path, monkeypatch):
-    monkeypatch.setattr(survey, "SAMPLE_SIZE", 2)
+    monkeypatch.setattr(sampling, "SAMPLE_SIZE", 2)
     keys = write_mask_folder(tmp_path, 9, classes=(0, 0))
     write(tmp_path / "masks/007.png", np.ones((16, 16), np.uint8))
     assert len(open_split(keys)) == 9
 
 
 def test_a_class_folder_too_many_is_found_outside_the_sample(tmp_path, monkeypatch):
-    monkeypatch.setattr(survey, "SAMPLE_SIZE", 2)
+    monkeypatch.setattr(sampling, "SAMPLE_SIZE", 2)
     write(tmp_path / "emu/a.png", numbered_scene(0)[0])
     with pytest.raises(InputError, match=r"emu/a\.png .* task\.num_classes"):
         open_split(write_image_folder(tmp_path, 8))

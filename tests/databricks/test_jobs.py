@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 from databricks.bundles.jobs import Job
 
-from dbx_lib import RunError, cli, current_worker
+from dbx_lib import RunError, cli
+from dbx_lib.launch.heartbeat import heartbeat
 from tests import runs, stack, toy_pets
 from tests.databricks import bundle, notebook
 from tests.pictures import write
@@ -163,7 +164,7 @@ def test_only_a_pause_that_was_asked_for_counts_as_success(experiment, tmp_path,
     file = runs.save_yaml(experiment | {"epochs": 100}, tmp_path / "a.yaml")
     command = ["train", str(file), "--run-dir=run"]
     cli.task([*command, "--max-steps=1"])
-    current_worker()._link.stop.set()  # as a signal does
+    heartbeat.stop.set()  # as a signal does
     with pytest.raises(RunError, match="a retry goes on"):
         cli.task([*command, "--max-steps=400", "--max-minutes=60"])
 

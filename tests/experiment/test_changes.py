@@ -2,13 +2,13 @@ import pytest
 
 from dbx_lib.experiment.changes import describe_changes
 from dbx_lib.experiment.definition import load_experiment, to_record
+from dbx_lib.runs.records import RunDescription
 
 
 def stored(plain, *overrides, content="abc"):
-    return {
-        "experiment": to_record(load_experiment(plain, overrides)),
-        "data": {"train_data": {"examples": 50, "content": content}},
-    }
+    record = to_record(load_experiment(plain, overrides))
+    data = {"train_data": {"examples": 50, "content": content}}
+    return RunDescription(experiment=record, data=data)
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def test_other_data_is_a_change(plain):
 
 def test_a_record_from_before_a_key_existed_still_matches(plain):
     old = stored(plain)
-    del old["experiment"]["optimizer"]["nesterov"]
+    del old.experiment["optimizer"]["nesterov"]
     assert describe_changes(old, stored(plain)) == []
 
 

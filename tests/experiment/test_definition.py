@@ -156,7 +156,13 @@ def test_the_reference_lists_every_key():
 
     def _is_argument_list(cls):
         return cls.__module__.startswith(
-            ("dbx_lib.launch", "dbx_lib.commands", "dbx_lib.inference")
+            (
+                "dbx_lib.launch",
+                "dbx_lib.driver",
+                "dbx_lib.benchmark",
+                "dbx_lib.training",
+                "dbx_lib.inference",
+            )
         )
 
     pages = ("experiments", "models", "data", "training", "augmentation", "speed")

@@ -11,12 +11,12 @@ import pytest
 from PIL import Image
 
 import dbx_lib
-from dbx_lib.commands.benchmark.predict import summarise_calls
-from dbx_lib.commands.spreadsheet import csv_rows
+from dbx_lib.benchmark.predict import summarise_calls
 from dbx_lib.data.formats import tf_example, tfrecord
-from dbx_lib.data.unlabelled import open_pictures
-from dbx_lib.data.workspace import Workspace
+from dbx_lib.data.prepare.unlabelled import open_pictures
+from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.inference.on_files import output_stems
+from dbx_lib.reports.spreadsheet import csv_rows
 from tests import runs
 from tests.pictures import encode, smooth_photo, write
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import dbx_lib
-from dbx_lib.commands.evaluation_report import class_figures
-from dbx_lib.store.registry import choose_registry
+from dbx_lib.reports.evaluation_report import class_figures
+from dbx_lib.runs.registry import choose_registry
 from tests import runs
 
 

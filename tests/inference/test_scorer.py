@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from dbx_lib.data.augment import RandomCrop, RandomResizedCrop
 from dbx_lib.data.augment.geometry import centre_box
-from dbx_lib.data.example import Example
-from dbx_lib.data.resizing import frame_one
+from dbx_lib.data.decode.example import Example
+from dbx_lib.data.loading.framing import frame_one
 from dbx_lib.inference.scorer import Scorer
-from dbx_lib.inference.viewing import Viewing, window_starts
+from dbx_lib.training.tta import TtaSettings, window_starts
 from tests.pictures import smooth_photo
 
 PHOTO = smooth_photo((37, 50), 0)
@@ -24,7 +24,7 @@ def logits_of(model, pictures, *, has_masks=True, batch_size=4, **keys):
     trained = SimpleNamespace(
         experiment=experiment, crop=None, has_masks=has_masks, class_names="rgb"
     )
-    scorer = Scorer(trained, Viewing(**keys), batch_size, lambda x, training: model(x))
+    scorer = Scorer(trained, TtaSettings(**keys), batch_size, lambda x, training: model(x))
     return [logits for _, logits in scorer.score((0, scorer.views(p)) for p in pictures)]
 
 

@@ -9,11 +9,11 @@ import pytest
 
 import dbx_lib
 from dbx_lib.launch import shipping
+from dbx_lib.launch.driver_connection import DriverConnection
 from dbx_lib.launch.launchers import choose_launcher, open_launcher
-from dbx_lib.launch.lifeline import Lifeline
 from dbx_lib.launch.messages import Hello, Ticket
 from dbx_lib.launch.options import LaunchOptions
-from dbx_lib.launch.switchboard import Switchboard
+from dbx_lib.launch.rank_server import RankServer
 from tests import runs, stack
 
 
@@ -68,7 +68,7 @@ def test_d23_a_driver_out_of_reach_names_the_setting():
         address=("127.0.0.1", runs.free_port()), key=b"", interface=None, driver=("", 0)
     )
     with pytest.raises(dbx_lib.RunError, match=r"cannot reach the driver.*--network-interface"):
-        Lifeline(ticket)
+        DriverConnection(ticket)
 
 
 @pytest.mark.horovod
@@ -88,12 +88,12 @@ def test_the_driver_hears_only_those_who_have_the_key():
     from dataclasses import replace
     from multiprocessing import AuthenticationError
 
-    board = Switchboard("127.0.0.1", None)
+    board = RankServer("127.0.0.1", None)
     with socket.create_connection(board.ticket.address):  # a silent caller blocks nobody
         with pytest.raises(AuthenticationError):
-            Lifeline(replace(board.ticket, key=b"another launch's"))
+            DriverConnection(replace(board.ticket, key=b"another launch's"))
         hello = Hello(rank=3, host="", process_id=0, started=0, gpu_mask=None, endpoint="")
-        Lifeline(board.ticket).send(hello)
+        DriverConnection(board.ticket).send(hello)
         assert board.inbox.get(timeout=60)[::2] == (3, hello)
     board.hang_up()
 

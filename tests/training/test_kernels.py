@@ -12,8 +12,8 @@ import tensorflow as tf
 from keras import layers
 
 from dbx_lib.models.pyramid import PyramidFusion
-from dbx_lib.training import kernels, winograd
-from dbx_lib.training.kernels import use_faster_kernels
+from dbx_lib.training.kernels import swaps, winograd
+from dbx_lib.training.kernels.swaps import use_faster_kernels
 
 
 def convolution(*arguments, **keys):
@@ -68,7 +68,7 @@ def assert_close(found, wanted):
 
 @pytest.mark.parametrize("name", PATHS)
 def test_a_fast_path_computes_what_the_stock_layers_do(name, monkeypatch):
-    monkeypatch.setattr(kernels, "_HAS_NAIVE_GRADIENTS", False)
+    monkeypatch.setattr(swaps, "_HAS_NAIVE_GRADIENTS", False)
     shape, stack, replaced = PATHS[name]
     (wanted, stock), (found, ours) = (compute(shape, stack, faster=f) for f in (False, True))
     assert replaced in {op.type for op in stock} - {op.type for op in ours}
@@ -77,7 +77,7 @@ def test_a_fast_path_computes_what_the_stock_layers_do(name, monkeypatch):
 
 @pytest.mark.parametrize("taps", [3, (4, 1)])
 def test_padding_a_map_that_is_smaller_than_its_kernel_changes_nothing(taps, monkeypatch):
-    monkeypatch.setattr(kernels, "_HAS_NAIVE_GRADIENTS", True)
+    monkeypatch.setattr(swaps, "_HAS_NAIVE_GRADIENTS", True)
     shape, stack = (2, 2, 3, 8), convolution(8, taps, padding="same")
     (wanted, _), (found, ours) = (compute(shape, stack, faster=f) for f in (False, True))
     assert {op.get_attr("padding") for op in ours if "Conv2D" in op.type} == {b"VALID"}

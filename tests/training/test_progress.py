@@ -1,9 +1,8 @@
-import dataclasses
-import json
-
 import pytest
 
 from dbx_lib.experiment.definition import load_experiment
+from dbx_lib.runs.checkpoints import Checkpoint
+from dbx_lib.runs.records import Manifest, RunDescription
 from dbx_lib.training.progress import Progress
 
 
@@ -13,7 +12,9 @@ def follow(experiment, values, **keys):
     progress, history = Progress(), []
     for value in values:
         progress = progress.after_epoch({experiment.monitor: value}, experiment)
-        progress = Progress.from_plain(json.loads(json.dumps(dataclasses.asdict(progress))))
+        about = RunDescription(experiment={})
+        Manifest(progress=progress, score=None, best=None, description=about).write("saved.json")
+        progress = Progress.at(Checkpoint("run", "last", Manifest.read("saved.json")))
         history.append(progress)
     return experiment, history
 

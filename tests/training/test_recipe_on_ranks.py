@@ -6,7 +6,7 @@ import pytest
 import safetensors.numpy
 
 import dbx_lib
-from dbx_lib.store.checkpoints import find_checkpoint
+from dbx_lib.runs.checkpoints import find_checkpoint
 from tests import runs, stack
 from tests.pictures import write, write_image_folder
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 import dbx_lib
-from dbx_lib.commands.run_keeper import RunKeeper
+from dbx_lib.driver.run_manager import RunManager
 from dbx_lib.experiment.definition import load_experiment
-from dbx_lib.launch import membership
-from dbx_lib.store.checkpoints import list_checkpoints
+from dbx_lib.launch.heartbeat import heartbeat
+from dbx_lib.runs.checkpoints import list_checkpoints
 from dbx_lib.training import evaluation
 from tests import runs
 from tests.strict_store import StrictStore, strict_url
@@ -112,7 +112,7 @@ def test_a_stop_during_evaluation_saves_first_and_evaluates_on_resume(experiment
     evaluate = evaluation.Evaluator.__call__
 
     def interrupted(*arguments):
-        membership.current_worker()._link.stop.set()
+        heartbeat.stop.set()
         return evaluate(*arguments)
 
     with monkeypatch.context() as patch:
@@ -127,11 +127,11 @@ def test_a_stop_during_evaluation_saves_first_and_evaluates_on_resume(experiment
 def test_a_new_attempt_starts_from_what_the_older_saved_while_it_was_launching(experiment):
     experiment["checkpoint"] = {"keep": 1}
     dbx_lib.train(experiment, "run", max_steps=1)
-    keeper = RunKeeper(load_experiment(experiment), str(Path("run").absolute()), None, None)
+    manager = RunManager(load_experiment(experiment), str(Path("run").absolute()), None, None)
     dbx_lib.train(experiment, "run", max_steps=3)
-    with keeper.keeping():
-        job = keeper.next_job(launcher="local", workers=1)
-    assert job.resume_from.manifest["progress"]["step"] == 3
+    with manager.keeping():
+        job = manager.next_job(launcher="local", workers=1)
+    assert job.resume_from.manifest.progress.step == 3
 
 
 def test_a_builder_edited_before_any_checkpoint_gets_a_new_mlflow_run(experiment):

@@ -8,7 +8,7 @@ from PIL import Image, ImageEnhance
 
 from dbx_lib.config.schema import Must, Probability, Settings
 from dbx_lib.data.augment.geometry import Ratios, Shares, draw_box
-from dbx_lib.data.example import Example, Size
+from dbx_lib.data.decode.example import Example, Size
 
 GREY = (128, 128, 128)
 

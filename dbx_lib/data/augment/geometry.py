@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from PIL import Image
 
 from dbx_lib.config.schema import Count, Must, Positive, Probability, Settings, Share
-from dbx_lib.data.example import Example, Size
+from dbx_lib.data.decode.example import Example, Size
 from dbx_lib.errors import InputError
 
 _ASCENDING = Must("[least, most]", lambda pair: pair[0] <= pair[1])

@@ -8,7 +8,7 @@ import numpy as np
 
 from dbx_lib.config.functions import FunctionSetting, find_function
 from dbx_lib.config.schema import Settings
-from dbx_lib.data.example import Example, Size
+from dbx_lib.data.decode.example import Example, Size
 from dbx_lib.errors import InputError
 
 _CONTRACT = "Write function(pixels, mask, random), and return (pixels, mask)."

@@ -13,7 +13,7 @@ from PIL import ImageEnhance, ImageOps
 
 from dbx_lib.config.schema import Count, Must, Settings
 from dbx_lib.data.augment.colour import erased
-from dbx_lib.data.example import Example, Size
+from dbx_lib.data.decode.example import Example, Size
 
 # Each takes the example, a strength from 0 to 1, and the random stream.
 Operation = Callable[[Example, float, Random], Example]

@@ -14,12 +14,12 @@ import numpy as np
 from dbx_lib import storage
 from dbx_lib.config.schema import Location
 from dbx_lib.data.formats import npz
+from dbx_lib.data.labels.classes import ClassCollector, holds_masks, join_classes
 from dbx_lib.data.record import MAX_RECORD_BYTES, Record, too_large
+from dbx_lib.data.scratch.staging import Stage
 from dbx_lib.data.sources import fields
 from dbx_lib.data.sources.base import ContainerSettings, Request, Source, object_is_gone
-from dbx_lib.data.sources.classes import ClassCollector, holds_masks, join_classes
 from dbx_lib.data.sources.sharded import reading
-from dbx_lib.data.staging import Stage
 from dbx_lib.errors import InputError
 
 BLOCK_BYTES = 2**20

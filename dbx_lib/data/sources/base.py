@@ -8,7 +8,7 @@ import numpy as np
 
 from dbx_lib.config.schema import Must, Settings
 from dbx_lib.data.record import Record
-from dbx_lib.data.workspace import Workspace
+from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.errors import InputError
 
 # In `stored_labels`, an example whose label is null or unreadable.

@@ -11,10 +11,10 @@ from typing import Any, Self
 import numpy as np
 
 from dbx_lib import storage
+from dbx_lib.data.formats.clutter import is_clutter, is_sidecar
+from dbx_lib.data.parallel.spark_jobs import Parallelizer
 from dbx_lib.data.record import Record
 from dbx_lib.data.sources.base import Source
-from dbx_lib.data.sources.clutter import is_clutter, is_sidecar
-from dbx_lib.data.spread import Spreader
 from dbx_lib.errors import InputError
 
 # Only listing tells how many files there are, so the folders stand for the size of the work.
@@ -65,14 +65,16 @@ def _listing(folder: str, key: str) -> Iterator[None]:
         raise InputError(f"Cannot list '{key}', {folder}: {error}. Grant read access.") from None
 
 
-def list_pictures(folder: str, key: str, spreader: Spreader | None = None) -> FileList:
+def list_pictures(folder: str, key: str, parallelizer: Parallelizer | None = None) -> FileList:
     """Sorted by relative path. `key` is the setting that named the folder."""
     with _listing(folder, key):
-        entries = [n for n in storage.list_names(folder) if not is_clutter(n)] if spreader else []
-        if spreader and len(entries) >= MANY_FOLDERS:
+        entries = (
+            [n for n in storage.list_names(folder) if not is_clutter(n)] if parallelizer else []
+        )
+        if parallelizer and len(entries) >= MANY_FOLDERS:
             entries.sort(key=lambda name: f"{name}/")
             work = f"Listing {len(entries)} folders"
-            parts = spreader.map(functools.partial(_list, folder), entries, work, large=True)
+            parts = parallelizer.map(functools.partial(_list, folder), entries, work, large=True)
             files = FileList(folder, (file for part in parts for file in part))
         else:
             files = _list(folder)

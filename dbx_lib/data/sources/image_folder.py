@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from dbx_lib.config.schema import Location
+from dbx_lib.data.labels.classes import ClassCollector, join_classes
 from dbx_lib.data.sources.base import Request, Source, SourceSettings
-from dbx_lib.data.sources.classes import ClassCollector, join_classes
 from dbx_lib.data.sources.files import FileSource, list_pictures
 from dbx_lib.errors import InputError
 
@@ -18,7 +18,7 @@ class ImageFolder(SourceSettings):
     path: Location
 
     def open(self, request: Request) -> Source:
-        files = list_pictures(self.path, "path", request.workspace.spreader)
+        files = list_pictures(self.path, "path", request.workspace.parallelizer)
         folders, loose = ClassCollector(self.path), []
         for name, _ in files:
             folder, slash, _ = name.partition("/")

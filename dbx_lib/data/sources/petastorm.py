@@ -11,10 +11,10 @@ from typing import Any, ClassVar, Literal, Self
 
 from dbx_lib import console, storage
 from dbx_lib.config.schema import Location
+from dbx_lib.data.parallel.spark_jobs import is_large
 from dbx_lib.data.sources.base import Request, Source, object_is_gone
 from dbx_lib.data.sources.parquet import ColumnSettings
 from dbx_lib.data.sources.shard_listing import Shards, find_shards
-from dbx_lib.data.spread import is_large
 from dbx_lib.errors import InputError
 
 _ORIGIN = {"type": "converter"}
@@ -67,7 +67,7 @@ def _copy(shards: Shards, request: Request, folder: str) -> list[str]:
     count = len(shards.files)
     large = is_large(count=count, size=sum(file.size for file in shards.files))
     copy, work = functools.partial(_copy_one, shards, folder), f"Copying {count} file(s)"
-    return list(request.workspace.spreader.map(copy, range(count), work, large=large))
+    return list(request.workspace.parallelizer.map(copy, range(count), work, large=large))
 
 
 def _copy_one(shards: Shards, folder: str, number: int) -> str:

@@ -11,10 +11,10 @@ import numpy as np
 from dbx_lib import storage
 from dbx_lib.data.formats import tfrecord
 from dbx_lib.data.formats.tf_example import Features
+from dbx_lib.data.labels.classes import ClassCollector, holds_masks
 from dbx_lib.data.record import MAX_RECORD_BYTES, Record, too_large
 from dbx_lib.data.sources import fields
 from dbx_lib.data.sources.base import Request, Source
-from dbx_lib.data.sources.classes import ClassCollector, holds_masks
 from dbx_lib.data.sources.shard_index import ShardIndex, describe, index_shards
 from dbx_lib.data.sources.shard_listing import Shards
 from dbx_lib.data.sources.sharded import ShardedSource, reading

@@ -11,11 +11,11 @@ import numpy as np
 
 from dbx_lib import storage
 from dbx_lib.data.formats import parquet
+from dbx_lib.data.labels.classes import ClassCollector, Classes, holds_masks
 from dbx_lib.data.order import MAX_LANES, WINDOW_BYTES
 from dbx_lib.data.record import MAX_RECORD_BYTES, Record, too_large
 from dbx_lib.data.sources import fields
 from dbx_lib.data.sources.base import NO_LABEL, Request, Source
-from dbx_lib.data.sources.classes import ClassCollector, Classes, holds_masks
 from dbx_lib.data.sources.parquet import ColumnChoice, Columns, is_whole_number, partitions_of
 from dbx_lib.data.sources.shard_index import ShardIndex, describe, index_shards
 from dbx_lib.data.sources.shard_listing import Shards

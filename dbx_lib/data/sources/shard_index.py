@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from dbx_lib import storage
+from dbx_lib.data.formats.clutter import is_sidecar
+from dbx_lib.data.labels.classes import Classes, join_classes
+from dbx_lib.data.parallel.spark_jobs import is_large
 from dbx_lib.data.sources.base import Request
-from dbx_lib.data.sources.classes import Classes, join_classes
-from dbx_lib.data.sources.clutter import is_sidecar
 from dbx_lib.data.sources.shard_listing import Shards
-from dbx_lib.data.spread import is_large
 from dbx_lib.errors import InputError
 from dbx_lib.redaction import redact
 
@@ -69,7 +69,7 @@ def index_shards(shards: Shards, scan: Scan, request: Request) -> list[ShardInde
         work = f"Indexing {len(files)} file(s)"
         large = is_large(count=len(files), size=sum(file.size for file in files))
         scan_one = functools.partial(_scan_one, scan, shards.folder)
-        indexes = list(workspace.spreader.map(scan_one, files, work, large=large))
+        indexes = list(workspace.parallelizer.map(scan_one, files, work, large=large))
         content = _to_bytes(indexes)
     workspace.keep_index(name, content)
     return indexes

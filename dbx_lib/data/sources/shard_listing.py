@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from dbx_lib import storage
-from dbx_lib.data import manifest
-from dbx_lib.data.sources.clutter import has_picture_suffix, is_clutter
+from dbx_lib.data.formats.clutter import has_picture_suffix, is_clutter
+from dbx_lib.data.scratch import manifest
 from dbx_lib.errors import InputError
 
 _MARKER = re.compile(r"_(started|committed)_(?:vacuum)?(\d+)")

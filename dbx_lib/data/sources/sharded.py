@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from dbx_lib.data.scratch.staging import Stage
 from dbx_lib.data.sources.base import Source
 from dbx_lib.data.sources.shard_listing import Shards
-from dbx_lib.data.staging import Stage
 from dbx_lib.errors import InputError
 
 

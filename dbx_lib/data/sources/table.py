@@ -62,7 +62,7 @@ class Table(ColumnSettings):
             if not self.objects():
                 raise object_is_gone("dataframe")
             return self.dataframe
-        if (session := request.workspace.spreader.find_spark(True)) is None:
+        if (session := request.workspace.parallelizer.find_spark(True)) is None:
             raise InputError(
                 f"The table {self.name} needs Spark, which a worker does not have. Call "
                 "dbx_lib.train on the driver, or save the table as Parquet there."

@@ -7,7 +7,6 @@ import tensorflow as tf
 from horovod.tensorflow import mpi_ops
 
 from dbx_lib.launch import network
-from dbx_lib.launch.link import Link
 from dbx_lib.launch.worker import Worker, sum_key
 
 
@@ -18,15 +17,11 @@ def _add_up(tensor: tf.Tensor, name: str) -> tf.Tensor:
     return tf.ensure_shape(total, tensor.shape)
 
 
-def connect(link: Link) -> Worker:
+def connect() -> Worker:
     if os.environ.get("HOROVOD_CONTROLLER") == "gloo":
         network.check_name_for_gloo()
     hvd.init()
-    return Worker(
-        rank=hvd.rank(),
-        size=hvd.size(),
-        local_rank=hvd.local_rank(),
-        add_up=_add_up,
-        leave=hvd.shutdown,
-        link=link,
-    )
+    return Worker(rank=hvd.rank(), size=hvd.size(), local_rank=hvd.local_rank(), add_up=_add_up)
+
+
+leave = hvd.shutdown

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from dbx_lib.launch.link import Link
 from dbx_lib.launch.worker import Worker, sum_key
 
 # Far from the keys that TensorFlow's strategies count up from 1.
@@ -14,7 +13,7 @@ _CPU_GROUP, _GPU_GROUP = 7_000_001, 7_000_002
 _strategies: list[tf.distribute.Strategy] = []  # kept, because the servers end with them
 
 
-def connect(link: Link, *, peers: Sequence[str], rank: int, local_rank: int) -> Worker:
+def connect(*, peers: Sequence[str], rank: int, local_rank: int) -> Worker:
     """`peers` are every rank's `address:port`. Call this before TensorFlow runs anything."""
     task = {"type": "worker", "index": rank}
     os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": list(peers)}, "task": task})
@@ -45,4 +44,4 @@ def connect(link: Link, *, peers: Sequence[str], rank: int, local_rank: int) -> 
                 communication_hint="nccl" if on_gpu else "ring",
             )
 
-    return Worker(rank=rank, size=len(peers), local_rank=local_rank, add_up=add_up, link=link)
+    return Worker(rank=rank, size=len(peers), local_rank=local_rank, add_up=add_up)

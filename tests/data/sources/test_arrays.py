@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from dbx_lib.data import rasters
+from dbx_lib.data.decode import rasters
 from dbx_lib.data.formats import npz
 from dbx_lib.errors import InputError, UnreadableError
 from tests.pictures import numbered_scene, write

@@ -10,7 +10,7 @@ import pytest
 
 from dbx_lib.config.schema import convert
 from dbx_lib.data.augment import RandomFlip, RandomScale
-from dbx_lib.data.loader import Loader
+from dbx_lib.data.loading.loader import Loader
 from dbx_lib.data.sources import AnySource, Petastorm
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import load_experiment

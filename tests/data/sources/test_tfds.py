@@ -1,8 +1,8 @@
 import pytest
 
+from dbx_lib.data.prepare.unlabelled import open_pictures
+from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.data.sources import tfds as tfds_source
-from dbx_lib.data.unlabelled import open_pictures
-from dbx_lib.data.workspace import Workspace
 from dbx_lib.errors import InputError
 from tests import formats
 from tests.splits import labels, numbers, open_split

@@ -1,0 +1,139 @@
+"""Times a rank's loader alone, with no model."""
+
+import contextlib
+import itertools
+import statistics
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from dbx_lib.benchmark.pipe import Pipe, PipeLoader
+from dbx_lib.data.loading.cache import open_cache
+from dbx_lib.data.loading.fetching import thread_count
+from dbx_lib.data.loading.loader import Loader
+from dbx_lib.data.loading.settings import LoaderSettings
+from dbx_lib.data.loading.skips import SkipLog
+from dbx_lib.data.split import Split
+from dbx_lib.errors import InputError
+from dbx_lib.experiment.definition import Experiment
+from dbx_lib.launch import devices
+from dbx_lib.launch.heartbeat import heartbeat
+from dbx_lib.launch.membership import current_worker
+
+_SWEEP_ROUNDS, _SWEEP_STEPS = 3, 30
+_LEAST_GAIN = 1.05  # any less is noise
+
+
+class _Unshuffled(Loader):
+    def own_positions(self, epoch: int) -> np.ndarray:
+        steps, slots = self.order.steps_per_epoch, self.slots
+        return np.arange(slots.start * steps, slots.stop * steps).reshape(steps, len(slots))
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadingJob:
+    experiment: Experiment
+    split: Split
+    epochs: int
+    max_steps: int | None  # of an epoch
+    shuffle: bool
+    sweep: bool
+
+    @heartbeat.watching()
+    def __call__(self) -> dict[str, Any]:
+        worker = current_worker()
+        settings, trials = self._sweep() if self.sweep else (self.experiment.loader, [])
+        began = time.perf_counter()
+        loader = self._loader(settings)
+        built = time.perf_counter() - began
+        epochs = [self._epoch(loader, epoch, self.max_steps) for epoch in range(self.epochs)]
+        timing = {
+            "rank": worker.rank,
+            "import_seconds": devices.import_seconds(),
+            "build_seconds": built,
+            "epochs": [{"epoch": number, **epoch} for number, epoch in enumerate(epochs, 1)],
+        }
+        return {"timing": timing, "settings": settings, "trials": trials}
+
+    def _loader(self, settings: LoaderSettings) -> Loader:
+        from dbx_lib.training.evaluation import make_loader
+
+        worker, experiment = current_worker(), replace(self.experiment, loader=settings)
+        kind = Loader if self.shuffle else _Unshuffled
+        kind = PipeLoader if isinstance(self.split.source, Pipe) else kind
+        loader = make_loader(self.split, experiment, worker, SkipLog(), kind)
+        return replace(loader, cache=open_cache(settings, self.split, worker.rank, worker.gather))
+
+    def _epoch(self, loader: Loader, epoch: int, steps: int | None) -> dict[str, float]:
+        from dbx_lib.training.feed import as_tensors
+
+        worker, source = current_worker(), self.split.source
+        worker.gather(None)  # together, as in training, so that the ranks compete for the store
+        began, arrivals = time.perf_counter(), []
+        # Part of an epoch is the same part each time, as a whole one has the same examples.
+        number = 0 if steps and not isinstance(source, Pipe) else epoch
+        with contextlib.closing(loader.training_batches(number)) as batches:
+            for batch in itertools.islice(batches, steps):
+                as_tensors(batch, to_gpu=loader.settings.prefetch_to_gpu)
+                arrivals.append(time.perf_counter() - began)
+                heartbeat.tick()
+        if not arrivals:
+            raise InputError(
+                f"The pipe closed before one batch of {loader.global_batch_size}. Write more "
+                "records into it, or lower global_batch_size."
+            )
+        images, seconds = len(arrivals) * len(loader.slots), arrivals[-1]
+        size = np.mean(source.record_bytes) if isinstance(source, Pipe) else source.example_bytes
+        return {
+            "images": images,
+            "seconds": seconds,
+            "first_batch_seconds": arrivals[0],
+            "images_per_second": images / seconds,
+            "megabytes_per_second": float(images * size / 1e6 / seconds),
+        }
+
+    def _sweep(self) -> tuple[LoaderSettings, list[dict[str, Any]]]:
+        """One key at a time. The cache comes last, since it would hide what the others do."""
+        import tensorflow as tf
+
+        cores, has_gpu = current_worker().broadcast(
+            (thread_count(LoaderSettings()), bool(tf.config.get_visible_devices("GPU")))
+        )
+        choices: dict[str, list[Any]] = {
+            "threads": [1, max(1, cores // 2), cores, 2 * cores],
+            "read_threads": [None, 8, 64],
+            "prefetch_batches": [1, 2, 4, 8],
+            "prefetch_to_gpu": [False, True] if has_gpu else [],
+            "cache": [None, "memory", "disk"] if self.experiment.epochs > 1 else [],
+        }
+        best, trials = replace(self.experiment.loader, cache=None), []
+        self._try(best)  # the first reading also fills the system's own file cache
+        for key, values in ((key, values) for key, values in choices.items() if values):
+            rates: dict[Any, list[float]] = {value: [] for value in (getattr(best, key), *values)}
+            for _, value in itertools.product(range(_SWEEP_ROUNDS), rates):
+                rates[value].append(self._try(replace(best, **{key: value})))
+            medians = {value: statistics.median(found) for value, found in rates.items()}
+            best = replace(best, **{key: pick(medians)})
+            trials += [
+                {"key": key, "value": value, "images_per_second": sorted(found)}
+                for value, found in rates.items()
+            ]
+        return best, trials
+
+    def _try(self, settings: LoaderSettings) -> float:
+        """All ranks' images a second, over as many epochs as the experiment has."""
+        loader, later = self._loader(settings), self.experiment.epochs - 1
+        self.split.source.release()
+        steps = self.max_steps or _SWEEP_STEPS
+        passes = [self._epoch(loader, 0, steps) for _ in range(2 if settings.cache else 1)]
+        seconds = (passes[0]["seconds"] + later * passes[-1]["seconds"]) / (1 + later)
+        images, times = zip(*current_worker().gather((passes[0]["images"], seconds)), strict=True)
+        return float(sum(images) / max(times))
+
+
+def pick(rates: dict[Any, float]) -> Any:
+    """The first, which is the present setting, unless another is clearly quicker."""
+    present, quickest = next(iter(rates)), max(rates, key=rates.__getitem__)
+    return quickest if rates[quickest] > _LEAST_GAIN * rates[present] else present

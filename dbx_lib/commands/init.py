@@ -1,0 +1,45 @@
+"""`dbx-lib init`."""
+
+import os
+import posixpath
+
+from dbx_lib import storage
+from dbx_lib.driver import preparation
+from dbx_lib.driver.starter.study import draft_experiment
+from dbx_lib.errors import InputError
+from dbx_lib.experiment.recipes import find_recipe
+
+
+def init(
+    data: str | os.PathLike[str],
+    output: str | os.PathLike[str] = "experiment.yaml",
+    *,
+    masks: str | os.PathLike[str] | None = None,
+) -> str:
+    """Look at your data, and write a commented experiment that trains on it.
+
+    Example:
+        path = dbx_lib.init("photos", "photos.yaml")
+
+    Args:
+        data: A folder, a file, a source as YAML text, or `recipe:NAME` to copy a recipe.
+        output: The file to write. It must not exist yet.
+        masks: The folder of the masks, if `data` is the folder of their pictures.
+
+    Returns:
+        The path of the new file.
+
+    Raises:
+        InputError: The data's layout is not understood, or `output` exists.
+    """
+    if storage.exists(path := storage.absolute(output)):
+        raise InputError(f"{path} exists, and init overwrites nothing. Give another output.")
+    if recipe := find_recipe(data):
+        content = storage.read_bytes(recipe)
+    else:
+        work = storage.join(posixpath.dirname(path), "_work")
+        with preparation.temporary_workspace(work) as workspace:
+            content = draft_experiment(os.fspath(data), masks, workspace)
+    with storage.writing_to(path):
+        storage.write_bytes(path, content)
+    return path

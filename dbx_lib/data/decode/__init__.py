@@ -1,0 +1,1 @@
+"""Turns a stored record into pixels and labels."""

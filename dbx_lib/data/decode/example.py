@@ -1,0 +1,124 @@
+"""A decoded picture with its label, and the geometry that moves a picture and its mask alike."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from dbx_lib.data.labels.coding import IGNORED
+
+Size = tuple[int, int]  # height, width
+# Arrays are cropped without a copy and may lie in the cache, so nothing changes one in place.
+Raster: TypeAlias = Image.Image | np.ndarray
+
+_FLIPS = {Image.Transpose.FLIP_LEFT_RIGHT: 1, Image.Transpose.FLIP_TOP_BOTTOM: 0}
+# Up to this, plain bilinear sampling still touches every pixel.
+_MOST_PLAIN_SHRINKING = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Example:
+    image: Raster  # uint8 RGB
+    label: int | Raster  # a class, or a mask of classes
+    # Resizing waits until pixels are needed, so that several in a row blur only once.
+    size: Size
+    is_reduced: bool = False  # whether a slight resize may go without antialiasing
+
+    def resized(self, size: Size) -> "Example":
+        return self if size == self.size else self._with(self.image, self.label, size)
+
+    def settled(self) -> "Example":
+        """With the resizing done."""
+        return self._with(self._sized_image(), self._sized_label(), self.size)
+
+    def transposed(self, how: Image.Transpose) -> "Example":
+        label = self.label if isinstance(self.label, int) else _transposed(self.label, how)
+        is_turned = how in (Image.Transpose.ROTATE_90, Image.Transpose.ROTATE_270)
+        size = (self.size[1], self.size[0]) if is_turned else self.size
+        return self._with(_transposed(self.image, how), label, size)
+
+    def repainted(self, paint: Callable[[Image.Image], Image.Image]) -> "Example":
+        image = paint(_as_picture(self._sized_image()))
+        return self._with(image, self._sized_label(), self.size)
+
+    def sheared(self, x: float, y: float) -> "Example":
+        """About the centre."""
+        image, label = _as_picture(self._sized_image()), self._sized_label()
+        matrix = (1, x, -x * self.size[0] / 2, y, 1, -y * self.size[1] / 2)
+        affine = (image.size, Image.Transform.AFFINE, matrix)
+        if not isinstance(label, int):
+            label = _as_picture(label).transform(
+                *affine, Image.Resampling.NEAREST, fillcolor=IGNORED
+            )
+        return self._with(image.transform(*affine, Image.Resampling.BILINEAR), label, self.size)
+
+    def rotated(self, degrees: float) -> "Example":
+        image, label = _as_picture(self._sized_image()), self._sized_label()
+        if not isinstance(label, int):
+            label = _as_picture(label).rotate(degrees, Image.Resampling.NEAREST, fillcolor=IGNORED)
+        return self._with(image.rotate(degrees, Image.Resampling.BILINEAR), label, self.size)
+
+    def window(self, top: int, left: int, size: Size) -> "Example":
+        """A part of this example. What lies outside it is black, and ignored in the mask."""
+        image, label = self._sized_image(), self._sized_label()
+        if isinstance(image, np.ndarray):
+            image = _window(image, top, left, size, 0)
+        else:
+            image = image.crop((left, top, left + size[1], top + size[0]))
+        if not isinstance(label, int):
+            label = _window(np.asarray(label), top, left, size, IGNORED)
+        return self._with(image, label, size)
+
+    def pixels(self) -> np.ndarray:
+        """uint8, (height, width, 3)."""
+        return np.asarray(self._sized_image())
+
+    def labels(self) -> np.ndarray:
+        """int32: a scalar, or (height, width)."""
+        return np.asarray(self._sized_label(), np.int32)
+
+    def _with(self, image: Raster, label: int | Raster, size: Size) -> "Example":
+        return Example(image=image, label=label, size=size, is_reduced=self.is_reduced)
+
+    def _sized_image(self) -> Raster:
+        if (have := _size_of(self.image)) == self.size:
+            return self.image
+        shrinking = max(have[0] / self.size[0], have[1] / self.size[1])
+        if self.is_reduced and shrinking < _MOST_PLAIN_SHRINKING:
+            return cv2.resize(np.asarray(self.image), self.size[::-1])  # 6 times Pillow's speed
+        return _as_picture(self.image).resize(self.size[::-1], Image.Resampling.BILINEAR)
+
+    def _sized_label(self) -> int | Raster:
+        if isinstance(self.label, int) or _size_of(self.label) == self.size:
+            return self.label
+        return _as_picture(self.label).resize(self.size[::-1], Image.Resampling.NEAREST)
+
+
+def _size_of(raster: Raster) -> Size:
+    if isinstance(raster, np.ndarray):
+        return raster.shape[0], raster.shape[1]
+    return raster.height, raster.width
+
+
+def _as_picture(raster: Raster) -> Image.Image:
+    if not isinstance(raster, np.ndarray):
+        return raster
+    return Image.fromarray(np.ascontiguousarray(raster, np.uint8 if raster.ndim == 3 else np.int32))
+
+
+def _transposed(raster: Raster, how: Image.Transpose) -> Raster:
+    if isinstance(raster, np.ndarray) and how in _FLIPS:
+        return cv2.flip(raster, _FLIPS[how])
+    return _as_picture(raster).transpose(how)
+
+
+def _window(values: np.ndarray, top: int, left: int, size: Size, outside: int) -> np.ndarray:
+    inside = values[max(top, 0) : max(top + size[0], 0), max(left, 0) : max(left + size[1], 0)]
+    if inside.shape[:2] == size:
+        return inside
+    canvas = np.full((*size, *values.shape[2:]), outside, values.dtype)
+    canvas[max(-top, 0) :, max(-left, 0) :][: len(inside), : inside.shape[1]] = inside
+    return canvas

@@ -1,0 +1,1 @@
+"""Reads a source's labels, and turns their stored values into classes."""

@@ -1,0 +1,120 @@
+"""Reads and prepares a source's examples in threads, a bounded distance ahead, in a fixed order."""
+
+import contextlib
+import functools
+import itertools
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import TypeVar
+
+import numpy as np
+
+from dbx_lib import storage
+from dbx_lib.data.loading.settings import LoaderSettings
+from dbx_lib.data.parallel.threads import delayed, pool_of
+from dbx_lib.data.record import Record
+from dbx_lib.data.sources.base import Source
+from dbx_lib.errors import UnreadableError
+
+T = TypeVar("T")
+# A position, and a call that waits for its record; None if it need not be read.
+Due = tuple[int, Callable[[], Record] | None]
+
+_DEFAULTS = LoaderSettings()
+_READ_THREADS = 32
+_READ_AHEAD_BYTES, _READ_AHEAD_EXAMPLES = 64 << 20, 256
+_RUN_BYTES = 64 << 20
+_RUN_EXAMPLES = 8192
+_PIECE_EXAMPLES = 1000
+_MOST_PIECES = 2000
+
+
+def cut_into_pieces(source: Source) -> list[range]:
+    """Runs of whole blocks, each of a size that is worth a Spark task."""
+    ends = np.cumsum(source.block_sizes)
+    length = min(max(1, _RUN_BYTES // max(1, source.example_bytes)), _PIECE_EXAMPLES)
+    length = max(length, len(source) // _MOST_PIECES)
+    cuts = np.unique(ends[np.searchsorted(ends, np.arange(length, len(source), length))]).tolist()
+    bounds = dict.fromkeys([0, *cuts, len(source)])
+    return [range(start, stop) for start, stop in itertools.pairwise(bounds)]
+
+
+def thread_count(settings: LoaderSettings) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return settings.threads or min(16, (cores or 1) + 1)  # one is often waiting for Python's lock
+
+
+def fetch_in_order(
+    source: Source,
+    positions: Sequence[int] | np.ndarray,
+    prepare: Callable[[int, Record], T],
+    settings: LoaderSettings = _DEFAULTS,
+    ahead: int = 32,
+) -> Generator[T, None, None]:
+    """For ascending `positions`, however many."""
+    length = min(max(1, _RUN_BYTES // max(1, source.example_bytes)), _RUN_EXAMPLES)
+    starts = range(0, len(positions), length)
+    windows = (np.asarray(positions[start : start + length]) for start in starts)
+
+    def take(position: int, record: Callable[[], Record] | None) -> T:
+        assert record
+        return prepare(position, record())
+
+    with pool_of(thread_count(settings)) as pool, reading(source, windows, settings) as due:
+        for future in delayed((pool.submit(take, *one) for one in due), ahead):
+            yield future.result()
+
+
+@contextlib.contextmanager
+def reading(
+    source: Source,
+    windows: Iterable[np.ndarray],
+    settings: LoaderSettings,
+    is_held: Callable[[np.ndarray], np.ndarray] | None = None,
+) -> Iterator[Iterator[Due]]:
+    """Each window's positions in order. A block is read once a window, when it is first due.
+
+    From a remote store the reads run further ahead, since each mostly waits.
+    """
+    block_ends = np.cumsum(source.block_sizes)
+    is_far = bool(settings.read_threads) or not all(map(storage.is_own_disk, source.places))
+    threads = settings.read_threads or (_READ_THREADS if is_far else thread_count(settings))
+
+    def read(positions: list[int]) -> dict[int, Record]:
+        positions.sort()
+        return dict(zip(positions, source.read(positions), strict=True))
+
+    def take(position: int, block: Future[dict[int, Record]] | None) -> Record:
+        record = block.result().pop(position) if block else source.read([position])[0]
+        try:
+            return record.fetched() if is_far else record
+        except UnreadableError as error:
+            return Record.damaged(record.image_name, str(error))
+
+    def due(window: np.ndarray) -> Iterator[Due]:
+        blocks = np.searchsorted(block_ends, window, side="right")
+        if is_held:
+            blocks[is_held(window)] = -1
+        pairs = list(zip(window.tolist(), blocks.tolist(), strict=True))
+        wanted, left, reads = defaultdict(list), Counter(blocks.tolist()), {}
+        for position, block in pairs:
+            wanted[block].append(position)
+        for position, block in pairs:
+            if block < 0:
+                yield position, None
+                continue
+            # The queue is first in, first out, so a read starts before those that wait for it.
+            if block not in reads and left[block] > 1:
+                reads[block] = pool.submit(read, wanted.pop(block))
+            record: Callable[[], Record] = functools.partial(take, position, reads.get(block))
+            left[block] -= 1
+            if not left[block]:
+                reads.pop(block, None)
+            yield position, pool.submit(record).result if is_far else record
+
+    fitting = _READ_AHEAD_BYTES // max(1, source.example_bytes)
+    ahead = min(fitting, max(_READ_AHEAD_EXAMPLES, 2 * threads)) if is_far else 0
+    with pool_of(threads) as pool:
+        yield delayed(itertools.chain.from_iterable(map(due, windows)), ahead)

@@ -1,0 +1,73 @@
+"""How a model sees a picture outside training. It is TensorFlow so that an export can hold it."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dbx_lib.data.augment.geometry import RandomCrop, RandomResizedCrop
+from dbx_lib.data.decode.example import Example, Size
+
+Crop = RandomCrop | RandomResizedCrop | None
+
+
+def frame(pixels: tf.Tensor, size: Any, crop: Crop = None) -> tf.Tensor:
+    """Pictures of any size as float32 at `size`: whole, or the centre if training cut them.
+
+    Resizing is bilinear and antialiased, as Pillow's is, and rounds as 8-bit pixels do.
+    """
+    pixels, size = tf.cast(pixels, tf.float32), tf.convert_to_tensor(size, tf.int32)
+    if isinstance(crop, RandomCrop):
+        return _centre(pixels, size)
+    if isinstance(crop, RandomResizedCrop):
+        sides = tf.cast(size, tf.float64)
+        fitting = tf.reduce_min(tf.cast(tf.shape(pixels)[1:3], tf.float64) / sides)
+        box = tf.round(sides * (crop.evaluation_crop * fitting))
+        pixels = _centre(pixels, tf.maximum(tf.cast(box, tf.int32), 1))
+    return tf.cond(
+        tf.reduce_all(tf.shape(pixels)[1:3] == size),
+        lambda: pixels,
+        lambda: tf.round(tf.image.resize(pixels, size, antialias=True)),
+    )
+
+
+def _centre(pixels: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+    """What lies outside the pictures is black."""
+    corner = (tf.shape(pixels)[1:3] - size) // 2
+    start, before = tf.maximum(corner, 0), tf.maximum(-corner, 0)
+    inside = pixels[:, start[0] : start[0] + size[0], start[1] : start[1] + size[1]]
+    after = size - before - tf.shape(inside)[1:3]
+    return tf.pad(inside, [[0, 0], [before[0], after[0]], [before[1], after[1]], [0, 0]])
+
+
+@functools.cache
+def _framer(crop: Crop) -> Any:
+    signature = [tf.TensorSpec((None, None, 3), tf.uint8), tf.TensorSpec([2], tf.int32)]
+
+    def framed(pixels: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+        with tf.device("CPU"):
+            return tf.saturate_cast(frame(pixels[None], size, crop)[0], tf.uint8)
+
+    return tf.function(framed, signature, autograph=False).get_concrete_function()
+
+
+def frame_one(pixels: np.ndarray, size: Size, crop: Crop = None) -> np.ndarray:
+    """`frame` for one uint8 picture, from any thread."""
+    if crop is None and pixels.shape[:2] == size:
+        return pixels
+    with tf.device("CPU"):
+        return _framer(crop)(tf.constant(pixels), tf.constant(size)).numpy()
+
+
+def evaluation_views(
+    example: Example, size: Size, crop: Crop
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Pixels and labels at `size` that between them hold each label once."""
+    if isinstance(example.label, int):
+        return [(frame_one(example.pixels(), size, crop), example.labels())]
+    if not isinstance(crop, RandomCrop):
+        return [(frame_one(example.pixels(), size), example.resized(size).labels())]
+    tops, lefts = (range(0, whole, part) for whole, part in zip(example.size, size, strict=True))
+    tiles = [example.window(top, left, size) for top in tops for left in lefts]
+    return [(tile.pixels(), tile.labels()) for tile in tiles]

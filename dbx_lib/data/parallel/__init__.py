@@ -1,0 +1,1 @@
+"""Runs work over many items, in threads or as a Spark job."""

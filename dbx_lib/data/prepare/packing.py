@@ -1,0 +1,193 @@
+"""Rewrites a source as shuffled shards of equal length. Spark and one process write the same."""
+
+import functools
+import io
+import pickle
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import IO, Any, Literal
+
+import numpy as np
+from PIL import Image
+
+from dbx_lib import console, storage
+from dbx_lib.data.decode import rasters
+from dbx_lib.data.decode.decoder import Stored
+from dbx_lib.data.decode.example import Size
+from dbx_lib.data.formats import tf_example, tfrecord
+from dbx_lib.data.labels.coding import count_values
+from dbx_lib.data.loading.fetching import cut_into_pieces, fetch_in_order
+from dbx_lib.data.order import share
+from dbx_lib.data.parallel.spark_jobs import OnExecutor, Parallelizer, as_tasks, is_large, run_job
+from dbx_lib.data.prepare.sampling import sample_positions
+from dbx_lib.data.record import Record
+from dbx_lib.data.scratch.staging import Spool
+from dbx_lib.data.split import Split, refusal
+from dbx_lib.errors import UnreadableError
+from dbx_lib.redaction import redact
+
+Format = Literal["parquet", "tfrecord"]
+# `image`, `label` and `name`; or why the example was skipped.
+Row = dict[str, Any] | str
+
+SHARD_BYTES = 128 * 2**20
+GROUP_BYTES = 2**20
+JPEG_QUALITY = 95
+
+
+@dataclass(frozen=True, kw_only=True)
+class Packer:
+    split: Split
+    format: Format
+    size: Size | None
+    shorter_side: int | None
+    lossless: bool
+
+    def row(self, position: int, record: Record) -> Row:
+        try:
+            stored = self.split.decoder.stored(record)
+        except UnreadableError as error:
+            if not self.split.skip_unreadable:
+                raise refusal(error) from None
+            return str(error)
+        self.split.coding.classes_of(count_values(stored.label)[0].tolist(), record.label_name)
+        size = self._size_for(stored.size)
+        name = redact(record.image_name).encode(errors="backslashreplace").decode()
+        return {
+            "image": self._image(stored, size),
+            "label": self._label(stored, size),
+            "name": name,
+        }
+
+    def _size_for(self, size: Size) -> Size:
+        if self.shorter_side and self.shorter_side < min(size):
+            height, width = (round(side * self.shorter_side / min(size)) for side in size)
+            return height, width
+        return self.size or size
+
+    def _image(self, stored: Stored, size: Size) -> bytes:
+        original = stored.record.image if isinstance(stored.picture, Image.Image) else None
+        if isinstance(original, bytes) and size == stored.size:
+            return original
+        picture = self.split.decoder.picture(stored).resize(size[::-1], Image.Resampling.BILINEAR)
+        if isinstance(original, bytes) and original[:2] == b"\xff\xd8" and not self.lossless:
+            return _encode(picture, "JPEG", quality=JPEG_QUALITY, subsampling=0)
+        return _encode(picture, "PNG")
+
+    def _label(self, stored: Stored, size: Size) -> int | bytes:
+        label, original = stored.label, stored.record.label
+        if isinstance(label, int):
+            return label
+        is_unchanged = size == stored.size and not self.split.decoder.colors
+        if is_unchanged and isinstance(original, bytes) and rasters.is_image_file(original):
+            return original
+        mask = Image.fromarray(label.astype(np.int32)).resize(size[::-1], Image.Resampling.NEAREST)
+        values = np.asarray(mask)
+        if values.min() >= 0 and values.max() <= 255:
+            return _encode(Image.fromarray(values.astype(np.uint8)), "PNG")
+        return _encode(mask, "TIFF", compression="tiff_adobe_deflate")
+
+    def count_shards(self) -> int:
+        """Enough for each to be about `SHARD_BYTES`, judged from a sample."""
+        source = self.split.source
+        sample = sample_positions(source)
+        rows = fetch_in_order(source, sample[:: max(1, len(sample) // 50)], self.row)
+        sizes = [_bytes_in(row) for row in rows if not isinstance(row, str)] or [0]
+        return min(len(source), max(1, round(len(source) * np.mean(sizes) / SHARD_BYTES)))
+
+    def write_shard(self, path: str, rows: Iterable[Row]) -> list[str]:
+        """Returns why rows were skipped."""
+        skipped: list[str] = []
+
+        def whole() -> Iterator[dict[str, Any]]:
+            for row in rows:
+                if isinstance(row, Exception):
+                    raise row
+                if isinstance(row, str):
+                    skipped.append(row)
+                else:
+                    yield row
+
+        with tempfile.TemporaryFile() as file:
+            if self.format == "tfrecord":
+                file.writelines(tfrecord.frame(tf_example.serialise(row)) for row in whole())
+            else:
+                _write_parquet(file, whole(), has_masks=self.split.source.has_masks)
+            storage.remove(path)  # a task may be tried again
+            storage.write_file(path, file)
+        return skipped
+
+
+def _encode(image: Image.Image, format: str, **options: Any) -> bytes:
+    # Without the original's metadata, whose orientation has been applied.
+    image, buffer = Image.frombytes(image.mode, image.size, image.tobytes()), io.BytesIO()
+    image.save(buffer, format, **options)
+    return buffer.getvalue()
+
+
+def _bytes_in(row: dict[str, Any]) -> int:
+    return sum(len(value) for value in row.values() if isinstance(value, bytes | str))
+
+
+def _write_parquet(file: IO[bytes], rows: Iterable[dict[str, Any]], *, has_masks: bool) -> None:
+    import pyarrow as pa
+
+    from dbx_lib.data.formats import parquet
+
+    label_type = pa.binary() if has_masks else pa.int64()
+    schema = pa.schema({"image": pa.binary(), "label": label_type, "name": pa.string()})
+
+    def groups() -> Iterator[pa.Table]:
+        group, size = [], 0
+        for row in rows:
+            group.append(row)
+            if (size := size + _bytes_in(row)) >= GROUP_BYTES:
+                yield pa.Table.from_pylist(group, schema)
+                group, size = [], 0
+        if group:
+            yield pa.Table.from_pylist(group, schema)
+
+    parquet.write_tables(file, groups(), schema)
+
+
+def pack_split(
+    packer: Packer, paths: list[str], *, seed: int, parallelizer: Parallelizer, title: str
+) -> list[str]:
+    """Write a shard to each path, and return why examples were skipped."""
+    source, total = packer.split.source, len(packer.split)
+    slots = np.random.RandomState(seed).permutation(total)  # by position
+    large = is_large(count=total, size=source.total_bytes)
+    if context := parallelizer.context(f"Packing {title}", large=large):
+        pieces = [(piece, slots[piece.start : piece.stop]) for piece in cut_into_pieces(source)]
+        read = OnExecutor.of(functools.partial(_read_piece, packer))
+        write = OnExecutor.of(lambda n, rows: packer.write_shard(paths[n], (r for _, r in rows)))
+        job = (
+            as_tasks(context, pieces)
+            .flatMap(lambda piece: read.pairs(piece, error_key=0))
+            .repartitionAndSortWithinPartitions(
+                len(paths), lambda slot: ((slot + 1) * len(paths) - 1) // total
+            )
+            .mapPartitionsWithIndex(lambda number, rows: [write(number, rows)])
+        )
+        return [problem for problems in run_job(job.collect) for problem in problems]
+
+    with console.progress(f"Packing {title}", total) as bar:
+
+        def pickled() -> Iterator[bytes]:
+            for row in fetch_in_order(source, range(total), packer.row):
+                bar.update()
+                yield pickle.dumps(row)
+
+        spool, positions, skipped = Spool(pickled()), np.argsort(slots), []
+    source.release()
+    for number, path in enumerate(paths):
+        own = share(total, rank=number, world_size=len(paths))
+        skipped += packer.write_shard(path, (pickle.loads(spool[positions[s]]) for s in own))
+    return skipped
+
+
+def _read_piece(packer: Packer, piece: tuple[range, np.ndarray]) -> Iterator[tuple[int, Row]]:
+    positions, slots = piece
+    rows = fetch_in_order(packer.split.source, positions, packer.row)
+    yield from zip(slots.tolist(), rows, strict=True)

@@ -1,0 +1,191 @@
+"""Checks a sample of a source before any worker starts, and takes its fingerprint."""
+
+import hashlib
+from dataclasses import replace
+
+import numpy as np
+
+from dbx_lib.config.schema import suggest
+from dbx_lib.data.decode import rasters
+from dbx_lib.data.decode.decoder import Decoder
+from dbx_lib.data.labels.coding import IGNORED, LabelCoding, count_values, list_values
+from dbx_lib.data.loading.fetching import fetch_in_order
+from dbx_lib.data.record import Record
+from dbx_lib.data.sources.base import NO_LABEL, Source, SourceSettings
+from dbx_lib.data.split import Split, refusal
+from dbx_lib.errors import InputError, UnreadableError
+
+# Part of the stored fingerprint's definition. Workers check every example as they read it.
+SAMPLE_SIZE = 1000
+SAMPLE_BYTES = 128 * 2**20
+
+_MAX_INFERRED_CLASSES = 1_000_000
+
+
+def sample_positions(source: Source) -> np.ndarray:
+    """Spread evenly over the source; over some of its blocks, where they are costly to read."""
+    sizes, total = source.block_sizes, len(source)
+    filled = np.flatnonzero(sizes)
+    affordable = max(2, SAMPLE_BYTES * len(filled) // max(1, source.total_bytes))
+    if sizes.max() == 1 or affordable >= len(filled):
+        return _spread(total, SAMPLE_SIZE)
+    chosen = filled[_spread(len(filled), min(affordable, SAMPLE_SIZE))]
+    ends = np.cumsum(sizes)
+    positions = np.concatenate([np.arange(ends[b] - sizes[b], ends[b]) for b in chosen])
+    return positions[_spread(len(positions), SAMPLE_SIZE)]
+
+
+def _spread(total: int, count: int) -> np.ndarray:
+    return np.arange(min(total, count)) * total // min(total, count)
+
+
+def make_decoder(
+    source: Source, settings: SourceSettings, *, num_classes: int | None, ignore_label: int | None
+) -> Decoder:
+    """Without `num_classes`, there are as many as the source's labels need."""
+    names, label_map = source.class_names or (), {}
+    given = settings.label_map
+    # Numbers are places in the list of names, unless they can only be the names themselves.
+    if all(str(key) in names for key in given) and any(
+        key not in range(len(names)) for key in given
+    ):
+        given = {str(key): label for key, label in given.items()}
+    for key, label in given.items():
+        if isinstance(key, str) and key not in names:
+            advice = suggest(key, names[:1000]) if names else "Its labels are numbers."
+            raise InputError(f"label_map has '{key}', which is no class of the data. {advice}")
+        label_map[names.index(key) if isinstance(key, str) else key] = label
+    if num_classes is None:
+        assert source.stored_labels is not None
+        stored = {*range(len(names)), *np.unique(source.stored_labels).tolist()} - {NO_LABEL}
+        top = max((label_map.get(n, n + settings.label_offset) for n in stored), default=0)
+        if top >= _MAX_INFERRED_CLASSES:
+            raise InputError(
+                f"The labels go up to {top}, so they seem to be identifiers. Number the classes "
+                "from 0, with label_map, or store the labels as text."
+            )
+        num_classes = max(2, top + 1)
+    coding = LabelCoding(
+        num_classes=num_classes,
+        ignore_label=ignore_label,
+        label_offset=settings.label_offset,
+        label_map=label_map,
+    )
+    return Decoder(
+        coding=coding,
+        colors=getattr(settings, "colors", None),
+        pixel_range=getattr(settings, "pixel_range", None),
+    )
+
+
+class SampleScan:
+    """What the examples that were looked at hold."""
+
+    def __init__(self, source: Source, decoder: Decoder) -> None:
+        self._source, self._decoder = source, decoder
+        self.content = hashlib.sha256()
+        self.holders: dict[int, str] = {}  # for each stored value, an example that has it
+        self.extents: list[rasters.Extent] = []
+        self.problems: list[str] = []
+
+    def look_at(self, positions: np.ndarray) -> None:
+        for found in fetch_in_order(self._source, positions, self._inspect):
+            if isinstance(found, str):
+                self.problems.append(found)
+                continue
+            digest, name, values, extent = found
+            self.content.update(digest)
+            self._decoder.coding.classes_of(values, name)
+            for value in values:
+                self.holders.setdefault(value, name)
+            self.extents += filter(None, [extent])
+
+    def _inspect(
+        self, position: int, record: Record
+    ) -> tuple[bytes, str, list[int], rasters.Extent | None] | str:
+        try:
+            stored = self._decoder.stored(record)
+        except UnreadableError as error:
+            return str(error)
+        extent = None
+        if self._decoder.pixel_range:
+            self._decoder.picture(stored)
+        elif isinstance(stored.picture, np.ndarray) and stored.picture.dtype != np.uint8:
+            extent = rasters.extent_of(stored.picture)
+        values = count_values(stored.label)[0].tolist()
+        return stored.record.digest(), record.label_name, values, extent
+
+
+def check_sample(
+    source: Source,
+    decoder: Decoder,
+    *,
+    skip_unreadable: bool,
+    training: bool,
+    trained_range: rasters.PixelRange | None = None,
+) -> Split:
+    """Raise `InputError` for whatever a sample of the data shows to be wrong."""
+    coding, found = decoder.coding, SampleScan(source, decoder)
+
+    def look_at(positions: np.ndarray) -> None:
+        found.look_at(positions)
+        if found.problems and not skip_unreadable:
+            raise refusal(found.problems[0])
+
+    if source.left_out and not skip_unreadable:
+        raise refusal(source.left_out[0])
+    if not len(source):
+        raise InputError(" ".join([*source.left_out[:1], "There are no examples. Check the path."]))
+    sample = sample_positions(source)
+    look_at(sample)
+    if len(found.problems) == len(sample):
+        raise InputError(f"None of {len(sample)} examples can be read. {found.problems[0]}")
+    fingerprint = {
+        "examples": len(source),
+        "names_and_sizes": source.listing_digest[:16],
+        "content": found.content.hexdigest()[:16],
+    }
+    if found.extents:
+        pixel_range = rasters.infer_pixel_range(found.extents, trained_range)
+        decoder = replace(decoder, pixel_range=pixel_range)
+
+    if source.stored_labels is not None:
+        values, firsts = np.unique(source.stored_labels, return_index=True)
+        for value, first in zip(values.tolist(), firsts.tolist(), strict=True):
+            if coding.class_of(value) is None:
+                look_at(np.array([first]))  # for its name
+            else:
+                found.holders.setdefault(value, f"example {first}")
+    elif not is_varied(found.holders, coding, training):
+        unseen = np.setdiff1d(np.arange(len(source)), sample)
+        for start in range(0, len(unseen), SAMPLE_SIZE):  # until a second class turns up
+            look_at(unseen[start : start + SAMPLE_SIZE])
+            if is_varied(found.holders, coding, training):
+                break
+    source.release()
+    if not is_varied(found.holders, coding, training):
+        raise InputError(_explain_one_class(found.holders, coding))
+    return Split(
+        source=source, decoder=decoder, skip_unreadable=skip_unreadable, fingerprint=fingerprint
+    )
+
+
+def is_varied(holders: dict[int, str], coding: LabelCoding, training: bool) -> bool:
+    found = {coding.class_of(value) for value in holders}
+    # One class can be evaluated, but beside ignored pixels it means a forgotten label_map.
+    return len(found - {IGNORED}) >= (2 if training or IGNORED in found else 1)
+
+
+def _explain_one_class(holders: dict[int, str], coding: LabelCoding) -> str:
+    found = f"The labels hold only the values {list_values(holders)}"
+    if ignored := [value for value in holders if coding.class_of(value) == IGNORED]:
+        value = ignored[0]
+        return (
+            f"{found}, and {value}, as in {holders[value]}, is ignored (task.ignore_label), which "
+            f"leaves nothing to tell apart. If it is a class, give the source label_map: "
+            f"{{{value}: 1}}."
+        )
+    return (
+        f"{found}, as in {next(iter(holders.values()))}, which is a single class. "
+        "Add examples of another, or correct the source's path or label_map."
+    )

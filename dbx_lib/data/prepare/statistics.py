@@ -1,0 +1,90 @@
+"""Decodes every example of a source, and counts what it finds."""
+
+import functools
+import hashlib
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from dbx_lib import console
+from dbx_lib.data.decode.decoder import Decoder
+from dbx_lib.data.decode.example import Size
+from dbx_lib.data.labels.coding import count_values
+from dbx_lib.data.loading.fetching import cut_into_pieces, fetch_in_order
+from dbx_lib.data.parallel.spark_jobs import OnExecutor, Parallelizer, as_tasks, is_large, run_job
+from dbx_lib.data.record import Record
+from dbx_lib.data.sources.base import Source
+from dbx_lib.errors import InputError, UnreadableError
+
+NO_HASH = 0
+
+
+@dataclass(kw_only=True)
+class Statistics:
+    values: Counter[int] = field(default_factory=Counter)  # examples or pixels, by stored label
+    holders: dict[int, str] = field(default_factory=dict)  # for each of those, an example
+    sizes: Counter[Size] = field(default_factory=Counter)
+    unreadable: list[str] = field(default_factory=list)
+    # Examples that need another setting, which skipping does not supply: the first, and how many.
+    misconfigured: str | None = None
+    misconfigured_count: int = 0
+    hashes: bytearray = field(default_factory=bytearray)  # 8 bytes of each picture's pixels
+
+    def add(self, other: "Statistics") -> None:
+        self.values.update(other.values)
+        self.sizes.update(other.sizes)
+        for value, name in other.holders.items():
+            self.holders.setdefault(value, name)
+        self.unreadable += other.unreadable
+        self.misconfigured, self.misconfigured_count = (
+            self.misconfigured or other.misconfigured,
+            self.misconfigured_count + other.misconfigured_count,
+        )
+        self.hashes += other.hashes
+
+    def picture_hashes(self) -> np.ndarray:
+        """By position; `NO_HASH` for what could not be decoded."""
+        return np.frombuffer(self.hashes, np.uint64)
+
+
+def _count_one(decoder: Decoder, position: int, record: Record) -> Statistics:
+    try:
+        stored = decoder.stored(record)
+        pixels = decoder.picture(stored).tobytes()
+    except UnreadableError as error:
+        return Statistics(unreadable=[str(error)], hashes=bytearray(8))
+    except InputError as error:
+        return Statistics(misconfigured=str(error), misconfigured_count=1, hashes=bytearray(8))
+    values, counts = (part.tolist() for part in count_values(stored.label))
+    return Statistics(
+        values=Counter(dict(zip(values, counts, strict=True))),
+        holders=dict.fromkeys(values, record.label_name),
+        sizes=Counter([stored.size]),
+        hashes=bytearray(hashlib.sha256(b"%d" % stored.size[0] + pixels).digest()[:8]),
+    )
+
+
+def _count(source: Source, decoder: Decoder, piece: range) -> Statistics:
+    stats = Statistics()
+    for one in fetch_in_order(source, piece, functools.partial(_count_one, decoder)):
+        stats.add(one)
+    return stats
+
+
+def collect_statistics(
+    source: Source, decoder: Decoder, parallelizer: Parallelizer, title: str
+) -> Statistics:
+    stats, pieces = Statistics(), cut_into_pieces(source)
+    count = functools.partial(_count, source, decoder)
+    large = len(pieces) > 1 and is_large(count=len(source), size=source.total_bytes)
+    if context := parallelizer.context(f"Reading {title}", large=large):
+        for part in run_job(as_tasks(context, pieces).map(OnExecutor.of(count)).collect):
+            stats.add(part)
+        return stats
+    with console.progress(f"Reading {title}", len(source)) as bar:
+        for piece in pieces:
+            stats.add(count(piece))
+            bar.update(len(piece))
+    source.release()
+    return stats

@@ -1,0 +1,131 @@
+"""Opens whatever a user wants predictions for. Labels, if it has any, are not read."""
+
+import dataclasses
+import itertools
+import os
+import posixpath
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dbx_lib import storage
+from dbx_lib.config import document
+from dbx_lib.config.schema import convert, to_plain
+from dbx_lib.data.decode import rasters
+from dbx_lib.data.decode.decoder import Decoder
+from dbx_lib.data.formats.clutter import has_picture_suffix
+from dbx_lib.data.labels.coding import LabelCoding
+from dbx_lib.data.prepare.sampling import SampleScan, sample_positions
+from dbx_lib.data.record import Record
+from dbx_lib.data.scratch.workspace import Workspace
+from dbx_lib.data.sources import AnySource, ImageFolder, MaskFolder
+from dbx_lib.data.sources.base import Request, Source, Subset
+from dbx_lib.data.sources.files import FileList, FileSource, list_pictures
+from dbx_lib.errors import InputError
+
+# What `predict` writes, which a later listing of the same folder must not take for pictures.
+TABLE, MASKS, OVERLAYS = "predictions.csv", "masks", "overlays"
+_DRAWN = re.compile(rf"(|.*?/)(?:{MASKS}|{OVERLAYS})/")
+_TYPES = {r"\.parquet": "parquet", r"\.tfrecord|-\d+-of-\d+$": "tfrecord", r"\.npz": "arrays"}
+_FILES_TO_LOOK_AT = 1000
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _AllClassZero(Subset):
+    def read(self, positions: Sequence[int]) -> list[Record]:
+        return [dataclasses.replace(record, label=0) for record in super().read(positions)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pictures:
+    source: Source
+    decoder: Decoder
+    files: FileList | None  # where each picture is a file
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+
+def picture_decoder(pixel_range: rasters.PixelRange | None) -> Decoder:
+    """For records whose label is 0."""
+    return Decoder(coding=LabelCoding(num_classes=1), pixel_range=pixel_range)
+
+
+def open_pictures(given: Any, workspace: Workspace, trained: rasters.PixelRange | None) -> Pictures:
+    """`given` is a path, a source in any form, or an array of pictures."""
+    files, settings = None, _interpret(given)
+    if isinstance(settings, str | ImageFolder):
+        files = _list(settings if isinstance(settings, str) else settings.path, workspace)
+    elif isinstance(settings, MaskFolder):
+        files = settings.pictures()
+    if files is not None:
+        whole: Source = FileSource.of(files, stored_labels=np.zeros(len(files), np.int64))
+    else:
+        key = "label_key" if hasattr(settings, "label_key") else "label_column"
+        request = Request(workspace=workspace, masks=False, wants_labels=False)
+        whole = dataclasses.replace(settings, **{key: ""}).open(request)
+    if not len(whole):
+        raise InputError(" ".join([*whole.left_out[:1], "There are no pictures. Check the input."]))
+    source = _AllClassZero.of(whole, np.arange(len(whole)))
+    pixel_range = getattr(settings, "pixel_range", None)
+    if files is None and pixel_range is None:
+        found = SampleScan(source, picture_decoder(None))
+        found.look_at(sample_positions(source))
+        source.release()
+        pixel_range = rasters.infer_pixel_range(found.extents, trained) if found.extents else None
+    return Pictures(source=source, decoder=picture_decoder(pixel_range), files=files)
+
+
+def _interpret(given: Any) -> Any:
+    """A source's settings, or the path of a picture or of a folder of them."""
+    base = None
+    if isinstance(given, np.ndarray):
+        is_one = given.ndim == 2 or (given.ndim == 3 and given.shape[-1] in (1, 3, 4))
+        given = {"type": "arrays", "images": given[None] if is_one else given}
+    elif isinstance(given, str) and given.lstrip().startswith("{") and not storage.exists(given):
+        given = document.parse_value(given, given)
+    elif isinstance(given, str | os.PathLike):
+        path = storage.absolute(given)
+        if path.lower().endswith((".yaml", ".yml")):
+            given, base = document.read_document(path), posixpath.dirname(path)
+        elif kind := container_type(path):
+            given = {"type": kind, "path": path}
+        else:
+            return path
+    if isinstance(given, Mapping):
+        given = dict(given)
+        if given.get("type") == "mask_folder":
+            given.setdefault("masks", "unused")
+        if given.get("type") == "arrays" and given.get("images") is not None:
+            given["labels"] = np.zeros(len(given["images"]), np.int64)
+    return convert(document.expand_variables(to_plain(given)), AnySource, "input", base)
+
+
+def container_type(path: str) -> str | None:
+    """A table or arrays beside pictures only describe them."""
+    names = [posixpath.basename(path)]
+    if storage.is_folder(path):
+        names = []
+        for file in itertools.islice(storage.walk_files(path), _FILES_TO_LOOK_AT):
+            if has_picture_suffix(file.name):
+                return None
+            names += [] if file.name.endswith(".npz") else [posixpath.basename(file.name)]
+    elif has_picture_suffix(path):
+        return None
+    kinds = (kind for n in names for key, kind in _TYPES.items() if re.search(key, n.lower()))
+    return next(kinds, None)
+
+
+def _list(path: str, workspace: Workspace) -> FileList:
+    if not storage.exists(path):
+        raise InputError(f"{path} does not exist. Give a picture, a folder or a source.")
+    if storage.is_folder(path):
+        files = list_pictures(path, "input", workspace.parallelizer)
+        homes = {match[1] for name, _ in files if (match := _DRAWN.match(name))}
+        homes = {home for home in homes if storage.exists(storage.join(path, home + TABLE))}
+        drawn = tuple(f"{home}{kind}/" for home in homes for kind in (MASKS, OVERLAYS))
+        return FileList(path, (file for file in files if not file[0].startswith(drawn)))
+    return FileList(posixpath.dirname(path), [storage.stat(path)[:2]])

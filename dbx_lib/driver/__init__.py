@@ -1,0 +1,1 @@
+"""The driver's side: it checks the input, launches the ranks, and keeps the run's records."""

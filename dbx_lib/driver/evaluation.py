@@ -1,0 +1,132 @@
+"""Scores a checkpoint on validation or test data. It changes nothing of the run's."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Literal
+
+from dbx_lib import console, storage
+from dbx_lib.config.schema import to_plain
+from dbx_lib.data.scratch.workspace import Workspace
+from dbx_lib.data.split import Split
+from dbx_lib.driver import joined
+from dbx_lib.driver.launching import launch
+from dbx_lib.driver.preparation import Classes, check_apart, open_split, spark_on_demand
+from dbx_lib.errors import InputError, RunError
+from dbx_lib.inference.evaluation_job import Evaluation, EvaluationJob
+from dbx_lib.inference.trained import TrainedModel
+from dbx_lib.launch import membership
+from dbx_lib.launch.options import LaunchOptions
+from dbx_lib.reports.outputs import check_replaceable
+from dbx_lib.reports.result import Result, make_result
+from dbx_lib.runs import run_folder, side_run
+from dbx_lib.runs.tracker import find_link, linked_run_id
+from dbx_lib.training.tta import TtaSettings
+
+SplitName = Literal["validation", "test"]
+
+_REPORT_FILES = (
+    *("metrics.json", "classes.csv", "classes.png", "worst.csv", "worst.png"),
+    *("confusion_matrix.json", "confusion_matrix.png"),
+)
+
+
+def evaluate_run(
+    folder: str,
+    find: Callable[[], TrainedModel],
+    split: SplitName,
+    tta: TtaSettings,
+    options: LaunchOptions,
+    report_folder: str | None,
+    *,
+    mlflow: bool,
+) -> Result:
+    """Inside a group, only rank 0 calls `find`."""
+    workspace = Workspace(run_folder.data_folder(folder))
+
+    def prepare() -> EvaluationJob:
+        trained = find()
+        tta.check_fits(has_masks=trained.has_masks)
+        if report_folder:
+            check_apart(trained.experiment, report_folder, only_pictures=True)
+            check_replaceable(report_folder, _REPORT_FILES, "sliding_window")
+        with spark_on_demand() as workspace.parallelizer:
+            data = _open(trained, split, workspace)
+        console.say(f"Evaluating {trained.checkpoint.name} on {len(data)} {split} examples.")
+        return EvaluationJob(
+            trained=trained, split=data, tta=tta, is_reported=bool(report_folder or mlflow)
+        )
+
+    def report() -> dict[str, bytes]:
+        return _report(job, found, split, report_folder, mlflow) if job.is_reported else {}
+
+    try:
+        if membership.in_group():
+            job = joined.on_rank_zero(worker := joined.join(options), prepare)
+            found = job()
+            files = joined.on_rank_zero(worker, report)
+        else:
+            job = prepare()
+            found = launch(job, options)[0]
+            files = report()
+    finally:
+        workspace.discard_new_snapshots()
+    progress = replace(job.trained.progress, metrics=found.metrics)
+    run_id = linked_run_id(folder, job.trained.description.history)
+    result = make_result(folder, run_id, progress, found.digests, finished=True)
+    return result._showing(files[name] for name in sorted(files) if name.endswith(".png"))
+
+
+def _report(
+    job: EvaluationJob, found: Evaluation, split: str, folder: str | None, to_mlflow: bool
+) -> dict[str, bytes]:
+    from dbx_lib.reports.evaluation_report import report_files
+
+    trained, experiment = job.trained, job.trained.experiment
+    about = {"checkpoint": trained.checkpoint.name, "split": split, **to_plain(job.tta)}
+    files = report_files(found, trained.class_names, about, has_masks=trained.has_masks)
+    if folder:
+        storage.replace_files(folder, files)
+        console.say(f"The report is in {folder}.")
+    if to_mlflow:
+        link = find_link(trained.checkpoint.run_dir, trained.description.history)
+        metrics = [(name, value, trained.progress.step) for name, value in found.metrics.items()]
+        try:
+            with side_run.opened(
+                experiment.mlflow, experiment.name, f"{split} report", link
+            ) as run:
+                run.log(parameters=about, metrics=metrics, files=files)
+        except Exception as error:
+            raise RunError(
+                f"MLflow did not take the report of {found.metrics}: {error}. Check "
+                "mlflow.tracking_uri, or write it to an output folder."
+            ) from None
+        console.say(f"The report is in the MLflow run {run.id}.")
+    return files
+
+
+def _open(trained: TrainedModel, split: SplitName, workspace: Workspace) -> Split:
+    experiment, description = trained.experiment, trained.description
+    key, names = f"{split}_data", description.stored_names
+    is_held_out = split == "validation" and experiment.validation_fraction is not None
+    if getattr(experiment, key) is None and not is_held_out:
+        raise InputError(
+            f"The experiment has no {key}. Give some with --set, such as "
+            f"--set '{key}={{type: {experiment.train_data.type}, ...}}'."
+        )
+    key = "train_data" if is_held_out else key
+    classes = Classes(
+        stored_names=tuple(names) if names else None,
+        count=len(trained.class_names),
+        pixel_range=trained.pixel_range,
+    )
+    snapshot = description.snapshots.get(key)
+    data = open_split(experiment, key, workspace, classes, snapshot)
+    if not is_held_out:
+        return data
+    fraction = description.experiment["validation_fraction"]
+    if (data.fingerprint, experiment.validation_fraction) != (description.data[key], fraction):
+        raise InputError(
+            "train_data or validation_fraction has changed since training, so the held-out part "
+            "would include training examples. Restore them, or evaluate on --split test."
+        )
+    return data.divide(fraction)[1]

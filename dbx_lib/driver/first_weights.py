@@ -1,0 +1,29 @@
+"""The weights that a run starts from, which may be an earlier run's."""
+
+from collections.abc import Sequence
+
+import safetensors.numpy
+
+from dbx_lib import storage
+from dbx_lib.models.pretrained import Weights, check_fit, fetch_weights
+from dbx_lib.models.settings import AnyModel, Custom, is_hub_id, is_last_layer
+from dbx_lib.runs import checkpoints
+from dbx_lib.training.jobs import MODEL_FILE
+
+
+def first_weights(settings: AnyModel, class_names: Sequence[str]) -> Weights | None:
+    if isinstance(settings, Custom) or (origin := settings.weights) is None:
+        return None
+    if origin == "imagenet" or is_hub_id(origin):
+        return fetch_weights(settings)
+    run_dir, _, name = origin.rpartition("/checkpoints/")
+    if storage.exists(storage.join(origin, "attempts")) or checkpoints.list_checkpoints(origin):
+        checkpoint = checkpoints.find_checkpoint(origin, "best")
+    elif run_dir and name in checkpoints.list_checkpoints(run_dir):
+        checkpoint = checkpoints.find_checkpoint(run_dir, name)
+    else:
+        return fetch_weights(settings)
+    weights = safetensors.numpy.load(checkpoint.read(MODEL_FILE))
+    if checkpoint.manifest.description.class_names != list(class_names):
+        weights = {name: value for name, value in weights.items() if not is_last_layer(name)}
+    return check_fit(weights, settings, origin)

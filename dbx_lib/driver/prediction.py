@@ -1,0 +1,114 @@
+"""Has the ranks predict for files or a source, and writes the table of their rows."""
+
+import contextlib
+import itertools
+import posixpath
+import shutil
+import tempfile
+from dataclasses import dataclass
+from typing import IO, Any
+
+from dbx_lib import console, storage
+from dbx_lib.data.prepare.unlabelled import MASKS, OVERLAYS, TABLE, open_pictures
+from dbx_lib.driver.launching import launch_unless_alone
+from dbx_lib.driver.preparation import check_apart, temporary_workspace
+from dbx_lib.errors import InputError
+from dbx_lib.inference.on_files import PredictionJob, Row
+from dbx_lib.inference.predictor import PredictOptions
+from dbx_lib.inference.trained import TrainedModel
+from dbx_lib.launch.options import LaunchOptions
+from dbx_lib.reports.notebook import NotebookResult
+from dbx_lib.reports.spreadsheet import csv_rows
+
+_MOST_NAMED, _MOST_SHOWN = 20, 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Predictions(NotebookResult):
+    table: str  # the path of a CSV file with a row for each picture
+    checkpoint: str
+    predicted: int
+    unreadable: int
+
+    def __str__(self) -> str:
+        rest = f" {self.unreadable} could not be read: see its error column." * bool(
+            self.unreadable
+        )
+        return f"Predicted {self.predicted} picture(s) with {self.checkpoint}.\n{self.table}{rest}"
+
+    def _pictures(self) -> list[str]:
+        folder = storage.join(posixpath.dirname(self.table), OVERLAYS)
+        files = storage.walk_files(folder) if storage.is_folder(folder) else iter(())
+        return [storage.join(folder, file.name) for file in itertools.islice(files, _MOST_SHOWN)]
+
+
+def predict_to_folder(
+    trained: TrainedModel,
+    input: Any,
+    folder: str,
+    predict_options: PredictOptions,
+    options: LaunchOptions,
+    *,
+    overlay: bool,
+) -> Predictions:
+    _check_free(folder)
+    if trained.has_masks:
+        check_apart(trained.experiment, folder, only_pictures=True)
+    with temporary_workspace(storage.join(folder, "_work")) as workspace:
+        pictures = open_pictures(input, workspace, trained.pixel_range)
+        for problem in pictures.source.left_out:
+            console.warn(f"Left out: {problem}")
+        job = PredictionJob(
+            trained=trained,
+            pictures=pictures,
+            predict_options=predict_options,
+            output=folder,
+            overlay=overlay,
+        )
+        unreadable = _run(job, options)
+    return Predictions(
+        table=storage.join(folder, TABLE),
+        checkpoint=trained.checkpoint.name,
+        predicted=len(pictures) - unreadable,
+        unreadable=unreadable,
+    )
+
+
+def _check_free(folder: str) -> None:
+    """Only these three are ever written, so nothing that exists can be overwritten."""
+    storage.refuse_file(folder, "The output")
+    for name in storage.list_names(folder):
+        if name.lower() in (TABLE, MASKS, OVERLAYS):
+            raise InputError(f"{folder} has {name} already. Move that, or give another output.")
+
+
+def _run(job: PredictionJob, options: LaunchOptions) -> int:
+    """Returns how many pictures were unreadable. The table is written last."""
+    errors: list[str] = []
+    count = 0
+    with contextlib.ExitStack() as stack:
+        parts: dict[int, IO[bytes]] = {}
+        bar = stack.enter_context(console.progress("Predicting", len(job.pictures), delay=0))
+
+        def note(row: Row) -> None:
+            nonlocal count
+            if row.rank not in parts:
+                parts[row.rank] = stack.enter_context(tempfile.TemporaryFile())
+            parts[row.rank].write(csv_rows([row.cells]))
+            count += bool(row.error)
+            if row.error and len(errors) < _MOST_NAMED:
+                errors.append(row.error)
+                console.warn(row.error)
+            bar.update()
+
+        launch_unless_alone(job, options, "predict", note)
+        if count == len(job.pictures):
+            raise InputError(f"None of {count} picture(s) can be read. {errors[0]}")
+        table = stack.enter_context(tempfile.TemporaryFile())
+        table.write(csv_rows([job.titles()]))
+        for _, part in sorted(parts.items()):
+            part.seek(0)
+            shutil.copyfileobj(part, table)
+        with storage.writing_to(job.output):
+            storage.write_file(storage.join(job.output, TABLE), table)
+    return count

@@ -1,0 +1,259 @@
+"""Opens and checks an experiment's data and model on the driver, before anything is launched."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dbx_lib import console
+from dbx_lib.data.augment import with_functions_loaded
+from dbx_lib.data.decode.decoder import Decoder
+from dbx_lib.data.order import MAX_LANES
+from dbx_lib.data.parallel.spark_jobs import Parallelizer
+from dbx_lib.data.prepare.sampling import check_sample, make_decoder
+from dbx_lib.data.scratch import staging
+from dbx_lib.data.scratch.workspace import Workspace
+from dbx_lib.data.sources.base import Request, Source, SourceSettings
+from dbx_lib.data.split import Split
+from dbx_lib.errors import InputError
+from dbx_lib.experiment.definition import SPLIT_KEYS, Experiment, without_data_objects
+from dbx_lib.launch import membership, spark
+from dbx_lib.models.builders import find_builder
+from dbx_lib.models.settings import Custom, PSPNet
+from dbx_lib.tasks import Segmentation, Task
+from dbx_lib.training.jobs import XLA_WITH_SYNC
+
+# Masks that come without a task may hold any value that a file can.
+_ANY_MASK_CLASSES = 2**16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Data:
+    train: Split
+    validation: Split | None
+    fingerprints: dict[str, Any]
+    snapshots: dict[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Classes:
+    """What the training data fixes for the other splits."""
+
+    stored_names: tuple[str, ...] | None
+    count: int
+    pixel_range: tuple[float, float] | None = None
+
+    @classmethod
+    def of(cls, train: Split) -> "Classes":
+        return cls(
+            stored_names=train.source.class_names,
+            count=train.coding.num_classes,
+            pixel_range=train.decoder.pixel_range,
+        )
+
+
+@contextlib.contextmanager
+def spark_on_demand() -> Iterator[Parallelizer]:
+    """A session that has to be started is stopped at the end. A rank starts none."""
+    with contextlib.ExitStack() as stack:
+        may_start = not membership.in_group()
+        yield Parallelizer(functools.partial(spark.find_session, stack if may_start else None))
+
+
+@contextlib.contextmanager
+def temporary_workspace(folder: str) -> Iterator[Workspace]:
+    with spark_on_demand() as parallelizer:
+        workspace = Workspace(folder, parallelizer)
+        try:
+            yield workspace
+        finally:
+            workspace.discard_new_snapshots()
+
+
+def open_source(
+    settings: SourceSettings,
+    task: Task | None,
+    workspace: Workspace,
+    classes: Classes | None = None,
+    snapshot: str | None = None,
+) -> tuple[Source, Decoder]:
+    """Without a task, the labels say which it is."""
+    names, masks = classes.stored_names if classes else None, task.has_masks if task else None
+    source = settings.open(
+        Request(workspace=workspace, masks=masks, class_names=names, snapshot=snapshot)
+    )
+    count, ignore_label = (task.num_classes, task.ignore_label) if task else (None, None)
+    if task is None and source.has_masks:
+        count, ignore_label = _ANY_MASK_CLASSES, Segmentation.ignore_label
+    count = classes.count if classes else count
+    own = source.class_names
+    if classes and not names and own and len(own) != count and not settings.label_map:
+        raise InputError(
+            f"The training data numbers its {count} classes, but this names {len(own)}, so their "
+            f"order does not tell which is which. Give it a label_map from each name to its class."
+        )
+    return source, make_decoder(source, settings, num_classes=count, ignore_label=ignore_label)
+
+
+def tell_notes(key: str, settings: SourceSettings, split: Split) -> None:
+    if split.decoder.pixel_range != getattr(settings, "pixel_range", None):
+        black, white = split.decoder.pixel_range or (0, 255)
+        console.say(f"{key}: taking {black:g} for black and {white:g} for white (pixel_range).")
+
+
+def open_settings(
+    settings: SourceSettings,
+    key: str,
+    task: Task | None,
+    workspace: Workspace,
+    classes: Classes | None = None,
+    snapshot: str | None = None,
+    *,
+    training: bool,
+) -> Split:
+    try:
+        source, decoder = open_source(settings, task, workspace, classes, snapshot)
+        split = check_sample(
+            source,
+            decoder,
+            skip_unreadable=settings.skip_unreadable,
+            training=training,
+            trained_range=classes.pixel_range if classes else None,
+        )
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from None
+    except PermissionError as error:
+        raise InputError(f"{key}: Cannot read the data: {error}. Grant read access.") from None
+    tell_notes(key, settings, split)
+    for note in source.notes:
+        console.say(f"{key}: {note}")
+    sizes = source.block_sizes
+    if min(MAX_LANES, len(sizes)) * int(sizes.max()) * source.example_bytes > staging.MAX_BYTES:
+        console.warn(
+            f"{key}: its blocks are too large to stage side by side, so with few workers each "
+            "will be read many times an epoch. Use `dbx-lib pack`."
+        )
+    if source.left_out:
+        console.warn(
+            f"{key}: skipped {len(source.left_out)} file(s), or their ends. {source.left_out[0]}"
+        )
+    return split
+
+
+def open_split(
+    experiment: Experiment,
+    key: str,
+    workspace: Workspace,
+    classes: Classes | None = None,
+    snapshot: str | None = None,
+) -> Split:
+    """`key` is `train_data`, or another split with the training data's `classes`."""
+    settings, task, training = getattr(experiment, key), experiment.task, key == "train_data"
+    return open_settings(settings, key, task, workspace, classes, snapshot, training=training)
+
+
+def check_apart(experiment: Experiment, output: str, *, only_pictures: bool = False) -> None:
+    """Refuse an output folder in which a source would take what is written for data."""
+    for key in SPLIT_KEYS:
+        source = getattr(experiment, key)
+        if source is None or (only_pictures and source.has_masks is None):
+            continue
+        for folder in (getattr(source, name, None) for name in ("path", "url", "images", "masks")):
+            if isinstance(folder, str) and f"{output}/".startswith(f"{folder}/"):
+                raise InputError(f"{output} lies in {key}, {folder}. Give an output outside it.")
+
+
+def training_parts(experiment: Experiment, whole: Split) -> tuple[Split, Split | None]:
+    """What is trained on, and what `validation_fraction` holds out."""
+    fraction = experiment.validation_fraction
+    train, held = whole.divide(fraction) if fraction else (whole, None)
+    if len(train) < experiment.global_batch_size:
+        raise InputError(
+            f"train_data has {len(train)} examples{' after validation_fraction' * bool(fraction)}, "
+            f"fewer than the global_batch_size of {experiment.global_batch_size}. Lower "
+            "global_batch_size, or add examples."
+        )
+    return train, held
+
+
+def open_data(experiment: Experiment, workspace: Workspace, snapshots: Mapping[str, str]) -> Data:
+    """`snapshots` are those that the run has been using, by split."""
+    whole = open_split(experiment, "train_data", workspace, None, snapshots.get("train_data"))
+    splits, classes = {"train_data": whole}, Classes.of(whole)
+    train, validation = training_parts(experiment, whole)
+    if experiment.validation_data:
+        key = "validation_data"
+        splits[key] = validation = open_split(
+            experiment, key, workspace, classes, snapshots.get(key)
+        )
+    fingerprints = {key: split.fingerprint for key, split in splits.items()}
+    if experiment.test_data and experiment.test_data.objects():  # or `evaluate` could not have it
+        splits["test_data"] = open_split(experiment, "test_data", workspace, classes)
+    taken = {key: name for key, split in splits.items() if (name := split.source.snapshot)}
+    if experiment.test_data and "test_data" in snapshots:
+        taken.setdefault("test_data", snapshots["test_data"])
+    return Data(train=train, validation=validation, fingerprints=fingerprints, snapshots=taken)
+
+
+def with_code_loaded(experiment: Experiment) -> Experiment:
+    """The user's code as functions, which travel to ranks that lack their files."""
+    if isinstance(model := experiment.model, Custom):
+        model = replace(model, builder=find_builder(model.builder))
+    return replace(experiment, model=model, augment=with_functions_loaded(experiment.augment))
+
+
+def for_ranks(experiment: Experiment) -> Experiment:
+    return without_data_objects(with_code_loaded(experiment))
+
+
+def check_callbacks(callbacks: Any) -> tuple[Any, ...]:
+    """By their classes' names, since the driver may not have loaded Keras."""
+    callbacks = tuple(callbacks) if isinstance(callbacks, list | tuple) else (callbacks,)
+    for callback in callbacks:
+        homes = {(cls.__module__.split(".")[0], cls.__name__) for cls in type(callback).__mro__}
+        name = type(callback).__name__
+        if any(home == "horovod" for home, _ in homes):
+            raise InputError(
+                f"Remove Horovod's {name}: train broadcasts weights and pools metrics itself, and "
+                "warms up by optimizer.schedule."
+            )
+        if ("keras", "Callback") not in homes:
+            raise InputError(f"callbacks takes instances of Keras 3's Callback, not a {name}.")
+    return callbacks
+
+
+def check_batch_is_shared(experiment: Experiment, workers: int) -> None:
+    if workers > (batch := experiment.global_batch_size):
+        raise InputError(
+            f"{workers} workers cannot share a global_batch_size of {batch}. "
+            f"Use at most {batch} workers, or a larger batch."
+        )
+
+
+def check_worker_count(experiment: Experiment, workers: int) -> None:
+    check_batch_is_shared(experiment, workers)
+    batch, model = experiment.global_batch_size, experiment.model
+    if (passes := experiment.accumulation_steps) > batch // workers:
+        raise InputError(
+            f"A worker has {batch // workers} example(s) of the global batch, too few for "
+            f"{passes} accumulation_steps. Lower those, or raise global_batch_size."
+        )
+    if experiment.xla and model.sync_batch_norm and workers > 1:
+        raise InputError(XLA_WITH_SYNC)
+    if (batch if model.sync_batch_norm else batch // workers) // passes >= 2:
+        return
+    if isinstance(model, PSPNet) and 1 in model.bins:
+        part = "PSPNet's 1x1 pyramid branch"
+    elif getattr(model, "head_batch_norm", False):
+        part = "model.head_batch_norm"
+    else:
+        return
+    can_synchronise = not model.sync_batch_norm and batch // passes >= 2
+    fix = "Set model.sync_batch_norm: true, or raise" if can_synchronise else "Raise"
+    accumulated = f" in {passes} accumulation_steps" if passes > 1 else ""
+    raise InputError(
+        f"With a global_batch_size of {batch} on {workers} worker(s){accumulated}, a pass has a "
+        f"single image. {part} then gives batch norm one value per channel, and learns nothing. "
+        f"{fix} global_batch_size to {2 * workers * passes}."
+    )

@@ -1,0 +1,266 @@
+"""The driver's bookkeeping for one `train` call: resuming, attempts, and the MLflow run."""
+
+import contextlib
+import hashlib
+import inspect
+import itertools
+import secrets
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import safetensors.numpy
+
+from dbx_lib import console, storage
+from dbx_lib.config.schema import flatten
+from dbx_lib.data.scratch.workspace import Workspace
+from dbx_lib.driver.first_weights import first_weights
+from dbx_lib.driver.preparation import open_data, spark_on_demand, with_code_loaded
+from dbx_lib.errors import InputError, SupersededError
+from dbx_lib.experiment.changes import FREE_KEYS, describe_changes
+from dbx_lib.experiment.class_weights import weights_by_class
+from dbx_lib.experiment.definition import Experiment, to_record, without_data_objects
+from dbx_lib.reports.progress_bar import ProgressBar
+from dbx_lib.reports.result import Result, make_result
+from dbx_lib.runs import checkpoints, run_folder
+from dbx_lib.runs.records import RunDescription
+from dbx_lib.runs.tracker import RunLabels, Tracker, linked_run_id, read_metrics
+from dbx_lib.training.jobs import PRETRAINED_FILE, Outcome, TrainingJob
+from dbx_lib.training.progress import Progress, score_of
+
+
+def _source_digest(builder: Any) -> str | None:
+    try:
+        return hashlib.sha256("".join(inspect.findsource(builder)[0]).encode()).hexdigest()
+    except (OSError, TypeError):
+        return None
+
+
+class RunManager:
+    def __init__(
+        self,
+        experiment: Experiment,
+        run_dir: str,
+        max_steps: int | None = None,
+        deadline: float | None = None,
+        callbacks: tuple[Any, ...] = (),
+        *,
+        thresholds: dict[int, float] | None = None,
+        tags: dict[str, str] | None = None,
+    ) -> None:
+        """`thresholds` and `tags` are for a search's trial."""
+        self.callbacks, self._thresholds, self._tags = callbacks, thresholds or {}, tags or {}
+        self.experiment, self.run_dir = with_code_loaded(experiment), run_dir
+        self._max_steps, self._deadline = max_steps, deadline
+        run_folder.check_usable(run_dir)
+        self._find_checkpoint()
+        self._workspace = Workspace(run_folder.data_folder(run_dir), keeps_indexes=True)
+        try:
+            self._prepare(experiment)
+        except BaseException:
+            self._workspace.discard_new_snapshots()
+            raise
+        self.attempt: run_folder.Attempt | None = None
+        self._tracker: Tracker | None = None
+        self._outcome: Outcome | None = None
+        whole_pass = len(self._data.train) // experiment.global_batch_size
+        self._steps_per_epoch = experiment.steps_per_epoch or whole_pass
+        self.bar = ProgressBar(experiment, self._steps_per_epoch)
+
+    def _prepare(self, experiment: Experiment) -> None:
+        # Until there is a checkpoint a snapshot is taken anew, or mending a table would not help.
+        snapshots = {}
+        if self._last:
+            stored = run_folder.latest_description(self.run_dir, self._last.manifest.description)
+            snapshots = stored.snapshots
+        with spark_on_demand() as self._workspace.parallelizer:
+            self._data = open_data(experiment, self._workspace, snapshots)
+        self._description = RunDescription(
+            experiment=to_record(experiment),
+            data=self._data.fingerprints,
+            snapshots=self._data.snapshots,
+            class_names=self._data.train.class_names(),
+            stored_names=self._data.train.source.class_names,
+            pixel_range=self._data.train.decoder.pixel_range,
+            builder_sha256=_source_digest(getattr(self.experiment.model, "builder", None)),
+        )
+        self._check_same_experiment()
+        self._description = replace(self._description, history=self._history())
+        self._class_weights = weights_by_class(experiment.class_weights, self._data.train)
+        self._pretrained = None
+        if self._last is None:
+            self._pretrained = first_weights(experiment.model, self._description.class_names)
+
+    def _find_checkpoint(self) -> None:
+        self._listed = checkpoints.list_checkpoints(self.run_dir)
+        self._last, self._damaged = checkpoints.find_last(self.run_dir)
+        self._progress = Progress.at(self._last)
+
+    def _check_same_experiment(self) -> None:
+        stored = self._last and self._last.manifest
+        if stored and (changes := describe_changes(stored.description, self._description)):
+            lines = "".join(f"\n  {line}" for line in changes)
+            raise InputError(
+                f"{self.run_dir} holds a run of another experiment:{lines}\n"
+                "Undo the change to go on with that run, or use a new run folder."
+            )
+
+    def refresh(self) -> None:
+        """Catch up with what earlier attempts have saved."""
+        if self.attempt is not None:
+            self.attempt.check_current()
+            has_launched = self._tracker is not None
+            if has_launched or self._listed != checkpoints.list_checkpoints(self.run_dir):
+                self._find_checkpoint()
+                self._check_same_experiment()
+
+    def _history(self) -> str:
+        if self._last:
+            return self._last.manifest.description.history
+        for attempt in reversed(run_folder.list_attempts(self.run_dir)):
+            if earlier := attempt.description():
+                # Without a checkpoint, only the builder's text shows that the model has changed.
+                is_edited = earlier.builder_sha256 != self._description.builder_sha256
+                if not is_edited and not describe_changes(earlier, self._description):
+                    return earlier.history
+                break
+        return secrets.token_hex(8)
+
+    def has_work(self) -> bool:
+        progress = self._progress
+        if progress.is_finished(self.experiment):
+            console.say(f"{self.run_dir} is finished, after {progress.epoch} epoch(s).")
+        elif self.is_pruned():
+            console.say(f"{self.run_dir} was pruned, after {progress.epoch} epoch(s).")
+        elif self._max_steps is not None and progress.step >= self._max_steps:
+            console.say(f"The run is at step {progress.step} already. Raise or drop --max-steps.")
+        else:
+            return True
+        return False
+
+    def next_job(self, *, launcher: str, workers: int, strict: bool = True) -> TrainingJob | None:
+        """Begin an attempt; None if the one before turns out to have left nothing to do.
+
+        Without `strict`, an MLflow that refuses us is no error: a rank has no credentials.
+        """
+        if self.attempt is not None:
+            self.attempt.check_current()
+        after = checkpoints.newest_attempt(self.run_dir)
+        self.attempt = run_folder.begin_attempt(self.run_dir, self._description, after=after)
+        self.refresh()  # an older attempt may have saved and pruned until this moment
+        self._workspace.keep_snapshots(self._data.snapshots.values())
+        if not self.has_work():
+            return None
+        if self._last:
+            self._pretrained = None
+            console.say(f"Resuming from step {self._progress.step} ({self._last.name}).")
+        if self._pretrained:
+            self.attempt.write(PRETRAINED_FILE, safetensors.numpy.save(self._pretrained))
+        tracker = self._track("RUNNING", strict=strict)
+        tracker.tag(launcher=launcher, workers=workers, attempt=self.attempt.name)
+        return TrainingJob(
+            experiment=without_data_objects(self.experiment),
+            train=self._data.train,
+            validation=self._data.validation,
+            steps_per_epoch=self._steps_per_epoch,
+            class_weights=self._class_weights,
+            callbacks=self.callbacks,
+            attempt=self.attempt,
+            resume_from=self._last,
+            damaged=tuple(self._damaged),
+            has_pretrained=bool(self._pretrained),
+            thresholds=self._thresholds,
+            max_steps=self._max_steps,
+            deadline=self._deadline,
+        )
+
+    def _track(self, status: str, *, strict: bool) -> Tracker:
+        if self._tracker is None:
+            record = self._description.experiment
+            flat = {key: value for key, value in flatten(record).items() if value is not None}
+            tags = {key: value for key, value in flat.items() if key.split(".")[0] in FREE_KEYS}
+            labels = RunLabels(
+                name=self.experiment.name,
+                experiment=record,
+                parameters={key: value for key, value in flat.items() if key not in tags},
+                tags=tags | self._tags | {"run_dir": self.run_dir},
+            )
+            history = self._description.history
+            tracker = Tracker(self.experiment.mlflow, self.run_dir, history, labels)
+            tracker.start(status, strict=strict)
+            self._tracker = tracker
+        return self._tracker
+
+    def accept(self, outcome: Outcome) -> None:
+        self._outcome = outcome
+        if self.experiment.reports.pictures and outcome.ending != "asked":  # then time is short
+            self._draw(outcome)
+
+    def _draw(self, outcome: Outcome) -> None:
+        from dbx_lib.reports.pictures import draw_run
+
+        try:
+            metrics = read_metrics(self.run_dir, self._description.history)
+            files = draw_run(metrics, outcome.details, self._description.class_names)
+            if self._tracker:
+                self._tracker.attach(files)
+            storage.replace_files(storage.join(self.run_dir, "pictures"), files)
+        except Exception as error:  # no picture is worth failing a finished run for
+            console.warn(f"The run is saved, but its pictures are not: {error}")
+
+    def is_pruned(self) -> bool:
+        return self._standing()[0].is_behind(self._thresholds, self.experiment)
+
+    def best_scores(self) -> list[tuple[int, float]]:
+        """For each epoch that was evaluated, the best score until then."""
+        curve = read_metrics(self.run_dir, self._description.history).get(
+            self.experiment.monitor, {}
+        )
+        steps = sorted(curve)
+        bests = itertools.accumulate(
+            (score_of(curve[step], self.experiment) for step in steps), max
+        )
+        return [
+            (step // self._steps_per_epoch, best) for step, best in zip(steps, bests, strict=True)
+        ]
+
+    def _standing(self) -> tuple[Progress, list[str]]:
+        if self._outcome:
+            return self._outcome.progress, self._outcome.digests
+        return self._progress, self._last.manifest.weights_sha256 if self._last else []
+
+    @contextlib.contextmanager
+    def keeping(self) -> Iterator[None]:
+        """Close the MLflow run in a way that tells how the block ended."""
+        status = None
+        try:
+            yield
+            # MLflow has no status for a pause.
+            status = "FINISHED" if self._standing()[0].is_finished(self.experiment) else "KILLED"
+        except SupersededError:
+            raise
+        except BaseException as error:
+            status = "KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED"
+            with contextlib.suppress(OSError):  # the lost folder may be the failure
+                status = None if self.attempt and self.attempt.is_superseded() else status
+            raise
+        finally:
+            self.bar.close()
+            self._workspace.discard_new_snapshots()
+            if self.attempt:
+                with contextlib.suppress(OSError):
+                    storage.remove(self.attempt.path(PRETRAINED_FILE))
+            if self._tracker:
+                self._tracker.close(status)
+        if self._tracker is None and self._last:
+            # MLflow may have been out of reach before. An unfinished run may be live elsewhere.
+            if status == "KILLED" and linked_run_id(self.run_dir, self._description.history):
+                status = "unchanged"
+            self._track(status, strict=False).close(status)
+
+    def result(self) -> Result:
+        progress, digests = self._standing()
+        history = self._description.history
+        run_id = self._tracker.run_id if self._tracker else linked_run_id(self.run_dir, history)
+        finished = progress.is_finished(self.experiment)
+        return make_result(self.run_dir, run_id, progress, digests, finished=finished)

@@ -1,0 +1,1 @@
+"""Writes a first experiment for a user's data."""

@@ -1,0 +1,60 @@
+"""A rank's side of being watched: it shows that it is getting on, and learns when to stop."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+
+class Heartbeat:
+    """A `DriverConnection` carries it to the driver. Without one, nobody listens."""
+
+    def __init__(self) -> None:
+        self.stop = threading.Event()
+        self.report: Callable[[Any], None] = lambda message: None
+        self.announce: Callable[[], None] = lambda: None
+        self.last_tick = time.monotonic()
+        self.patient = True
+        self.watched = False  # whether this rank has promised to tick regularly
+        self.waiting = False
+
+    def tick(self, *, patient: bool = False) -> None:
+        """Note progress. `patient` announces a slow start, such as tracing a graph."""
+        changed = patient != self.patient
+        self.last_tick, self.patient = time.monotonic(), patient
+        if changed:  # at once, or a rank that froze now would be given a start's long patience
+            self.announce()
+
+    @contextlib.contextmanager
+    def with_peers(self) -> Iterator[None]:
+        """Mark work that ends only if every rank joins it, so that a stall is blamed on others."""
+        before, self.waiting = self.waiting, True
+        self.tick(patient=self.patient)
+        try:
+            yield
+        finally:
+            self.waiting = before
+            self.tick(patient=self.patient)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Mark work that promises to tick regularly, after a start that may be slow."""
+        self.tick(patient=True)
+        self.watched = True
+        try:
+            yield
+        finally:
+            self.watched = False
+
+    @contextlib.contextmanager
+    def reporting_to(self, listener: Callable[[Any], None]) -> Iterator[None]:
+        """For a process that is its own driver."""
+        before, self.report = self.report, listener
+        try:
+            yield
+        finally:
+            self.report = before
+
+
+heartbeat = Heartbeat()  # a process is one rank

@@ -1,0 +1,1 @@
+"""Every picture, table and spreadsheet that we write."""

@@ -1,0 +1,58 @@
+"""Shows rank 0's reports to the person watching."""
+
+import sys
+
+from tqdm import tqdm
+
+from dbx_lib import console
+from dbx_lib.experiment.definition import Experiment
+from dbx_lib.reports.result import describe_metrics
+from dbx_lib.training.jobs import EpochDone, StepDone
+
+_FORMAT = "{desc} {percentage:3.0f}%|{bar}| step {n}/{total}{postfix}, {remaining} left"
+
+
+class ProgressBar:
+    def __init__(self, experiment: Experiment, steps_per_epoch: int) -> None:
+        self._experiment, self._steps_per_epoch = experiment, steps_per_epoch
+        self._bar: tqdm | None = None
+        self._step_seconds = 0.0
+        self.has_reports = False
+
+    def __call__(self, report: StepDone | EpochDone) -> None:
+        self.has_reports = True
+        if isinstance(report, StepDone):
+            self._show_step(report)
+            return
+        progress, epochs = report.progress, self._experiment.epochs
+        shown = progress.metrics if report.evaluated else progress.epoch_means()
+        scores = describe_metrics(shown, per_class=False) or "done"
+        star = " (best)" if progress.best_epoch == progress.epoch else ""
+        console.say(f"Epoch {progress.epoch}/{epochs}: {scores}{star}")
+
+    def _show_step(self, report: StepDone) -> None:
+        epochs = self._experiment.epochs
+        title = f"epoch {(report.step - 1) // self._steps_per_epoch + 1}/{epochs}"
+        if self._bar is None:  # the first step is mostly tracing, so it is not timed
+            self._bar = tqdm(
+                desc=title,
+                total=self._steps_per_epoch * epochs,
+                initial=report.step,
+                file=sys.stderr,
+                bar_format=_FORMAT,
+                mininterval=console.redraw_seconds(),
+                miniters=1,
+                smoothing=0,
+                dynamic_ncols=True,
+            )
+            return
+        self._step_seconds = 0.8 * (self._step_seconds or report.seconds) + 0.2 * report.seconds
+        speed = self._experiment.global_batch_size / max(self._step_seconds, 1e-9)
+        self._bar.set_description_str(title, refresh=False)
+        self._bar.set_postfix_str(f"loss {report.loss:.3f}, {speed:.1f} images/s", refresh=False)
+        self._bar.update(report.step - self._bar.n)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar, self.has_reports = None, False

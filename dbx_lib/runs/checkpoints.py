@@ -1,0 +1,171 @@
+"""Checkpoints that are whole or absent: the files go first, and a manifest of checksums last."""
+
+import contextlib
+import hashlib
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from dbx_lib import console, storage
+from dbx_lib.errors import InputError, RunError
+from dbx_lib.runs.record_files import DamagedError
+from dbx_lib.runs.records import Manifest
+from dbx_lib.runs.run_folder import ATTEMPT_PATTERN, Attempt
+
+MANIFEST = "manifest.json"
+_NAME = re.compile(rf"step-(\d+)-attempt-{ATTEMPT_PATTERN}")
+
+
+def checkpoint_name(step: int, attempt: Attempt) -> str:
+    return f"step-{step:08d}-attempt-{attempt.name}"
+
+
+def _order(name: str) -> tuple[int, str, int]:
+    """By attempt first: an older attempt may save a later step before it notices the newer."""
+    match = _NAME.fullmatch(name)
+    assert match is not None
+    return int(match[2]), match[3], int(match[1])
+
+
+def _path(run_dir: str, *names: str) -> str:
+    return storage.join(run_dir, "checkpoints", *names)
+
+
+def list_checkpoints(run_dir: str) -> list[str]:
+    """Oldest first, whole or not."""
+    return sorted(filter(_NAME.fullmatch, storage.list_names(_path(run_dir))), key=_order)
+
+
+def newest_attempt(run_dir: str) -> str | None:
+    names = list_checkpoints(run_dir)
+    return names[-1].partition("-attempt-")[2] if names else None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    run_dir: str
+    name: str
+    manifest: Manifest
+
+    def read(self, file: str) -> bytes:
+        try:
+            content = storage.read_bytes(_path(self.run_dir, self.name, file))
+        except FileNotFoundError:
+            raise DamagedError(f"{file} is missing") from None
+        if hashlib.sha256(content).hexdigest() != self.manifest.files[file]["sha256"]:
+            raise DamagedError(f"{file} does not match its checksum")
+        return content
+
+
+def write_checkpoint(
+    attempt: Attempt, name: str, files: Mapping[str, bytes], manifest: Manifest
+) -> None:
+    listing = {
+        file: {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
+        for file, content in files.items()
+    }
+    try:
+        for file, content in files.items():
+            storage.write_bytes(_path(attempt.run_dir, name, file), content)
+        attempt.check_current()
+        replace(manifest, files=listing).write(_path(attempt.run_dir, name, MANIFEST))
+    except (OSError, RunError):
+        with contextlib.suppress(OSError):
+            _remove(attempt.run_dir, name)
+        raise
+
+
+def _remove(run_dir: str, name: str) -> None:
+    storage.remove(_path(run_dir, name, MANIFEST))
+    storage.remove(_path(run_dir, name))
+
+
+def choose_for_removal(
+    names: Sequence[str], whole: Collection[str], *, keep: int, protected: Collection[str | None]
+) -> list[str]:
+    """Whatever is older than the newest `keep` whole ones, unless protected. Oldest first."""
+    kept = [name for name in names if name in whole][-keep:]
+    older = names[: names.index(kept[0])] if kept else []
+    return [name for name in older if name not in protected]
+
+
+def prune(attempt: Attempt, *, keep: int, damaged: Collection[str] = ()) -> None:
+    run_dir = attempt.run_dir
+    names = list_checkpoints(run_dir)
+    manifests = _manifests(run_dir, [name for name in names if name not in damaged])
+    if not manifests:
+        return
+    protected = _best_first(manifests)[:1]
+    for name in choose_for_removal(names, manifests, keep=keep, protected=protected):
+        attempt.check_current()
+        _remove(run_dir, name)
+
+
+def _manifests(run_dir: str, names: Sequence[str]) -> dict[str, Manifest]:
+    found = {name: Manifest.read_if_whole(_path(run_dir, name, MANIFEST)) for name in names}
+    return {name: manifest for name, manifest in found.items() if manifest}
+
+
+def _best_first(manifests: Mapping[str, Manifest]) -> list[str]:
+    """The one that the newest calls best; in case that is gone, the rest by score, then by age."""
+    names = list(manifests)
+    scored = [name for name in names if manifests[name].score is not None]
+    scored.sort(key=lambda name: -(manifests[name].score or 0))
+    declared = [manifests[names[-1]].best or ""] if names else []
+    return [name for name in dict.fromkeys([*declared, *scored, *names[::-1]]) if name in manifests]
+
+
+def _open(run_dir: str, name: str) -> Checkpoint:
+    checkpoint = Checkpoint(run_dir, name, Manifest.read(_path(run_dir, name, MANIFEST)))
+    for file in checkpoint.manifest.files:
+        checkpoint.read(file)
+    return checkpoint
+
+
+def _whole(run_dir: str, names: Sequence[str], damaged: list[str]) -> Iterator[Checkpoint]:
+    for name in names:
+        try:
+            yield _open(run_dir, name)
+        except (FileNotFoundError, NotADirectoryError):
+            console.warn(f"Passing over the checkpoint {name}: it was never completed.")
+        except DamagedError as error:
+            console.warn(f"Passing over the damaged checkpoint {name}: {error}.")
+            damaged.append(name)
+
+
+def find_last(run_dir: str) -> tuple[Checkpoint | None, list[str]]:
+    """The newest whole checkpoint, and the damaged ones that were passed over."""
+    damaged: list[str] = []
+    return next(_whole(run_dir, list_checkpoints(run_dir)[::-1], damaged), None), damaged
+
+
+def find_checkpoint(run_dir: str, which: str) -> Checkpoint:
+    """`best`, `last`, or a folder's name. Without validation the best is the last."""
+    names = list_checkpoints(run_dir)
+    if which not in ("best", "last") and names:
+        return _find_by_name(run_dir, which.rstrip("/").rsplit("/", 1)[-1], names)
+    candidates = names[::-1]
+    if which == "best":
+        manifests = _manifests(run_dir, names)
+        candidates = list(dict.fromkeys([*_best_first(manifests), *candidates]))
+        declared = next(reversed(manifests.values())).best if manifests else None
+        if declared and declared not in manifests:
+            console.warn(f"The best checkpoint, {declared}, is gone or damaged. Using the next.")
+    if (found := next(_whole(run_dir, candidates, []), None)) is None:
+        raise InputError(
+            f"{run_dir} has no whole checkpoint. Give the folder that was the run's --run-dir, "
+            "or train there first."
+        )
+    return found
+
+
+def _find_by_name(run_dir: str, name: str, names: Sequence[str]) -> Checkpoint:
+    if name not in names:
+        raise InputError(
+            f"{run_dir} has no checkpoint '{name}'. Use best, last or one of: {', '.join(names)}."
+        )
+    try:
+        return _open(run_dir, name)
+    except (FileNotFoundError, DamagedError) as error:
+        problem = error if isinstance(error, DamagedError) else "it was never completed"
+        raise InputError(f"The checkpoint {name} is damaged: {problem}. Use another.") from None

@@ -1,0 +1,62 @@
+"""The small JSON files of a run folder. Each has a format version and a checksum of its own."""
+
+import dataclasses
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any, Self, get_args, get_origin, get_type_hints
+
+from dbx_lib import storage
+from dbx_lib.errors import refuse_newer_format
+
+FORMAT_VERSION = 1
+
+
+class DamagedError(Exception):
+    """A file is cut short or altered."""
+
+
+def _checksum(record: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredRecord:
+    """Its fields' names are the file's keys, so none may be renamed. A new one needs a default."""
+
+    def write(self, path: str) -> None:
+        # Through JSON first, so that the checksum is of what a reader will see.
+        plain = json.loads(
+            json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(self)})
+        )
+        storage.write_bytes(path, json.dumps({**plain, "sha256": _checksum(plain)}).encode())
+
+    @classmethod
+    def read(cls, path: str) -> Self:
+        """Raise `FileNotFoundError` or `DamagedError` unless the file is whole."""
+        name = path.rsplit("/", 1)[-1]
+        try:
+            plain = json.loads(storage.read_bytes(path))
+            version = int(plain["format_version"])
+        except (json.JSONDecodeError, UnicodeError, KeyError, TypeError):
+            raise DamagedError(f"{name} cannot be read") from None
+        refuse_newer_format(path, version, FORMAT_VERSION)
+        if plain.pop("sha256", None) != _checksum(plain):
+            raise DamagedError(f"{name} does not match its checksum")
+        return _from_plain(plain, cls)
+
+    @classmethod
+    def read_if_whole(cls, path: str) -> Self | None:
+        try:
+            return cls.read(path)
+        except (FileNotFoundError, NotADirectoryError, DamagedError):
+            return None
+
+
+def _from_plain(value: Any, hint: Any) -> Any:
+    if get_origin(hint) is list:
+        return [_from_plain(item, get_args(hint)[0]) for item in value]
+    if not (isinstance(hint, type) and dataclasses.is_dataclass(hint)):
+        return value
+    hints = get_type_hints(hint)
+    return hint(**{key: _from_plain(value[key], hints[key]) for key in hints if key in value})

@@ -1,0 +1,98 @@
+"""Rank 0's writer. Metrics and checkpoints go to the run folder in order, behind the training."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from dbx_lib.errors import RunError
+from dbx_lib.runs import checkpoints
+from dbx_lib.runs.records import Manifest, MetricRow, MetricRows
+from dbx_lib.runs.run_folder import Attempt
+from dbx_lib.runs.tensorboard import EventWriter
+
+Content = tuple[Mapping[str, bytes], Manifest]  # a checkpoint's files, and its manifest
+
+METRICS_PREFIX = "metrics-"
+_METRICS_SECONDS = 30.0
+_RIVAL_SECONDS = 2.0
+
+
+class Recorder:
+    def __init__(
+        self,
+        attempt: Attempt,
+        *,
+        keep: int,
+        damaged: Collection[str] = (),
+        events: EventWriter | None = None,
+    ) -> None:
+        self._events = events
+        self._attempt, self._keep, self._damaged = attempt, keep, damaged
+        self._pool = ThreadPoolExecutor(1, "dbx-lib-recorder")
+        self._pending: deque[Future[None]] = deque()
+        self._saving: Future[None] | None = None
+        self._rows: list[MetricRow] = []
+        self._files_written = 0
+        self._flushed_at = self._checked_at = time.monotonic()
+
+    def log(self, step: int, values: Mapping[str, float]) -> None:
+        self._rows.append(MetricRow(step, time.time(), dict(values)))
+
+    def log_histograms(self, step: int, weights: Mapping[str, Any]) -> None:
+        if self._events:
+            self._flush_metrics()
+            self._pending.append(self._pool.submit(self._events.write_histograms, step, weights))
+
+    def poll(self) -> None:
+        """Call at every step. Raises if a write has failed or a newer attempt has begun."""
+        while self._pending and self._pending[0].done():
+            self._collect()
+        now = time.monotonic()
+        if now - self._flushed_at > _METRICS_SECONDS:
+            self._flush_metrics()
+        if now - self._checked_at > _RIVAL_SECONDS and not self._pending:
+            self._checked_at = now
+            self._pending.append(self._pool.submit(self._attempt.check_current))
+
+    def save(self, name: str, make_content: Callable[[], Content]) -> None:
+        """Waits for the previous checkpoint, so that a slow store cannot fill the memory."""
+        while self._saving in self._pending:
+            self._collect()
+        self._flush_metrics()
+        earlier = list(self._pending)
+
+        def write() -> None:
+            for future in earlier:  # a resume will not compute the metrics before it again
+                future.result()
+            checkpoints.write_checkpoint(self._attempt, name, *make_content())
+            checkpoints.prune(self._attempt, keep=self._keep, damaged=self._damaged)
+
+        self._saving = self._pool.submit(write)
+        self._pending.append(self._saving)
+
+    def finish(self) -> None:
+        """Return once all that has been logged or saved is in the run folder."""
+        self._flush_metrics()
+        while self._pending:
+            self._collect()
+
+    def _flush_metrics(self) -> None:
+        self._flushed_at = time.monotonic()
+        if self._rows:
+            self._files_written += 1
+            path = self._attempt.path(f"{METRICS_PREFIX}{self._files_written:06d}.json")
+            self._pending.append(self._pool.submit(MetricRows(rows=self._rows).write, path))
+            if self._events:
+                self._pending.append(self._pool.submit(self._events.write_scalars, self._rows))
+            self._rows = []
+
+    def _collect(self) -> None:
+        try:
+            self._pending.popleft().result()
+        except OSError as error:
+            raise RunError(
+                f"Cannot write to {self._attempt.run_dir}: {error.strerror or error}. Earlier "
+                "checkpoints are unharmed. Make room or restore access, and run the command again."
+            ) from None

@@ -1,0 +1,81 @@
+"""What a run records of itself."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from dbx_lib.runs.record_files import StoredRecord
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunDescription:
+    experiment: dict[str, Any]  # as `to_record` gives it
+    data: dict[str, Any] = field(default_factory=dict)  # each split's fingerprint
+    snapshots: dict[str, str] = field(default_factory=dict)  # by split
+    class_names: list[str] = field(default_factory=list)
+    stored_names: Sequence[str] | None = None  # of the training data's labels, before any mapping
+    pixel_range: Sequence[float] | None = None
+    builder_sha256: str | None = None
+    history: str = ""  # a token shared by the attempts that belong in one MLflow run
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttemptRecord(StoredRecord):
+    description: RunDescription
+
+
+@dataclass(frozen=True, kw_only=True)
+class Patience:
+    score: float | None = None
+    stale_epochs: int = 0
+
+    def after(self, score: float, min_delta: float) -> "Patience":
+        if self.score is None or score > self.score + min_delta:
+            return Patience(score=score)
+        return replace(self, stale_epochs=self.stale_epochs + 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProgressRecord:
+    step: int = 0
+    epoch: int = 0  # finished, and evaluated
+    metrics: dict[str, float] = field(default_factory=dict)
+    best_epoch: int | None = None
+    best_value: float | None = None
+    stopping: Patience = Patience()
+    plateau: Patience = Patience()
+    rate_factor: float = 1.0
+    skipped_examples: int = 0  # in training, over all epochs
+    epoch_sums: list[float] = field(default_factory=lambda: [0.0] * 3)  # steps, loss, accuracy
+    callback_factor: float = 1.0  # of the rate
+    stopped_by_callback: bool = False
+    callback_memory: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest(StoredRecord):
+    progress: ProgressRecord
+    score: float | None  # of these very weights, if they were evaluated; higher is better
+    best: str | None  # the best checkpoint until then
+    description: RunDescription
+    needs_builder: bool = False
+    weights_sha256: list[str] = field(default_factory=list)  # by rank
+    files: dict[str, dict[str, Any]] = field(default_factory=dict)  # each has `bytes`, `sha256`
+
+
+@dataclass(frozen=True)
+class MetricRow:
+    step: int
+    time: float
+    values: dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MetricRows(StoredRecord):
+    rows: list[MetricRow]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MlflowLink(StoredRecord):
+    run_id: str
+    tracking_uri: str

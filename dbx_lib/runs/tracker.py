@@ -1,0 +1,268 @@
+"""Copies a run folder's metrics to its one MLflow run, from a thread of the driver.
+
+The folder is the record, so a store that is down delays nothing and loses nothing, and a step
+that is run again is logged once.
+"""
+
+import shlex
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from dbx_lib import console, extras
+from dbx_lib.errors import InputError, first_line
+from dbx_lib.redaction import redact
+from dbx_lib.runs import mlflow_store
+from dbx_lib.runs.recorder import METRICS_PREFIX
+from dbx_lib.runs.records import MetricRows, MlflowLink
+from dbx_lib.runs.run_folder import Attempt, experiment_text, list_attempts
+from dbx_lib.runs.settings import MlflowSettings
+
+_HISTORY_TAG = "dbx_lib.history"
+_PARENT_TAG = "mlflow.parentRunId"
+_LINK_PREFIX = "mlflow-"
+_POLL_SECONDS = 3.0
+_OPEN_SECONDS = 10.0
+_CLOSE_SECONDS = {"FINISHED": 90.0, "KILLED": 15.0, "FAILED": 10.0, "unchanged": 15.0}
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunLabels:
+    name: str
+    experiment: dict[str, Any]
+    parameters: Mapping[str, Any]
+    tags: Mapping[str, Any]  # what may change on a resume, since a parameter cannot
+
+
+class Tracker:
+    def __init__(
+        self, settings: MlflowSettings, run_dir: str, history: str, labels: RunLabels
+    ) -> None:
+        extras.require("mlflow")
+        import mlflow
+
+        self._settings, self._run_dir, self._history = settings, run_dir, history
+        self._labels, self._tags = labels, dict(labels.tags)
+        self._belongs: dict[str, bool] = {}
+        links = _links(self._attempts())
+        self.run_id: str | None = links[-1].run_id if links else None
+        earlier = links[-1].tracking_uri if links else None
+        self.uri = mlflow_store.resolve_tracking_uri(settings.tracking_uri, earlier)
+        active = mlflow.active_run()  # it belongs to the caller's thread
+        self._parent_id = labels.tags.get(_PARENT_TAG)
+        self._active_id = active.info.run_id if active and not self._parent_id else None
+        self._client: Any = None
+        self._files = [("experiment.yaml", experiment_text(labels.experiment).encode())]
+        self._logged: dict[str, set[int]] = {}
+        self._copied: set[str] = set()
+        self._status: str | None = "RUNNING"
+        self._sent: dict[str, Any] = {}
+        self._sent_status: str | None = None
+        self._error: Exception | None = None
+        self._tried, self._wake, self._closing, self._done = (threading.Event() for _ in range(4))
+
+    def start(self, status: str, *, strict: bool) -> None:
+        """If `strict`, a store that refuses us is an error. One that is out of reach never is."""
+        self._status = status
+        threading.Thread(target=self._work, name="tracker", daemon=True).start()
+        self._tried.wait(_OPEN_SECONDS)
+        if (error := self._error) and not mlflow_store.is_outage(error):
+            self._done.set()
+            cause, fix = (
+                f"{_sentence(error)} ",
+                "Check mlflow.tracking_uri and mlflow.experiment.",
+            )
+            if mlflow_store.needs_upgrade(error):
+                cause = (
+                    "another version of MLflow made it. Keep a copy, and with the newer of the "
+                    f"two run: mlflow db upgrade {shlex.quote(self.uri)}\n"
+                )
+                fix = "Or give another mlflow.tracking_uri."
+                strict = (
+                    strict and self.run_id is None
+                )  # a run that has moved to a new stack goes on
+            problem = f"Cannot log to MLflow at {self.uri}: {cause}"
+            if strict:
+                raise InputError(problem + fix)
+            console.warn(f"{problem}Call train again where it can, to send the metrics.")
+
+    def tag(self, **tags: Any) -> None:
+        self._tags = self._tags | tags
+
+    def attach(self, files: Mapping[str, bytes]) -> None:
+        self._files.extend(files.items())
+
+    def close(self, status: str | None) -> None:
+        """Send what is left, and end the run. None leaves it to the attempt that has taken over."""
+        self._status = status
+        if status is not None:
+            self._closing.set()
+            self._wake.set()
+            if not self._done.wait(_CLOSE_SECONDS[status]):
+                console.warn(
+                    f"MLflow at {self.uri} lacks some of this run. It is all in the run folder: "
+                    "run the same command again to send it."
+                )
+        self._done.set()
+
+    def _work(self) -> None:
+        while not self._done.is_set():
+            last_round = self._closing.is_set()
+            try:
+                self._synchronise()
+            except Exception as error:
+                if self._error is None and (self._tried.is_set() or mlflow_store.is_outage(error)):
+                    console.warn(f"MLflow is out of reach, and will catch up: {_sentence(error)}")
+                # What arrived of the failed request is unknown, so ask again.
+                self._error, self._logged = error, {}
+            else:
+                self._error = None
+                if last_round:
+                    self._done.set()
+            self._tried.set()
+            self._wake.wait(_POLL_SECONDS)
+            self._wake.clear()
+
+    def _synchronise(self) -> None:
+        status = self._status
+        if self._client is None:
+            self._connect()
+        self._tried.set()
+        self._send_files()
+        for name, value in self._tags.items():
+            if self._sent.get(name) != value:
+                self._client.set_tag(self.run_id, name, mlflow_store.as_value(value))
+                self._sent[name] = value
+        try:
+            self._copy_metrics()
+        except OSError:
+            if status != "FAILED":  # the lost folder may be the failure
+                raise
+        if status in (None, "unchanged", self._sent_status) or self.run_id == self._active_id:
+            return
+        if status == "RUNNING":
+            self._client.update_run(self.run_id, status)
+        else:
+            self._client.set_terminated(self.run_id, status)
+        self._sent_status = status
+
+    def _attempts(self) -> list[Attempt]:
+        """Those that trained this experiment, and not one that was abandoned before any save."""
+        attempts = list_attempts(self._run_dir)
+        for attempt in attempts:
+            if attempt.name not in self._belongs and (description := attempt.description()):
+                self._belongs[attempt.name] = description.history == self._history
+        return [attempt for attempt in attempts if self._belongs.get(attempt.name)]
+
+    def _connect(self) -> None:
+        from mlflow.entities import Param
+
+        client = mlflow_store.open_client(self.uri)
+        known = [link.run_id for link in _links(self._attempts())]
+        run = next(
+            filter(None, (mlflow_store.find_run(client, run_id) for run_id in known[::-1])), None
+        )
+        run = run or self._adopt_or_create(client)
+        self.run_id, self._sent_status = run.info.run_id, run.info.status
+        if self.run_id not in known and (attempts := self._attempts()):
+            link = MlflowLink(run_id=run.info.run_id, tracking_uri=redact(self.uri))
+            link.write(attempts[-1].path(f"{_LINK_PREFIX}{self.run_id}.json"))
+        new = {k: v for k, v in self._labels.parameters.items() if k not in run.data.params}
+        client.log_batch(
+            self.run_id, params=[Param(k, mlflow_store.as_value(v)) for k, v in new.items()]
+        )
+        self._client, self._run = client, run
+
+    def _send_files(self) -> None:
+        while self._files:
+            name, content = self._files[0]
+            try:
+                mlflow_store.log_file(self._client, self.uri, self._run, name, content)
+            except Exception as error:
+                if mlflow_store.is_outage(error):
+                    raise
+                console.warn(f"MLflow did not take {name}: {_sentence(error)}")
+            self._files.pop(0)
+
+    def _adopt_or_create(self, client: Any) -> Any:
+        tags = {_HISTORY_TAG: self._history}
+        active = mlflow_store.find_run(client, self._active_id) if self._active_id else None
+        if active and active.data.tags.get(_HISTORY_TAG, self._history) == self._history:
+            client.set_tag(self._active_id, _HISTORY_TAG, self._history)
+            return active
+        if active:  # it holds another run folder's curves already
+            experiment_id = active.info.experiment_id
+            tags[_PARENT_TAG] = active.info.run_id
+        elif self._parent_id:
+            experiment_id = client.get_run(self._parent_id).info.experiment_id
+        else:
+            name = self._settings.experiment or self._labels.name
+            experiment_id = mlflow_store.find_experiment(client, self.uri, name)
+        # A driver may have been killed between creating the run and noting its id.
+        found = client.search_runs([experiment_id], f"tags.`{_HISTORY_TAG}` = '{self._history}'")
+        if found:
+            return found[0]
+        return client.create_run(experiment_id, tags=tags, run_name=self._labels.name)
+
+    def _copy_metrics(self) -> None:
+        from mlflow.entities import Metric
+
+        paths = [path for attempt in self._attempts() for path in attempt.records(METRICS_PREFIX)]
+        for path in paths:
+            is_due = path not in self._copied and not self._done.is_set()
+            if not (record := is_due and MetricRows.read_if_whole(path)):
+                continue
+            batch = [
+                Metric(key, value, int(row.time * 1000), row.step)
+                for row in record.rows
+                for key, value in row.values.items()
+                if self._is_new(key, row.step)
+            ]
+            if batch:
+                self._client.log_batch(self.run_id, metrics=batch)
+            self._copied.add(path)
+
+    def _is_new(self, key: str, step: int) -> bool:
+        if key not in self._logged:
+            self._logged[key] = {m.step for m in self._client.get_metric_history(self.run_id, key)}
+        is_new = step not in self._logged[key]
+        self._logged[key].add(step)
+        return is_new
+
+
+def _links(attempts: list[Attempt]) -> list[MlflowLink]:
+    paths = [path for attempt in attempts for path in attempt.records(_LINK_PREFIX)]
+    return [link for path in paths if (link := MlflowLink.read_if_whole(path))]
+
+
+def _attempts_of(run_dir: str, history: str) -> list[Attempt]:
+    return [a for a in list_attempts(run_dir) if (d := a.description()) and d.history == history]
+
+
+def read_metrics(run_dir: str, history: str) -> dict[str, dict[int, float]]:
+    """By metric and step. A step that was made again has its later value."""
+    metrics: dict[str, dict[int, float]] = {}
+    paths = [
+        p for attempt in _attempts_of(run_dir, history) for p in attempt.records(METRICS_PREFIX)
+    ]
+    records = filter(None, map(MetricRows.read_if_whole, paths))
+    for row in (row for record in records for row in record.rows):
+        for key, value in row.values.items():
+            metrics.setdefault(key, {})[row.step] = value
+    return metrics
+
+
+def find_link(run_dir: str, history: str) -> MlflowLink | None:
+    """The run that a run folder logs to, without asking MLflow."""
+    links = _links(_attempts_of(run_dir, history))
+    return links[-1] if links else None
+
+
+def linked_run_id(run_dir: str, history: str) -> str | None:
+    link = find_link(run_dir, history)
+    return link.run_id if link else None
+
+
+def _sentence(error: Exception) -> str:
+    return first_line(error)[:300].rstrip(".") + "."

@@ -1,0 +1,1 @@
+"""Quicker ways to compute stock layers."""

@@ -1,0 +1,108 @@
+"""Quicker ways for a rank to compute stock layers. Their weights and configs stay the same."""
+
+import functools
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from dbx_lib.models.pyramid import PyramidFusion
+from dbx_lib.models.saving import named_layers
+from dbx_lib.training.kernels import winograd
+
+# From 2.22, oneDNN on AVX2 has only naive loops, a hundred times slower, for the gradient of a
+# kernel that is dilated or larger than its input.
+_HAS_NAIVE_GRADIENTS = tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 22)
+
+
+def use_faster_kernels(model: keras.Model) -> None:
+    for _, layer in named_layers(model):
+        if type(layer) is keras.layers.BatchNormalization:
+            if layer.scale and layer.center and "_moments" not in vars(layer):
+                layer.call = functools.partial(_fused_norm, layer, layer.call)
+        elif _is_narrow_shortcut(layer):
+            layer.convolution_op = functools.partial(_subsampled_convolution, layer.strides)
+        elif layer.compute_dtype == "float32" and _is_convolution_that_keeps_its_size(layer):
+            stock, dilations = layer.convolution_op, tuple(getattr(layer, "dilation_rate", (1, 1)))
+            layer.convolution_op = functools.partial(_convolution, stock, dilations)
+
+
+def _is_narrow_shortcut(layer: keras.Layer) -> bool:
+    """oneDNN's gradient of these writes past its buffer, with fewer channels than a register."""
+    if type(layer) is not keras.layers.Conv2D or layer.data_format == "channels_first":
+        return False
+    is_shortcut = max(layer.kernel_size) == 1 < max(layer.strides) and layer.groups == 1
+    return bool(is_shortcut and layer.built and layer.kernel.shape[2] < 16)
+
+
+def _subsampled_convolution(strides: tuple[int, int], x: tf.Tensor, kernel: Any) -> tf.Tensor:
+    return tf.nn.conv2d(
+        x[:, :: strides[0], :: strides[1]], tf.convert_to_tensor(kernel), 1, "VALID"
+    )
+
+
+def _is_convolution_that_keeps_its_size(layer: keras.Layer) -> bool:
+    if type(layer) is not keras.layers.Conv2D:
+        return type(layer) is PyramidFusion
+    is_plain = layer.groups == 1 and layer.data_format != "channels_first"
+    is_padded = layer.padding == "same" or max(layer.kernel_size) == 1
+    return bool(is_plain and is_padded and max(layer.strides) == 1)
+
+
+def _convolution(stock: Any, dilations: tuple[int, ...], x: tf.Tensor, kernel: Any) -> tf.Tensor:
+    kernel = tf.convert_to_tensor(kernel)
+    on_cpu = not tf.config.get_visible_devices("GPU")
+    if on_cpu and x.shape.is_fully_defined():
+        if winograd.pays(x, kernel, dilations):
+            return winograd.convolve(x, kernel, dilations)
+        if tuple(kernel.shape[:2]) == (1, 1):  # oneDNN's gradient of a matrix product is quicker
+            y = tf.matmul(tf.reshape(x, [-1, x.shape[-1]]), tf.reshape(kernel, kernel.shape[2:]))
+            return tf.reshape(y, [*x.shape[:-1], kernel.shape[-1]])
+    if on_cpu and _HAS_NAIVE_GRADIENTS:
+        sides = list(zip(x.shape[1:3], kernel.shape[:2], strict=True))
+        if max(dilations) == 1 and any(side and side < taps for side, taps in sides):
+            margins = [[(taps - 1) // 2, taps // 2] for _, taps in sides]
+            return tf.nn.conv2d(tf.pad(x, [[0, 0], *margins, [0, 0]]), kernel, 1, "VALID")
+    elif max(dilations) > 1 and _has_dilated_gradient():
+        # Keras goes through space-to-batch, which copies and pads the features twice.
+        return tf.nn.conv2d(x, kernel, 1, "SAME", dilations=list(dilations))
+    return stock(x, kernel)
+
+
+@functools.cache
+def _has_dilated_gradient() -> bool:
+    """On a CPU it takes oneDNN, which may be off or missing."""
+
+    @tf.function(autograph=False)
+    def gradient(x: tf.Tensor, kernel: tf.Tensor) -> Any:
+        y = tf.nn.conv2d(x, kernel, strides=1, padding="SAME", dilations=2)
+        return tf.gradients(y, [x, kernel])
+
+    try:
+        with tf.init_scope():  # now, also if a step is being traced
+            gradient(tf.ones([1, 5, 5, 1]), tf.ones([3, 3, 1, 1]))
+    except tf.errors.OpError:
+        return False
+    return True
+
+
+def _fused_norm(
+    layer: Any, stock_call: Any, inputs: tf.Tensor, training: Any = None, mask: Any = None
+) -> tf.Tensor:
+    fits = len(inputs.shape) == 4 and layer.axis in (-1, 3) and inputs.dtype == tf.float32
+    if not (fits and training and layer.trainable) or mask is not None:
+        return stock_call(inputs, training=training, mask=mask)
+    outputs, mean, variance, *_ = tf.raw_ops.FusedBatchNormV3(
+        x=inputs,
+        scale=tf.convert_to_tensor(layer.gamma),
+        offset=tf.convert_to_tensor(layer.beta),
+        mean=[],
+        variance=[],
+        epsilon=layer.epsilon,
+    )
+    # The kernel reports the sample variance, and Keras averages the population's.
+    count = tf.cast(tf.size(inputs) // inputs.shape[-1], tf.float32)
+    variance *= tf.maximum(count - 1, 1) / count
+    for moving, current in ((layer.moving_mean, mean), (layer.moving_variance, variance)):
+        moving.assign(moving * layer.momentum + tf.stop_gradient(current) * (1 - layer.momentum))
+    return outputs

@@ -1,1 +1,0 @@
-"""What `dbx-lib benchmark` runs on each rank."""

@@ -1,0 +1,114 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from dbx_lib.errors import InputError, SupersededError
+from dbx_lib.runs import checkpoints
+from dbx_lib.runs.checkpoints import checkpoint_name, find_checkpoint, find_last, prune
+from dbx_lib.runs.records import Manifest, ProgressRecord, RunDescription
+from dbx_lib.runs.run_folder import begin_attempt, check_usable
+from tests.runs import saved_steps
+
+
+def begin(run_dir):
+    return begin_attempt(str(run_dir), RunDescription(experiment={"epochs": 1}), after=None)
+
+
+def save(attempt, step, score=None, best=None):
+    name = checkpoint_name(step, attempt)
+    manifest = Manifest(
+        progress=ProgressRecord(step=step),
+        score=score,
+        best=best and checkpoint_name(best, attempt),
+        description=attempt.description(),
+    )
+    checkpoints.write_checkpoint(attempt, name, {"weights": b"%d" % step * 50}, manifest)
+    return Path(attempt.run_dir, "checkpoints", name)
+
+
+def step_of(checkpoint):
+    return int(checkpoint.name.split("-")[1])
+
+
+def edit(path, old, new):
+    assert old in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(old, new, 1))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda folder: (folder / "manifest.json").unlink(),
+        lambda folder: (folder / "manifest.json").write_bytes(b""),
+        lambda folder: (folder / "manifest.json").write_bytes(b"\xff[1"),
+        lambda folder: edit(folder / "manifest.json", b"0.9", b"0.8"),
+        lambda folder: (folder / "weights").unlink(),
+        lambda folder: edit(folder / "weights", b"2", b"3"),
+    ],
+)
+def test_a_damaged_checkpoint_is_passed_over_with_a_warning(tmp_path, capsys, damage):
+    attempt = begin(tmp_path)
+    save(attempt, 1, score=0.5, best=1)
+    damage(folder := save(attempt, 2, score=0.9, best=2))
+
+    assert step_of(find_last(str(tmp_path))[0]) == 1
+    assert folder.name in capsys.readouterr().err
+    assert step_of(find_checkpoint(str(tmp_path), "best")) == 1
+    with pytest.raises(InputError, match="is damaged"):
+        find_checkpoint(str(tmp_path), folder.name)
+
+
+def test_pruning_keeps_the_best_the_newest_and_what_is_not_ours(tmp_path):
+    attempt = begin(tmp_path)
+    (notes := tmp_path / "checkpoints" / "my-copy").mkdir(parents=True)
+    for step in range(1, 7):
+        save(attempt, step, score=-abs(step - 2), best=min(step, 2))
+        prune(attempt, keep=2)
+    assert saved_steps(tmp_path) == [2, 5, 6]
+    assert notes.exists()
+    assert [step_of(find_checkpoint(str(tmp_path), which)) for which in ("best", "last")] == [2, 6]
+
+
+def test_a_damaged_checkpoint_does_not_count_as_kept(tmp_path):
+    attempt = begin(tmp_path)
+    save(attempt, 1)
+    (save(attempt, 2) / "weights").unlink()
+    _, damaged = find_last(str(tmp_path))
+    save(attempt, 3)
+    prune(attempt, keep=2, damaged=damaged)
+    assert saved_steps(tmp_path)[0] == 1
+
+
+def test_the_older_of_two_attempts_neither_saves_nor_prunes(tmp_path):
+    older = begin(tmp_path)
+    save(older, 4)
+    save(older, 9)
+    save(begin(tmp_path), 5)
+    with pytest.raises(SupersededError):
+        save(older, 10)
+    with pytest.raises(SupersededError):
+        prune(older, keep=1)
+    assert saved_steps(tmp_path) == [4, 9, 5]
+    assert step_of(find_last(str(tmp_path))[0]) == 5
+
+
+def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path):
+    manifest = save(begin(tmp_path), 1) / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
+    with pytest.raises(InputError, match=r"format version 2.*Upgrade"):
+        find_last(str(tmp_path))
+
+
+def test_a_wrong_name_lists_the_right_ones(tmp_path):
+    name = save(begin(tmp_path), 1).name
+    with pytest.raises(InputError, match=name):
+        find_checkpoint(str(tmp_path), "bset")
+
+
+def test_the_users_own_experiment_file_is_never_overwritten(tmp_path):
+    begin(tmp_path)
+    check_usable(str(tmp_path))
+    (tmp_path / "experiment.yaml").write_text("epochs: 3  # mine\n")
+    with pytest.raises(InputError, match="a file of your own"):
+        check_usable(str(tmp_path))
