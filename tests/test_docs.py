@@ -156,7 +156,7 @@ def test_readme(reader, in_process):
 
 
 def test_data_experiments_and_launchers(reader, in_process):
-    for page in ("data", "experiments", "launchers"):
+    for page in ("preparing-data", "experiments", "launchers", "own-loop"):
         run_examples(page, reader)
     assert load_experiment("first.yaml").task.num_classes == 2
     assert Path("packed/train/_dbx_lib.json").exists()
@@ -184,8 +184,10 @@ def test_tuning_and_serving(reader, spark, tmp_path, monkeypatch):
 
     run_examples("tuning", reader)
     dbx_lib.register(run_dir := reader["search"].best["run_dir"], "pets", alias="champion")
+    shutil.copytree(run_dir, "runs/pets")
     monkeypatch.setitem(SHRINKING, '"/Volumes', f'"{tmp_path}/Volumes')  # for Spark's own reader
     monkeypatch.setitem(SHRINKING, r"ml\.vision\.", "default.")
     names = run_examples("serving", reader | {"spark": spark, "mlflow": mlflow, "run_dir": run_dir})
+    assert Path("runs/export/export-1.json").exists()
     assert spark.table("default.scored").where("error IS NULL").count() == 2
     assert [row.found.error for row in names["found"].collect()] == ["", ""]
