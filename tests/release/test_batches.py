@@ -1,0 +1,33 @@
+"""Each source gives the batches that it gave in bf81887. Never regenerate the stored files."""
+
+import pytest
+
+from tests.release import batches
+from tests.release.pinned import assert_kept, released
+
+pytestmark = [
+    pytest.mark.short,
+    pytest.mark.usefixtures("in_process"),
+    pytest.mark.parametrize(("kind", "labels"), batches.SOURCES),
+]
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return batches.unpack(tmp_path_factory.mktemp("sources"))
+
+
+@pytest.fixture
+def source(request, root, kind, labels):
+    spark = request.getfixturevalue("spark") if kind == "table" else None
+    return batches.source_keys(root, kind, labels, spark)
+
+
+def test_a_source_gives_the_released_batches(source, kind, labels, tmp_path):
+    found = batches.first_batches(source, labels, tmp_path)
+    assert_kept(released("batches")[f"{kind} of {labels}"], found)
+
+
+def test_a_source_keeps_its_fingerprint(source, kind, labels, tmp_path, tracking_uri):
+    found = batches.fingerprint(source, labels, tmp_path / "run", tracking_uri)
+    assert found == released("fingerprints")[f"{kind} of {labels}"]
