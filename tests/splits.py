@@ -6,7 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from dbx_lib.config.schema import convert
+from dbx_lib.data.augment import find_crop
 from dbx_lib.data.loading.fetching import fetch_in_order
+from dbx_lib.data.loading.framing import evaluation_views
 from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.data.sources import AnySource
 from dbx_lib.driver.preparation import Classes, open_settings, spark_on_demand
@@ -14,10 +16,10 @@ from dbx_lib.tasks import Classification, Segmentation
 
 
 def open_split(keys, num_classes=2, *, masks=None, training=True, class_names=None, **options):
-    """`options` are `ignore_label`, and `work` for the workspace's folder."""
+    """`options` are `task`, `ignore_label`, and `work` for the workspace's folder."""
     settings = convert(keys, AnySource, "train_data")
-    task = Classification(num_classes=num_classes)
-    if masks or settings.has_masks:
+    task = options.get("task") or Classification(num_classes=num_classes)
+    if masks or settings.label_kind == "mask":
         task = Segmentation(num_classes=num_classes, ignore_label=options.get("ignore_label", 255))
     classes = class_names and Classes(stored_names=class_names, count=num_classes)
     with spark_on_demand() as parallelizer:
@@ -46,5 +48,12 @@ def global_batches(loader, world_size, epoch=0, first_step=0):
     shares = [list(rank.training_batches(epoch, first_step)) for rank in ranks(loader, world_size)]
     return [
         np.concatenate([np.stack([batch[part] for batch in share]) for share in shares], axis=1)
-        for part in range(len(shares[0][0]))
+        for part in range(len(shares[0][0].parts))
     ]
+
+
+def evaluated(loader):
+    """The pixels and labels of this rank's share, as pairs."""
+    size, crop = loader.image_size, find_crop(loader.augmentations)
+    views = loader.evaluated(lambda example, *_: evaluation_views(example, size, crop))
+    return [view[:2] for own in views for view in own]

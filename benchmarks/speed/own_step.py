@@ -5,6 +5,7 @@ import math
 import os
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import dbx_lib
 from benchmarks.speed import layout
 from benchmarks.speed.contest import rate_of, serve
 from benchmarks.speed.layout import BATCH, CLASSES, SIDE
+from dbx_lib.specs import RGB, Batch
 
 
 def experiment_of(network: str, ranks: int, **model: Any) -> dbx_lib.Experiment:
@@ -37,18 +39,17 @@ def prepare(network: str, **model_keys: Any) -> tuple[Callable[[], int], Any, di
     """What makes one step, the state that it changes, and facts about it."""
     worker = dbx_lib.current_worker()
     from dbx_lib.training.feed import as_tensors
-    from dbx_lib.training.objective import Objective
     from dbx_lib.training.start import assemble
     from dbx_lib.training.step import TrainingStep
 
     experiment = experiment_of(network, worker.size, **model_keys)
-    model, updater, state = assemble(experiment, CLASSES, worker)
-    objective = Objective(experiment, None)
+    target = replace(experiment.task.target, num_classes=CLASSES)
+    model, objective, updater, state = assemble(experiment, RGB, target, worker)
     step = TrainingStep(model, updater, objective, worker, experiment, BATCH * worker.rank)
     random, numbers = np.random.default_rng(worker.rank), itertools.count()
-    shape = (BATCH, SIDE, SIDE) if experiment.task.has_masks else (BATCH,)
+    shape = (BATCH, *target.shape((SIDE, SIDE)))
     pixels = random.integers(0, 256, (BATCH, SIDE, SIDE, 3), np.uint8)
-    batch = as_tensors((pixels, random.integers(0, CLASSES, shape, np.int32)), to_gpu=False)
+    batch = as_tensors(Batch(pixels, random.integers(0, CLASSES, shape, np.int32)), to_gpu=False)
 
     def train() -> int:
         step([batch], step=next(numbers), rates=[layout.RATE], votes=[0.0])

@@ -76,5 +76,4 @@ def _open_if_pipe(
             f"{pipe} is a pipe, which one reader reads once. Use one worker, no sweep and no cache."
         )
     console.say(f"Reading the pipe {pipe} in the order that it is written, once it has a writer.")
-    classes = task.num_classes if task.has_masks else None
-    return open_pipe(source, request.epochs or 1, classes, task.ignore_label)
+    return open_pipe(source, request.epochs or 1, task.target)

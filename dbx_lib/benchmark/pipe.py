@@ -14,6 +14,7 @@ from dbx_lib import storage
 from dbx_lib.data.decode.decoder import Decoder
 from dbx_lib.data.formats import tfrecord
 from dbx_lib.data.labels.coding import LabelCoding
+from dbx_lib.data.labels.index import Labels
 from dbx_lib.data.loading.fetching import Due
 from dbx_lib.data.loading.loader import Loader
 from dbx_lib.data.parallel.threads import in_groups
@@ -24,6 +25,7 @@ from dbx_lib.data.sources.base import Source
 from dbx_lib.data.sources.record_files import Scan
 from dbx_lib.data.split import Split
 from dbx_lib.errors import InputError
+from dbx_lib.specs import TargetSpec
 
 
 def find_pipe(path: str, epoch: int = 0) -> str | None:
@@ -42,25 +44,20 @@ class Pipe(Source):
     record_bytes: list[int]  # of the latest epoch
 
 
-def open_pipe(
-    settings: TFRecord, epochs: int, mask_classes: int | None, ignore_label: int | None
-) -> Split:
-    """Classes are not read, since nothing can number them beforehand."""
-    has_masks = mask_classes is not None
+def open_pipe(settings: TFRecord, epochs: int, target: TargetSpec) -> Split:
+    """Only masks are read, since nothing can number the other labels beforehand."""
     source = Pipe(
         block_sizes=np.zeros(0, np.int64),
         example_bytes=0,
         listing_digest="",
-        stored_labels=None if has_masks else np.zeros(0, np.int64),
+        labels=None if target.per_pixel else Labels(np.zeros(1, np.int64)),
         paths=tuple(find_pipe(settings.path, epoch) or "" for epoch in range(epochs)),
-        scan=Scan(settings.image_key, settings.label_key, settings.shape, has_masks),
+        scan=Scan(settings.image_key, settings.label_key, settings.shape, target.kind),
         record_bytes=[],
     )
     decoder = Decoder(coding=LabelCoding(num_classes=2), pixel_range=settings.pixel_range)
-    if has_masks:
-        decoder = make_decoder(
-            source, settings, num_classes=mask_classes, ignore_label=ignore_label
-        )
+    if target.per_pixel:
+        decoder = make_decoder(source, settings, target)
     return Split(
         source=source, decoder=decoder, skip_unreadable=settings.skip_unreadable, fingerprint={}
     )
@@ -82,7 +79,7 @@ class PipeLoader(Loader):
                     pipe.scan.check_keys_of(framed, path)
                 pipe.record_bytes.append(len(framed))
                 place = f"record {number} of {path}"
-                yield number, functools.partial(pipe.scan.record, place, framed, pipe.has_masks, 0)
+                yield number, functools.partial(pipe.scan.record, place, framed, pipe.labels, 0)
 
         try:
             with io.BufferedReader(io.FileIO(path), 1 << 20) as file:

@@ -88,7 +88,7 @@ def time_predictions(
     tta: TtaSettings,
     options: LaunchOptions,
 ) -> PredictReport:
-    tta.check_fits(has_masks=trained.has_masks)
+    tta.check_fits(trained.task.target)
     folder = output_folder(output, "predict", trained.experiment)
     records, decoder = _noise(trained) if input is None else _first(input, trained, folder)
     job = LatencyJob(
@@ -123,7 +123,7 @@ def _noise(trained: TrainedModel) -> tuple[list[Record], Decoder]:
 
 def _first(input: Any, trained: TrainedModel, folder: str) -> tuple[list[Record], Decoder]:
     with temporary_workspace(storage.join(folder, "_work")) as workspace:
-        pictures = open_pictures(input, workspace, trained.pixel_range)
+        pictures = open_pictures(input, workspace, trained.image.pixel_range)
 
         def if_readable(_: int, record: Record) -> Record | None:
             try:

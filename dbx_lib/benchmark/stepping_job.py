@@ -16,6 +16,7 @@ from dbx_lib.data.split import Split
 from dbx_lib.experiment.definition import Experiment
 from dbx_lib.launch.heartbeat import heartbeat
 from dbx_lib.launch.membership import current_worker
+from dbx_lib.specs import Batch
 
 if TYPE_CHECKING:
     from dbx_lib.launch.worker import Worker
@@ -80,16 +81,16 @@ class SteppingJob:
     def _steps(self, worker: "Worker", slot: int, batches: list[Any]) -> list[Any]:
         """The real step, and the same graph with its sums left out. Both have run once."""
         from dbx_lib.launch.worker import Worker
-        from dbx_lib.training.objective import Objective
         from dbx_lib.training.start import assemble
         from dbx_lib.training.step import TrainingStep
 
         experiment, alone = self.experiment, Worker(size=worker.size, add_up=lambda own, _: own)
         member: Any = copy.copy(worker)  # the model's layers keep it, so its sum is switched
-        model, updater, _ = assemble(experiment, self.split.coding.num_classes, member)
+        model, objective, updater, _ = assemble(
+            experiment, self.split.image, self.split.target, member
+        )
 
         def traced(group: Worker) -> Callable[[list[Any]], None]:
-            objective = Objective(experiment, None)
             step = TrainingStep(model, updater, objective, member, experiment, slot)
 
             def call(batches: list[Any]) -> None:
@@ -105,7 +106,8 @@ class SteppingJob:
         return [together, traced(alone) if worker.size > 1 else together]
 
 
-def _with_noise(batch: tuple[Any, ...]) -> tuple[Any, ...]:
+def _with_noise(batch: Batch[Any]) -> Batch[Any]:
     import tensorflow as tf
 
-    return tf.cast(tf.random.uniform(batch[0].shape, 0, 256), tf.uint8), *batch[1:]
+    noise = tf.random.uniform(batch.images.shape, 0, 256)
+    return batch._replace(images=tf.cast(noise, batch.images.dtype))

@@ -17,9 +17,11 @@ from dbx_lib.driver.digits import MASK_CLASSES
 from dbx_lib.errors import InputError
 from dbx_lib.launch import spark
 from dbx_lib.launch.options import LauncherName
-from dbx_lib.reports.demo_picture import draw_comparison
+from dbx_lib.reports.pictures import draw_samples
+from dbx_lib.tasks.segmentation import Segmentation
+from dbx_lib.training.jobs import Sample
 
-_SHOWN = 8
+_SHOWN = 9
 
 
 def run_demo(
@@ -55,7 +57,11 @@ def run_demo(
     )
     (predictions,) = run(_predict, launcher="local", run_dir=result.run_dir, images=images)
     picture = folder / "predictions.png"
-    draw_comparison(picture, images, truths, predictions, MASK_CLASSES)
+    samples = [Sample("", 0, *parts) for parts in zip(images, truths, predictions, strict=True)]
+    task = Segmentation(class_names=MASK_CLASSES)
+    picture.write_bytes(
+        draw_samples(samples, task, MASK_CLASSES, "Scenes that training has not seen")
+    )
     # MLflow starts its server by name, so the environment's programs must be on the PATH.
     programs = Path(sys.executable).parent
     is_active = shutil.which("mlflow") == str(programs / "mlflow")

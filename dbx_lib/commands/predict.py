@@ -71,8 +71,8 @@ def predict(
     if isinstance(run_dir, str) and run_dir.startswith("models:/"):
         run_dir, checkpoint = find_origin(run_dir)
     trained = find_trained(folder_of(run_dir), checkpoint, overrides, builder)
-    tta.check_fits(has_masks=trained.has_masks)
-    if overlay and not (trained.has_masks and output):
+    tta.check_fits(trained.task.target)
+    if overlay and not (trained.task.target.per_pixel and output):
         raise InputError("overlay draws a segmenter's masks into an output folder. Drop it.")
     if Table.adopt(input):
         input = Table(dataframe=input, image_column=image_column, pixel_range=pixel_range)

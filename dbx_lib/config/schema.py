@@ -37,6 +37,10 @@ class Anchor:
     apply: Callable[[str, str | None], str]
 
 
+# An annotation: a list of one entry may be written as that entry.
+MAY_BE_ONE = object()
+
+
 def anchor_path(path: str, base: str | None, *, from_shell: bool = False) -> str:
     beside_file, here = storage.absolute(path, base), storage.absolute(path)
     if not (from_shell or isinstance(path, ShellText)) or here == beside_file:
@@ -99,6 +103,8 @@ def convert(value: Any, hint: Any, key: str, base: str | None = None) -> Any:
     if value is None and (origin in (tuple, dict) or _is_settings(hint)):
         value = () if origin is tuple else {}  # a key whose entries are all commented out
     if origin is Annotated:
+        if MAY_BE_ONE in arguments and not isinstance(value, list | tuple | None):
+            value = [value]
         value = convert(value, arguments[0], key, base)
         for rule in arguments[1:]:
             if isinstance(rule, Must) and not rule.holds(value):

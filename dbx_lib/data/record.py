@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from dbx_lib import storage
+from dbx_lib.data.labels.index import StoredLabel
 from dbx_lib.errors import InputError, UnreadableError
 
 MAX_RECORD_BYTES = 2**30
@@ -30,7 +31,7 @@ class Record:
 
     image: Cell
     image_name: str
-    label: int | Cell  # a class, or a mask
+    label: StoredLabel | Cell  # from the source's index, or a mask
     label_name: str
     shape: Shape | None = None  # of the image, if it is raw
     problem: str | None = None
@@ -54,8 +55,8 @@ class Record:
         """Of a fetched record. Stored fingerprints are made of these."""
         digest = hashlib.sha256()
         for cell in (self.image, self.label):
-            if isinstance(cell, int):
-                digest.update(b"%d" % cell)
+            if isinstance(cell, int | tuple):
+                digest.update(repr(cell).encode())
             elif isinstance(cell, bytes | np.ndarray):
                 digest.update(cell if isinstance(cell, bytes) else cell.tobytes())
         return digest.digest()

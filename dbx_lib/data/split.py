@@ -4,10 +4,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dbx_lib.data.decode.decoder import Decoder
-from dbx_lib.data.labels.coding import IGNORED, LabelCoding
+from dbx_lib.data.labels.coding import LabelCoding
 from dbx_lib.data.order import hold_out
 from dbx_lib.data.sources.base import Source, Subset
 from dbx_lib.errors import InputError
+from dbx_lib.specs import IGNORED, ImageSpec
 
 
 def refusal(problem: object) -> InputError:
@@ -30,8 +31,12 @@ class Split:
         return len(self.source)
 
     @property
-    def coding(self) -> LabelCoding:
+    def target(self) -> LabelCoding:
         return self.decoder.coding
+
+    @property
+    def image(self) -> ImageSpec:
+        return ImageSpec(pixel_range=self.decoder.pixel_range)
 
     def divide(self, fraction: float) -> tuple["Split", "Split"]:
         """A training and a validation part."""
@@ -42,9 +47,11 @@ class Split:
         )
 
     def class_names(self) -> list[str]:
-        """By class: the stored names that became it, or else its number."""
-        names: list[list[str]] = [[] for _ in range(self.coding.num_classes)]
+        """By class: the task's name, the stored names that became it, or else its number."""
+        if self.target.class_names:
+            return list(self.target.class_names)
+        names: list[list[str]] = [[] for _ in range(self.target.num_classes)]
         for stored, name in enumerate(self.source.class_names or ()):
-            if (label := self.coding.class_of(stored)) not in (None, IGNORED):
+            if (label := self.target.class_of(stored)) not in (None, IGNORED):
                 names[label or 0].append(name)
         return ["+".join(merged) or str(label) for label, merged in enumerate(names)]

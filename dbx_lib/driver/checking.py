@@ -76,14 +76,14 @@ def _read(experiment: Experiment, key: str, workspace: Workspace, train: _Read |
     )
     verdict = []
     try:
-        surveyed = check_sample(
+        sampled = check_sample(
             source,
             decoder,
             skip_unreadable=True,
             training=key == "train_data",
             trained_range=classes.pixel_range if classes else None,
         )
-        split = replace(split, decoder=surveyed.decoder)
+        split = replace(split, decoder=sampled.decoder)
     except InputError as error:
         verdict = [str(error)]
     preparation.tell_notes(key, settings, split)
@@ -186,12 +186,12 @@ def _draw(experiment: Experiment, train: Split, folder: str, *, has_faults: bool
             return None
         try:
             with contextlib.closing(loader.training_batches(0)) as batches:
-                images, labels, *_ = next(batches)
+                batch = next(batches)
         except InputError:
             if has_faults:  # it is in the report already
                 return None
             raise
-        storage.write_bytes(path, draw_contact_sheet(images, labels, train.class_names()))
+        storage.write_bytes(path, draw_contact_sheet(batch, experiment.task, train.class_names()))
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error}. Give another output folder.") from None
     return path

@@ -21,7 +21,7 @@ from dbx_lib.driver import joined, preparation
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import Seed, check_source_fits
 from dbx_lib.launch.membership import current_worker
-from dbx_lib.tasks import Task
+from dbx_lib.tasks import AnyTask
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +34,7 @@ class DatasetRequest(Settings):
     loader: LoaderSettings | None
     seed: Seed
     initial_epoch: Whole
-    task: Task | None
+    task: AnyTask | None
     work_dir: Location | None
 
     def check(self) -> None:
@@ -70,14 +70,14 @@ def open_dataset(request: DatasetRequest, classes_from: Any) -> Any:
         world_size=worker.size,
         on_skip=skips,
     )
-    if batches.mixings and split.source.has_masks and request.task is None:
+    if batches.mixings and split.target.per_pixel and request.task is None:
         raise InputError("Mixing masks gives a probability for each class. Pass `task` too.")
     if request.training:
         dataset = training_dataset(batches, request.initial_epoch)
     else:
         dataset = evaluation_dataset(batches)
     dataset.num_examples, dataset._classes = len(split), preparation.Classes.of(split)
-    dataset.class_names = None if split.source.has_masks else split.class_names()
+    dataset.class_names = None if split.target.per_pixel else split.class_names()
     dataset.skipped = skips.problems
     return dataset
 

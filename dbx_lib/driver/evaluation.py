@@ -12,7 +12,7 @@ from dbx_lib.driver import joined
 from dbx_lib.driver.launching import launch
 from dbx_lib.driver.preparation import Classes, check_apart, open_split, spark_on_demand
 from dbx_lib.errors import InputError, RunError
-from dbx_lib.inference.evaluation_job import Evaluation, EvaluationJob
+from dbx_lib.inference.evaluation_job import EvaluationJob
 from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.launch import membership
 from dbx_lib.launch.options import LaunchOptions
@@ -20,6 +20,7 @@ from dbx_lib.reports.outputs import check_replaceable
 from dbx_lib.reports.result import Result, make_result
 from dbx_lib.runs import run_folder, side_run
 from dbx_lib.runs.tracker import find_link, linked_run_id
+from dbx_lib.training.jobs import Evaluation
 from dbx_lib.training.tta import TtaSettings
 
 SplitName = Literal["validation", "test"]
@@ -45,7 +46,7 @@ def evaluate_run(
 
     def prepare() -> EvaluationJob:
         trained = find()
-        tta.check_fits(has_masks=trained.has_masks)
+        tta.check_fits(trained.task.target)
         if report_folder:
             check_apart(trained.experiment, report_folder, only_pictures=True)
             check_replaceable(report_folder, _REPORT_FILES, "sliding_window")
@@ -62,17 +63,17 @@ def evaluate_run(
     try:
         if membership.in_group():
             job = joined.on_rank_zero(worker := joined.join(options), prepare)
-            found = job()
+            found, digests = job()
             files = joined.on_rank_zero(worker, report)
         else:
             job = prepare()
-            found = launch(job, options)[0]
+            found, digests = launch(job, options)[0]
             files = report()
     finally:
         workspace.discard_new_snapshots()
     progress = replace(job.trained.progress, metrics=found.metrics)
     run_id = linked_run_id(folder, job.trained.description.history)
-    result = make_result(folder, run_id, progress, found.digests, finished=True)
+    result = make_result(folder, run_id, progress, digests, finished=True)
     return result._showing(files[name] for name in sorted(files) if name.endswith(".png"))
 
 
@@ -83,7 +84,7 @@ def _report(
 
     trained, experiment = job.trained, job.trained.experiment
     about = {"checkpoint": trained.checkpoint.name, "split": split, **to_plain(job.tta)}
-    files = report_files(found, trained.class_names, about, has_masks=trained.has_masks)
+    files = report_files(found, trained.task, trained.class_names, about)
     if folder:
         storage.replace_files(folder, files)
         console.say(f"The report is in {folder}.")
@@ -117,7 +118,7 @@ def _open(trained: TrainedModel, split: SplitName, workspace: Workspace) -> Spli
     classes = Classes(
         stored_names=tuple(names) if names else None,
         count=len(trained.class_names),
-        pixel_range=trained.pixel_range,
+        pixel_range=trained.image.pixel_range,
     )
     snapshot = description.snapshots.get(key)
     data = open_split(experiment, key, workspace, classes, snapshot)

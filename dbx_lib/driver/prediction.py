@@ -52,10 +52,10 @@ def predict_to_folder(
     overlay: bool,
 ) -> Predictions:
     _check_free(folder)
-    if trained.has_masks:
+    if trained.task.target.per_pixel:
         check_apart(trained.experiment, folder, only_pictures=True)
     with temporary_workspace(storage.join(folder, "_work")) as workspace:
-        pictures = open_pictures(input, workspace, trained.pixel_range)
+        pictures = open_pictures(input, workspace, trained.image.pixel_range)
         for problem in pictures.source.left_out:
             console.warn(f"Left out: {problem}")
         job = PredictionJob(

@@ -21,11 +21,13 @@ from dbx_lib.experiment.definition import SPLIT_KEYS, Experiment, without_data_o
 from dbx_lib.launch import membership, spark
 from dbx_lib.models.builders import find_builder
 from dbx_lib.models.settings import Custom, PSPNet
-from dbx_lib.tasks import Segmentation, Task
+from dbx_lib.specs import TargetSpec
+from dbx_lib.tasks import Segmentation
+from dbx_lib.tasks.base import Task
 from dbx_lib.training.jobs import XLA_WITH_SYNC
 
 # Masks that come without a task may hold any value that a file can.
-_ANY_MASK_CLASSES = 2**16
+_ANY_MASKS = TargetSpec(kind="mask", num_classes=2**16, ignore_label=Segmentation.ignore_label)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +50,7 @@ class Classes:
     def of(cls, train: Split) -> "Classes":
         return cls(
             stored_names=train.source.class_names,
-            count=train.coding.num_classes,
+            count=train.target.num_classes,
             pixel_range=train.decoder.pixel_range,
         )
 
@@ -79,21 +81,22 @@ def open_source(
     snapshot: str | None = None,
 ) -> tuple[Source, Decoder]:
     """Without a task, the labels say which it is."""
-    names, masks = classes.stored_names if classes else None, task.has_masks if task else None
+    names = classes.stored_names if classes else None
+    if task and not (names or settings.label_map or settings.label_offset):
+        names = task.class_names
+    kind = task.label_kind if task else None
     source = settings.open(
-        Request(workspace=workspace, masks=masks, class_names=names, snapshot=snapshot)
+        Request(workspace=workspace, label_kind=kind, class_names=names, snapshot=snapshot)
     )
-    count, ignore_label = (task.num_classes, task.ignore_label) if task else (None, None)
-    if task is None and source.has_masks:
-        count, ignore_label = _ANY_MASK_CLASSES, Segmentation.ignore_label
-    count = classes.count if classes else count
+    target = task.target if task else TargetSpec(num_classes=0) if source.labels else _ANY_MASKS
+    count = classes.count if classes else target.num_classes
     own = source.class_names
     if classes and not names and own and len(own) != count and not settings.label_map:
         raise InputError(
             f"The training data numbers its {count} classes, but this names {len(own)}, so their "
             f"order does not tell which is which. Give it a label_map from each name to its class."
         )
-    return source, make_decoder(source, settings, num_classes=count, ignore_label=ignore_label)
+    return source, make_decoder(source, settings, replace(target, num_classes=count))
 
 
 def tell_notes(key: str, settings: SourceSettings, split: Split) -> None:
@@ -157,7 +160,7 @@ def check_apart(experiment: Experiment, output: str, *, only_pictures: bool = Fa
     """Refuse an output folder in which a source would take what is written for data."""
     for key in SPLIT_KEYS:
         source = getattr(experiment, key)
-        if source is None or (only_pictures and source.has_masks is None):
+        if source is None or (only_pictures and source.label_kind is None):
             continue
         for folder in (getattr(source, name, None) for name in ("path", "url", "images", "masks")):
             if isinstance(folder, str) and f"{output}/".startswith(f"{folder}/"):
@@ -200,7 +203,8 @@ def with_code_loaded(experiment: Experiment) -> Experiment:
     """The user's code as functions, which travel to ranks that lack their files."""
     if isinstance(model := experiment.model, Custom):
         model = replace(model, builder=find_builder(model.builder))
-    return replace(experiment, model=model, augment=with_functions_loaded(experiment.augment))
+    augment, loss = with_functions_loaded(experiment.augment), [x.loaded() for x in experiment.loss]
+    return replace(experiment, model=model, augment=augment, loss=tuple(loss))
 
 
 def for_ranks(experiment: Experiment) -> Experiment:

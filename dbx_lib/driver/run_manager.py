@@ -201,7 +201,9 @@ class RunManager:
 
         try:
             metrics = read_metrics(self.run_dir, self._description.history)
-            files = draw_run(metrics, outcome.details, self._description.class_names)
+            files = draw_run(
+                metrics, outcome.evaluation, self.experiment.task, self._description.class_names
+            )
             if self._tracker:
                 self._tracker.attach(files)
             storage.replace_files(storage.join(self.run_dir, "pictures"), files)

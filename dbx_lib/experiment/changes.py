@@ -29,6 +29,9 @@ def fixed_settings(record: dict[str, Any]) -> dict[str, Any]:
     if "builder" in plain["model"]:
         plain["model"]["builder"] = "custom"
     plain["augment"] = ["function" if "function" in step else step for step in plain["augment"]]
+    plain["loss"] = [
+        loss | {"function": "own"} if "function" in loss else loss for loss in plain["loss"]
+    ]
     return flatten(plain)
 
 

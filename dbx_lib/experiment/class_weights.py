@@ -5,7 +5,8 @@ from typing import Literal
 import numpy as np
 
 from dbx_lib.config.schema import NonNegative, suggest
-from dbx_lib.data.sources.base import NO_LABEL
+from dbx_lib.data.labels.coding import count_values
+from dbx_lib.data.labels.index import NO_LABEL
 from dbx_lib.data.split import Split
 from dbx_lib.errors import InputError
 
@@ -40,11 +41,9 @@ def weights_by_class(setting: ClassWeights | None, train: Split) -> np.ndarray |
 
 def _balanced(train: Split) -> np.ndarray:
     """Every class that has examples gets the same total weight, and the mean weight is 1."""
-    assert train.source.stored_labels is not None
-    counts = np.zeros(train.coding.num_classes)
-    for stored, count in zip(
-        *np.unique(train.source.stored_labels, return_counts=True), strict=True
-    ):
-        if stored != NO_LABEL and (label := train.coding.class_of(int(stored))) is not None:
+    assert train.source.labels
+    counts = np.zeros(train.target.num_classes)
+    for stored, count in zip(*count_values(train.source.labels.values), strict=True):
+        if stored != NO_LABEL and (label := train.target.class_of(int(stored))) is not None:
             counts[label] += count
     return (counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)).astype(np.float32)

@@ -4,11 +4,12 @@ import os
 import posixpath
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from dbx_lib import storage
 from dbx_lib.config import document
 from dbx_lib.config.schema import (
+    MAY_BE_ONE,
     Count,
     Fraction,
     Must,
@@ -33,24 +34,36 @@ from dbx_lib.experiment.recipes import find_recipe
 from dbx_lib.models.settings import AnyModel, Custom, PSPNet
 from dbx_lib.redaction import redact_setting
 from dbx_lib.runs.settings import CheckpointSettings, MlflowSettings, ReportSettings
-from dbx_lib.tasks import Task
+from dbx_lib.tasks import AnyTask
+from dbx_lib.tasks.base import Task
+from dbx_lib.tasks.losses import AnyLoss
+from dbx_lib.tasks.losses.cross_entropy import CrossEntropy
 
 SPLIT_KEYS = ("train_data", "validation_data", "test_data")
 
 Seed = Annotated[int, Must("between 0 and 4294967295", lambda value: 0 <= value < 2**32)]
+Losses = Annotated[
+    tuple[AnyLoss, ...],
+    MAY_BE_ONE,
+    Must("one or more losses with a weight above 0", lambda losses: any(x.weight for x in losses)),
+]
+
+
+def _sources_for(task: Task) -> list[str]:
+    return [kind.type for kind in get_args(AnySource) if kind.label_kind in (None, task.label_kind)]
 
 
 def check_source_fits(source: AnySource, key: str, task: Task) -> None:
-    if source.has_masks not in (None, task.has_masks):
+    if source.label_kind not in (None, task.label_kind):
         raise InputError(
             f"{key} is of type {source.type}, which has no labels for {task.type}. "
-            "Use mask_folder for segmentation and image_folder for classification."
+            f"Use one of: {', '.join(_sources_for(task))}."
         )
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluationSettings(Settings):
-    every_epochs: Count = 1
+    every_epochs: Count = 1  # how often to validate; the last epoch is always validated
     global_batch_size: Count | None = None  # by default, that of one training pass
 
 
@@ -58,38 +71,39 @@ class EvaluationSettings(Settings):
 class Experiment(Settings):
     """What to train, on what, and how. Each part may be given as a dict of its YAML keys."""
 
-    name: str = "dbx-lib"
-    task: Task
-    model: AnyModel
-    image_size: Count | tuple[Count, Count]
-    train_data: AnySource
-    validation_data: AnySource | None = None
-    validation_fraction: ProperShare | None = None
-    test_data: AnySource | None = None
-    augment: tuple[Augmentation, ...] = ()
-    loader: LoaderSettings = field(default_factory=LoaderSettings)
-    optimizer: AnyOptimizer
-    global_batch_size: Count
-    epochs: Count
-    steps_per_epoch: Count | None = None
-    label_smoothing: Fraction = 0.0
-    class_weights: ClassWeights | None = None
-    ema: MovingAverage | None = None
-    precision: Literal["float32", "bfloat16", "float16"] = "float32"
-    accumulation_steps: Count = 1
-    steps_per_call: Count = 1
-    compress_gradients: bool = False
-    xla: bool = False
-    eager: bool = False
-    evaluation: EvaluationSettings = field(default_factory=EvaluationSettings)
-    seed: Seed = 0
-    deterministic: bool = False
-    monitor: str = "val_loss"
-    early_stopping: EarlyStopping | None = None
-    reduce_on_plateau: ReduceOnPlateau | None = None
-    checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
-    reports: ReportSettings = field(default_factory=ReportSettings)
-    mlflow: MlflowSettings = field(default_factory=MlflowSettings)
+    name: str = "dbx-lib"  # the run's name in MLflow
+    task: AnyTask  # what the model learns to say
+    model: AnyModel  # a built-in model, or a function that builds your own
+    image_size: Count | tuple[Count, Count]  # the model's input: a side, or [height, width]
+    train_data: AnySource  # the examples to learn from
+    validation_data: AnySource | None = None  # the examples that pick the best checkpoint
+    validation_fraction: ProperShare | None = None  # or else, a share of `train_data` to hold out
+    test_data: AnySource | None = None  # examples that only `evaluate` uses
+    augment: tuple[Augmentation, ...] = ()  # a list of random changes to training examples
+    loader: LoaderSettings = field(default_factory=LoaderSettings)  # how examples are read
+    loss: Losses = (CrossEntropy(),)  # one loss, or a list of losses that are summed
+    optimizer: AnyOptimizer  # how the weights are updated
+    global_batch_size: Count  # the examples in one step, over all workers
+    epochs: Count  # how many passes to make over the training data
+    steps_per_epoch: Count | None = None  # a length for an epoch, in place of all the data
+    label_smoothing: Fraction = 0.0  # the share of each label that is spread over all classes
+    class_weights: ClassWeights | None = None  # how much each class counts in the loss
+    ema: MovingAverage | None = None  # evaluate and save a moving average of the weights
+    precision: Literal["float32", "bfloat16", "float16"] = "float32"  # what the model computes in
+    accumulation_steps: Count = 1  # how many passes a batch is cut into, to save memory
+    steps_per_call: Count = 1  # how many steps run in each call from Python
+    compress_gradients: bool = False  # sum the gradients across workers in float16
+    xla: bool = False  # compile the forward and backward pass with XLA
+    eager: bool = False  # run without a TensorFlow graph, for debugging
+    evaluation: EvaluationSettings = field(default_factory=EvaluationSettings)  # when to validate
+    seed: Seed = 0  # decides the first weights, the order, augmentation and dropout
+    deterministic: bool = False  # use GPU kernels that are repeatable, but slower
+    monitor: str = "val_loss"  # the metric that decides which epoch is the best
+    early_stopping: EarlyStopping | None = None  # end the run when `monitor` stops improving
+    reduce_on_plateau: ReduceOnPlateau | None = None  # lower the rate when `monitor` stalls
+    checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)  # when to save
+    reports: ReportSettings = field(default_factory=ReportSettings)  # what else the run writes
+    mlflow: MlflowSettings = field(default_factory=MlflowSettings)  # where the run is logged
 
     @property
     def height_width(self) -> tuple[int, int]:
@@ -102,24 +116,26 @@ class Experiment(Settings):
             if source := getattr(self, key):
                 check_source_fits(source, key, self.task)
         is_segmenter = isinstance(self.model, PSPNet)
-        if not isinstance(self.model, Custom) and is_segmenter != self.task.has_masks:
+        if not isinstance(self.model, Custom) and is_segmenter != self.task.target.per_pixel:
             raise InputError(
                 f"The model {self.model.name} is not for {self.task.type}. "
                 "Use pspnet for segmentation and another model for classification."
             )
         if self.validation_data and self.validation_fraction:
             raise InputError("Give validation_data or validation_fraction, and set the other null.")
-        metrics = [f"val_{name}" for name in ("loss", *self.task.metric_names())]
-        if self.monitor not in metrics:
+        if self.monitor not in (metrics := self.task.metric_names()):
             raise InputError(
                 f"monitor cannot be '{self.monitor}'. {suggest(self.monitor, metrics)}"
             )
         for key in ("early_stopping", "reduce_on_plateau"):
             if getattr(self, key) and not (self.validation_data or self.validation_fraction):
                 raise InputError(f"{key} needs validation_data or validation_fraction. Add one.")
+        for key in ("label_smoothing", "class_weights"):
+            if getattr(self, key) and not any(loss.takes_weighting for loss in self.loss):
+                raise InputError(f"{key} is for cross_entropy. Add that to loss, or remove {key}.")
         if self.xla and self.eager:
             raise InputError("xla compiles the step and eager does not. Set one of them false.")
-        if self.class_weights == "balanced" and self.task.has_masks:
+        if self.class_weights == "balanced" and self.task.target.per_pixel:
             raise InputError(
                 "class_weights cannot be balanced for masks, whose pixels are not indexed. List "
                 "the weights; `dbx-lib check` gives each class's share."
@@ -158,7 +174,8 @@ def without_data_objects(experiment: Experiment) -> Experiment:
 def to_record(experiment: Experiment) -> dict[str, Any]:
     """The experiment as it is stored and logged: plain values, no code, no credentials."""
     plain = to_plain(without_data_objects(experiment))
-    for holder, key in [(plain["model"], "builder"), *((s, "function") for s in plain["augment"])]:
+    steps = ((step, "function") for step in (*plain["augment"], *plain["loss"]))
+    for holder, key in [(plain["model"], "builder"), *steps]:
         if callable(code := holder.get(key)):
             holder[key] = f"<{getattr(code, '__name__', type(code).__name__)}>"
     return document.map_text(plain, redact_setting)

@@ -19,26 +19,26 @@ from dbx_lib.experiment.schedules import Constant, Schedule
 
 @dataclass(frozen=True, kw_only=True)
 class Lookahead(Settings):
-    every_steps: Count = 6
-    share: Share = 0.5  # of the way that the slow weights go towards the fast ones
+    every_steps: Count = 6  # how often the slow weights move
+    share: Share = 0.5  # how far the slow weights move towards the fast ones
 
 
 @dataclass(frozen=True, kw_only=True)
 class MovingAverage(Settings):
-    decay: Fraction = 0.999
-    warmup: bool = True
+    decay: Fraction = 0.999  # how much of the average is kept in each step
+    warmup: bool = True  # hold the decay to at most (1 + step) / (10 + step)
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerSettings(Settings):
-    learning_rate: NonNegative
-    weight_decay: NonNegative = 0.0
-    l2_penalty: NonNegative = 0.0
-    clip_norm: Positive | None = None
-    backbone_rate_factor: Positive = 1.0
-    reference_batch_size: Count | None = None
-    lookahead: Lookahead | None = None
-    schedule: Schedule = field(default_factory=Constant)
+    learning_rate: NonNegative  # the rate at the end of the warm-up
+    weight_decay: NonNegative = 0.0  # each step shrinks a weight by this times the rate
+    l2_penalty: NonNegative = 0.0  # this times a weight is added to its gradient
+    clip_norm: Positive | None = None  # the largest norm of the gradient, over all weights
+    backbone_rate_factor: Positive = 1.0  # the backbone learns at this share of the rate
+    reference_batch_size: Count | None = None  # scale the rate by `global_batch_size` over this
+    lookahead: Lookahead | None = None  # wrap the optimizer in Lookahead
+    schedule: Schedule = field(default_factory=Constant)  # how the rate changes over the run
 
     def check(self) -> None:
         if (end := getattr(self.schedule, "end_learning_rate", 0)) > self.learning_rate:
@@ -61,37 +61,37 @@ class OptimizerSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class SGD(OptimizerSettings):
-    name: Literal["sgd"] = "sgd"
+    name: Literal["sgd"] = "sgd"  # stochastic gradient descent
     learning_rate: NonNegative = 0.01
-    momentum: Fraction = 0.0
-    nesterov: bool = False
+    momentum: Fraction = 0.0  # how much of the last update is kept
+    nesterov: bool = False  # use Nesterov's momentum
 
 
 @dataclass(frozen=True, kw_only=True)
 class RMSprop(OptimizerSettings):
-    name: Literal["rmsprop"] = "rmsprop"
+    name: Literal["rmsprop"] = "rmsprop"  # scales each gradient by its recent size
     learning_rate: NonNegative = 0.001
-    rho: Fraction = 0.9
-    momentum: Fraction = 0.0
-    epsilon: Positive = 1e-7
+    rho: Fraction = 0.9  # the decay of the mean of squared gradients
+    momentum: Fraction = 0.0  # how much of the last update is kept
+    epsilon: Positive = 1e-7  # keeps the divisor above 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Adaptive(OptimizerSettings):
     learning_rate: NonNegative = 0.001
-    beta_1: Fraction = 0.9
-    beta_2: Fraction = 0.999
-    epsilon: Positive = 1e-7
+    beta_1: Fraction = 0.9  # the decay of the mean of gradients
+    beta_2: Fraction = 0.999  # the decay of the mean of squared gradients
+    epsilon: Positive = 1e-7  # keeps the divisor above 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Adam(_Adaptive):
-    name: Literal["adam"] = "adam"
+    name: Literal["adam"] = "adam"  # momentum, with a rate for each weight
 
 
 @dataclass(frozen=True, kw_only=True)
 class AdamW(_Adaptive):
-    name: Literal["adamw"] = "adamw"
+    name: Literal["adamw"] = "adamw"  # Adam with weight decay
     weight_decay: NonNegative = 0.004
 
 
@@ -100,13 +100,13 @@ AnyOptimizer = SGD | RMSprop | Adam | AdamW
 
 @dataclass(frozen=True, kw_only=True)
 class EarlyStopping(Settings):
-    patience: Whole = 3
-    min_delta: NonNegative = 0.0
+    patience: Whole = 3  # how many evaluations may pass without an improvement
+    min_delta: NonNegative = 0.0  # the least change that counts as an improvement
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReduceOnPlateau(Settings):
-    factor: ProperShare = 0.1
-    patience: Count = 3
-    min_delta: NonNegative = 0.0
-    min_learning_rate: NonNegative = 0.0
+    factor: ProperShare = 0.1  # what the rate is multiplied by
+    patience: Count = 3  # how many evaluations may pass without an improvement
+    min_delta: NonNegative = 0.0  # the least change that counts as an improvement
+    min_learning_rate: NonNegative = 0.0  # the rate is not lowered beyond this

@@ -10,12 +10,12 @@ from dbx_lib.errors import InputError
 
 @dataclass(frozen=True, kw_only=True)
 class _Schedule(Settings):
-    warmup_epochs: NonNegative = 0.0
+    warmup_epochs: NonNegative = 0.0  # for how long the rate first rises in a straight line
 
 
 @dataclass(frozen=True, kw_only=True)
 class Constant(_Schedule):
-    name: Literal["constant"] = "constant"
+    name: Literal["constant"] = "constant"  # the rate stays the same
 
     def decayed(self, peak: float, done: float, epoch: float) -> float:
         return peak
@@ -23,9 +23,9 @@ class Constant(_Schedule):
 
 @dataclass(frozen=True, kw_only=True)
 class Poly(_Schedule):
-    name: Literal["poly", "polynomial"] = "poly"
-    power: Positive = 0.9
-    end_learning_rate: NonNegative = 0.0
+    name: Literal["poly", "polynomial"] = "poly"  # the rate falls along a polynomial
+    power: Positive = 0.9  # the polynomial's exponent; 1 gives a straight line
+    end_learning_rate: NonNegative = 0.0  # the rate at the end of the run
 
     def check(self) -> None:
         object.__setattr__(self, "name", "poly")  # so that the other spelling is no change
@@ -36,8 +36,8 @@ class Poly(_Schedule):
 
 @dataclass(frozen=True, kw_only=True)
 class Cosine(_Schedule):
-    name: Literal["cosine"] = "cosine"
-    end_learning_rate: NonNegative = 0.0
+    name: Literal["cosine"] = "cosine"  # the rate falls along half a cosine
+    end_learning_rate: NonNegative = 0.0  # the rate at the end of the run
 
     def decayed(self, peak: float, done: float, epoch: float) -> float:
         left = (1 + math.cos(math.pi * done)) / 2
@@ -46,8 +46,8 @@ class Cosine(_Schedule):
 
 @dataclass(frozen=True, kw_only=True)
 class _Periodic(_Schedule):
-    decay_epochs: Positive = 1.0
-    staircase: bool = False
+    decay_epochs: Positive = 1.0  # the length of a period
+    staircase: bool = False  # change the rate only at the end of a period
 
     def periods(self, epoch: float) -> float:
         # Rounded first, or 7.2 / 2.4 would be just short of 3.
@@ -57,8 +57,8 @@ class _Periodic(_Schedule):
 
 @dataclass(frozen=True, kw_only=True)
 class Exponential(_Periodic):
-    name: Literal["exponential"] = "exponential"
-    decay_rate: Share
+    name: Literal["exponential"] = "exponential"  # the rate falls by a constant factor
+    decay_rate: Share  # what the rate is multiplied by in each period
 
     def decayed(self, peak: float, done: float, epoch: float) -> float:
         return peak * self.decay_rate ** self.periods(epoch)
@@ -66,8 +66,8 @@ class Exponential(_Periodic):
 
 @dataclass(frozen=True, kw_only=True)
 class InverseTime(_Periodic):
-    name: Literal["inverse_time"] = "inverse_time"
-    decay_rate: Positive
+    name: Literal["inverse_time"] = "inverse_time"  # the rate falls ever more slowly
+    decay_rate: Positive  # the rate is divided by 1 plus this times the periods so far
 
     def decayed(self, peak: float, done: float, epoch: float) -> float:
         return peak / (1 + self.decay_rate * self.periods(epoch))
@@ -75,8 +75,8 @@ class InverseTime(_Periodic):
 
 @dataclass(frozen=True, kw_only=True)
 class Piecewise(_Schedule):
-    name: Literal["piecewise"] = "piecewise"
-    factors: dict[float, NonNegative]  # from this epoch on, this share of the rate
+    name: Literal["piecewise"] = "piecewise"  # the rate changes at given epochs
+    factors: dict[float, NonNegative]  # for each epoch, the share of the rate from then on
 
     def check(self) -> None:
         if not self.factors:

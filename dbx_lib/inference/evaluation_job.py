@@ -1,23 +1,13 @@
 """What `evaluate` runs on each rank."""
 
-from dataclasses import dataclass, field
-
-import numpy as np
+from dataclasses import dataclass
 
 from dbx_lib.data.split import Split
 from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.launch.heartbeat import heartbeat
 from dbx_lib.launch.membership import current_worker
-from dbx_lib.training.jobs import Mistake
+from dbx_lib.training.jobs import Evaluation
 from dbx_lib.training.tta import TtaSettings
-
-
-@dataclass(frozen=True, kw_only=True)
-class Evaluation:
-    metrics: dict[str, float]
-    digests: list[str]
-    confusion: np.ndarray | None
-    worst: list[Mistake] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,9 +18,9 @@ class EvaluationJob:
     is_reported: bool
 
     @heartbeat.watching()
-    def __call__(self) -> Evaluation:
+    def __call__(self) -> tuple[Evaluation, list[str]]:
+        """Also returns the digest of each rank's weights."""
         worker = current_worker()
-        from dbx_lib.inference.inspection import Inspector
         from dbx_lib.models.saving import named_weights
         from dbx_lib.training.evaluation import Evaluator
         from dbx_lib.training.kernels.swaps import use_faster_kernels
@@ -38,12 +28,7 @@ class EvaluationJob:
 
         use_faster_kernels(model := self.trained.open())
         digests = worker.gather(digest(read_values(named_weights(model))))
-        if self.is_reported or self.tta != TtaSettings():
-            evaluator: Evaluator = Inspector(model, self.trained, self.split, self.tta, worker)
-        else:
-            evaluator = Evaluator(model, self.split, self.trained.experiment, worker)
-        metrics = evaluator()
-        worst = evaluator.worst() if isinstance(evaluator, Inspector) else []
-        assert metrics is not None and evaluator.details
-        confusion = evaluator.details.confusion
-        return Evaluation(metrics=metrics, digests=digests, confusion=confusion, worst=worst)
+        parts = model, self.split, self.trained.experiment, worker, self.tta
+        found = Evaluator(*parts, finds_worst=self.is_reported)()
+        assert found
+        return found, digests

@@ -14,17 +14,15 @@ from dbx_lib import console, portable
 from dbx_lib.errors import InputError, first_line
 from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.portable.mlflow_model import ABOUT_FILE
+from dbx_lib.portable.predictions import MASK, TYPES, Prediction
 
-FORMAT_VERSION = 1
 SAVED_MODEL, KERAS_FILE, MLFLOW_MODEL = "saved_model", "model.keras", "mlflow"
-# With the version, so that models of two formats can be loaded into one process.
-_PACKAGE = f"dbx_lib_model_{FORMAT_VERSION}"
 
 
 def describe(trained: TrainedModel) -> dict[str, Any]:
     return {
-        "format_version": FORMAT_VERSION,
-        "task": trained.experiment.task.type,
+        "format_version": trained.task.prediction(trained.class_names).format_version,
+        "task": trained.task.type,
         "image_size": list(trained.experiment.height_width),
         "class_names": trained.class_names,
         "checkpoint": trained.checkpoint.name,
@@ -69,31 +67,33 @@ class ExportJob:
         import PIL
         import tensorflow as tf
 
-        code = self.folder / "code" / _PACKAGE
+        prediction = self.trained.task.prediction(self.trained.class_names)
+        # With the version, so that models of two formats can be loaded into one process.
+        code = self.folder / "code" / f"dbx_lib_model_{prediction.format_version}"
         shutil.copytree(portable.__path__[0], code, ignore=shutil.ignore_patterns("__pycache__"))
         # Not a picture of the user's, which would leave their data's access rules behind.
         Image.radial_gradient("L").resize((32, 32)).save(example := io.BytesIO(), "JPEG")
         needed = {"tensorflow": tf, "numpy": np, "pandas": pd, "pillow": PIL}
         mlflow.pyfunc.save_model(
             str(self.folder / MLFLOW_MODEL),
-            loader_module=f"{_PACKAGE}.mlflow_model",
+            loader_module=f"{code.name}.mlflow_model",
             data_path=str(saved),
             code_paths=[str(code)],
-            signature=_signature(has_masks=self.trained.has_masks),
+            signature=_signature(prediction),
             input_example=pd.DataFrame({"image": [example.getvalue()]}),
             pip_requirements=[f"{name}=={module.__version__}" for name, module in needed.items()],
             metadata=describe(self.trained),
         )
 
 
-def _signature(*, has_masks: bool) -> Any:
+def _signature(prediction: Prediction) -> Any:
     from mlflow.models import ModelSignature
     from mlflow.types import ColSpec, DataType, Schema
     from mlflow.types.schema import Array
 
-    outputs: dict[str, Any] = {"predicted_mask": "string"}
-    if not has_masks:
-        outputs = {"class_name": "string", "class_index": "long", "probability": "double"}
-        outputs["probabilities"] = Array(DataType.double)
-    columns = [ColSpec(kind, name) for name, kind in (outputs | {"error": "string"}).items()]
+    kinds: dict[str, Any] = {MASK: "string", "int": "long"}
+    kinds |= {"array<double>": Array(DataType.double), "array<string>": Array(DataType.string)}
+    columns = [
+        ColSpec(kinds.get(TYPES[n], TYPES[n]), n) for n in (*prediction.served_columns, "error")
+    ]
     return ModelSignature(Schema([ColSpec("binary", "image")]), Schema(columns))

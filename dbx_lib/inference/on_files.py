@@ -1,5 +1,6 @@
 """A rank's share of `predict`: it writes its masks, and sends the driver its rows of the table."""
 
+import functools
 import io
 import posixpath
 import unicodedata
@@ -22,6 +23,7 @@ from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.launch.heartbeat import heartbeat
 from dbx_lib.launch.membership import current_worker
 from dbx_lib.portable.pictures import colours_of, mask_png
+from dbx_lib.portable.predictions import MASK, TYPES, Prediction
 
 _LONGEST_STEM = 240  # in bytes: most disks allow a name 255
 
@@ -63,12 +65,18 @@ class PredictionJob:
     output: str
     overlay: bool
 
+    @functools.cached_property
+    def prediction(self) -> Prediction:
+        return self.trained.task.prediction(self.trained.class_names, self.predict_options.top_k)
+
+    @property
+    def mask_column(self) -> str | None:
+        """A mask becomes a file, whose name the table has."""
+        return next((name for name in self.prediction.table_columns if TYPES[name] == MASK), None)
+
     def titles(self) -> list[str]:
-        if self.trained.has_masks:
-            return ["file", "mask", *["overlay"] * self.overlay, "error"]
-        places = range(2, min(self.predict_options.top_k, len(self.trained.class_names)) + 1)
-        others = [f"{title}_{place}" for place in places for title in ("class_name", "probability")]
-        return ["file", "class_name", "probability", "class_index", *others, "error"]
+        files = ["mask", "overlay"][: 1 + self.overlay] if self.mask_column else []
+        return ["file", *self.prediction.sheet_titles(), *files, "error"]
 
     @heartbeat.watching()
     def __call__(self) -> None:
@@ -77,7 +85,7 @@ class PredictionJob:
         predictor = Predictor(self.trained, self.predict_options)
         positions = share(len(pictures), rank=worker.rank, world_size=worker.size)
         stems, columns = None, len(self.titles())
-        if pictures.files is not None and self.trained.has_masks:
+        if pictures.files is not None and self.mask_column:
             stems = output_stems(name for name, _ in pictures.files)
         prepared = fetch_in_order(
             pictures.source,
@@ -100,15 +108,15 @@ class PredictionJob:
                 heartbeat.tick()
 
     def _cells(self, answer: Answer, stem: str) -> list[Any]:
-        names = self.trained.description.class_names
-        if answer.ranking:
-            cells = [cell for index, chance in answer.ranking for cell in (names[index], chance)]
-            return [*cells[:2], answer.ranking[0][0], *cells[2:]]
-        if answer.mask is None or answer.pixels is None:
+        if answer.fields is None:
             return []
-        files = {f"{MASKS}/{stem}.png": mask_png(answer.mask, len(names))}
-        if self.overlay:
-            tint = Image.fromarray(colours_of(np.arange(len(names)))[answer.mask])
+        cells, classes = self.prediction.sheet_cells(answer.fields), len(self.prediction.names)
+        if self.mask_column is None:
+            return cells
+        mask = answer.fields[self.mask_column]
+        files = {f"{MASKS}/{stem}.png": mask_png(mask, classes)}
+        if self.overlay and answer.pixels is not None:
+            tint = Image.fromarray(colours_of(np.arange(classes))[mask])
             blend = Image.blend(Image.fromarray(answer.pixels), tint, 0.45)
             blend.save(file := io.BytesIO(), "JPEG", quality=90)
             files[f"{OVERLAYS}/{stem}.jpg"] = file.getvalue()
@@ -120,4 +128,4 @@ class PredictionJob:
                     f"Cannot write {path}: {error.strerror or error}. Give an output that has room "
                     "and that every worker may write to."
                 ) from None
-        return list(files)
+        return [*cells, *files]

@@ -14,29 +14,30 @@ import pyarrow as pa
 from dbx_lib import storage
 from dbx_lib.data.decode import rasters
 from dbx_lib.data.decode.decoder import Decoder, Stored
-from dbx_lib.data.decode.rasters import PixelRange
 from dbx_lib.data.formats import parquet
 from dbx_lib.data.parallel.threads import pool_of
 from dbx_lib.data.prepare.unlabelled import picture_decoder
 from dbx_lib.data.record import Record
 from dbx_lib.data.sources import Table
+from dbx_lib.data.sources.columns import ColumnChoice, Columns
 from dbx_lib.data.sources.fields import name_example, shape_of
-from dbx_lib.data.sources.parquet import ColumnChoice, Columns
 from dbx_lib.errors import InputError
 from dbx_lib.inference.predictor import Answer, PredictOptions, Predictor
 from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.launch import devices, shipping
 from dbx_lib.portable.pictures import mask_png
+from dbx_lib.portable.predictions import MASK, RANKING, TYPES
+from dbx_lib.specs import PixelRange
 
 _CHOICE = pa.struct([("class_name", pa.string()), ("probability", pa.float64())])
-_CLASS_COLUMNS = {
-    "class_name": (pa.string(), "string"),
-    "probability": (pa.float64(), "double"),
-    "class_index": (pa.int32(), "int"),
-    "top_k": (pa.list_(_CHOICE), "array<struct<class_name: string, probability: double>>"),
-    "error": (pa.string(), "string"),
+_ARROW_TYPES = {
+    "string": pa.string(),
+    "int": pa.int32(),
+    "double": pa.float64(),
+    "array<string>": pa.list_(pa.string()),
+    "array<double>": pa.list_(pa.float64()),
+    RANKING: pa.list_(_CHOICE),
 }
-_MASK_COLUMNS = {"predicted_mask": (pa.binary(), "binary"), "error": (pa.string(), "string")}
 _READ_THREADS, _KEPT_MODELS = 8, 2
 
 _predictors: dict[tuple[str, str, PredictOptions], Predictor] = {}
@@ -57,14 +58,15 @@ def with_predictions(
             f"The column '{columns.image}' is of type {kind.simpleString()}. Set image_column to "
             "one of binary data, paths or arrays."
         )
-    added = _MASK_COLUMNS if trained.has_masks else _CLASS_COLUMNS
+    added = _added_columns(trained)
     present = {name.lower() for name in rows.columns}
     if taken := [prefix + name for name in added if (prefix + name).lower() in present]:
         raise InputError(
             f"The DataFrame has a column '{taken[0]}' already. Rename it, or pass a prefix for "
             "the new ones, such as prefix='new_'."
         )
-    blanks = (functions.lit(None).cast(sql).alias(prefix + n) for n, (_, sql) in added.items())
+    kinds = {name: "binary" if TYPES[name] == MASK else TYPES[name] for name in added}
+    blanks = (functions.lit(None).cast(sql).alias(prefix + name) for name, sql in kinds.items())
     task = _Task(
         key=(trained.checkpoint.run_dir, trained.checkpoint.name, predict_options),
         trained=shipping.pack(trained),
@@ -110,12 +112,12 @@ class _Task:
         os.environ.update(self.variables)
         _claim_devices()
         trained: TrainedModel = shipping.unpack(self.trained)
-        added = _MASK_COLUMNS if trained.has_masks else _CLASS_COLUMNS
-        size, names = self.key[2].batch_size, trained.class_names
+        added = _added_columns(trained)
+        size, classes = self.key[2].batch_size, len(trained.class_names)
         decoder = _RowDecoder(
             coding=picture_decoder(None).coding,
             pixel_range=self.pixel_range,
-            trained=trained.pixel_range,
+            trained=trained.image.pixel_range,
         )
         with pool_of(_READ_THREADS) as pool:
             for part in (b.slice(n, size) for b in batches for n in range(0, len(b), size)):
@@ -123,9 +125,9 @@ class _Task:
                 prepared = pool.map(
                     predictor.prepare, self._records(part), itertools.repeat(decoder)
                 )
-                answers = predictor.answers(prepared)
-                cells = [_cells(answer, names) for answer in answers]
-                new = [pa.array([c.get(n) for c in cells], kind) for n, (kind, _) in added.items()]
+                rows = [_cells(answer, added, classes) for answer in predictor.answers(prepared)]
+                kinds = (_ARROW_TYPES.get(TYPES[name], pa.binary()) for name in added)
+                new = list(map(pa.array, zip(*rows, strict=True), kinds))
                 titles = [*part.schema.names, *(self.prefix + name for name in added)]
                 yield pa.RecordBatch.from_arrays([*part.columns, *new], titles)
 
@@ -167,10 +169,11 @@ def _claim_devices() -> None:
         devices.pin_gpu(assigned=gpus.addresses if gpus else (), place=0, local_rank=0)
 
 
-def _cells(answer: Answer, names: list[str]) -> dict[str, Any]:
-    if answer.mask is not None:
-        return {"predicted_mask": mask_png(answer.mask, len(names))}
-    if not answer.ranking:
-        return {"error": answer.error}
-    choices = [{"class_name": names[n], "probability": chance} for n, chance in answer.ranking]
-    return choices[0] | {"class_index": answer.ranking[0][0], "top_k": choices}
+def _added_columns(trained: TrainedModel) -> list[str]:
+    return [*trained.task.prediction(trained.class_names).table_columns, "error"]
+
+
+def _cells(answer: Answer, columns: list[str], classes: int) -> list[Any]:
+    fields: dict[str, Any] = answer.fields or {"error": answer.error}
+    masks = {name: mask_png(fields[name], classes) for name in fields if TYPES[name] == MASK}
+    return list(map((fields | masks).get, columns))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.training.tta import TtaSettings
 
 if TYPE_CHECKING:
-    from dbx_lib.inference.scorer import Views
+    from dbx_lib.training.scorer import Views
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,20 +27,24 @@ class PredictOptions(Settings):
 class Answer(NamedTuple):
     name: str
     error: str | None = None
-    pixels: np.ndarray | None = None
-    mask: np.ndarray | None = None
-    ranking: tuple[tuple[int, float], ...] = ()  # classes with their probabilities
+    pixels: np.ndarray | None = None  # to lay a mask over
+    fields: dict[str, Any] | None = None  # of the task's `Prediction`
 
 
 Prepared = tuple[Answer, "Views | None"]
 
 
 class Predictor:
-    def __init__(self, trained: TrainedModel, predict_options: PredictOptions) -> None:
-        from dbx_lib.inference.scorer import Scorer
+    def __init__(self, trained: TrainedModel, options: PredictOptions) -> None:
+        from dbx_lib.training.kernels.swaps import use_faster_kernels
+        from dbx_lib.training.scorer import Scorer
 
-        self._scorer = Scorer(trained, predict_options.tta, predict_options.batch_size)
-        self._top_k, self._has_masks = predict_options.top_k, trained.has_masks
+        use_faster_kernels(model := trained.open())
+        self._scorer = Scorer(
+            model, trained.experiment, trained.image, options.tta, options.batch_size
+        )
+        self._prediction = trained.task.prediction(trained.class_names, options.top_k)
+        self._keeps_pixels = trained.task.target.per_pixel
 
     def prepare(self, record: Record, decoder: Decoder) -> Prepared:
         """From any thread."""
@@ -53,17 +57,13 @@ class Predictor:
         except OSError as error:
             problem = f"Cannot read {record.image_name}: {error.strerror or error}."
             return Answer(record.image_name, error=problem), None
-        kept = pixels if self._has_masks else None
+        kept = pixels if self._keeps_pixels else None
         return Answer(record.image_name, pixels=kept), self._scorer.views(pixels)
 
     def answers(self, prepared: Iterable[Prepared]) -> Iterator[Answer]:
-        for answer, logits in self._scorer.score(prepared):
+        for answers, logits in self._scorer.score(prepared):
             if logits is None:
-                yield answer
-            elif self._has_masks:
-                yield answer._replace(mask=logits.argmax(axis=-1))
-            else:
-                odds = np.exp(logits.astype(np.float64) - logits.max())
-                best = np.argsort(-logits, kind="stable")[: self._top_k]
-                ranking = zip(best.tolist(), (odds[best] / odds.sum()).tolist(), strict=True)
-                yield answer._replace(ranking=tuple(ranking))
+                yield from answers
+                continue
+            for answer, own in zip(answers, np.asarray(logits), strict=True):
+                yield answer._replace(fields=self._prediction.fields(own))

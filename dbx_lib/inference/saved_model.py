@@ -4,18 +4,19 @@ from typing import Any
 
 import tensorflow as tf
 
-from dbx_lib.data.augment import RandomCrop
+from dbx_lib.data.augment import RandomCrop, find_crop
 from dbx_lib.data.loading.framing import frame
 from dbx_lib.inference.trained import TrainedModel
+from dbx_lib.tiling import count_windows
 
 Outputs = dict[str, tf.Tensor]
 
 
 def save(model: Any, trained: TrainedModel, folder: str) -> None:
-    graph = (_Segmenter if trained.has_masks else _Classifier)(model, trained)
+    graph = (_ForPixels if trained.task.target.per_pixel else _ForPictures)(model, trained)
     module = tf.Module()
     module.weights = [variable.value for variable in model.variables]
-    pixels = tf.TensorSpec((None, None, None, 3), tf.float32, "images")
+    pixels = tf.TensorSpec((None, None, None, trained.image.bands), tf.float32, "images")
     files = tf.TensorSpec([None], tf.string, "image_bytes")
     signatures = {
         "serving_default": tf.function(graph.on_pixels, [pixels], autograph=False),
@@ -36,47 +37,43 @@ def _decode(content: tf.Tensor) -> tf.Tensor:
 
 class _Graph:
     def __init__(self, model: Any, trained: TrainedModel) -> None:
-        self._model, self._crop = model, trained.crop
+        self._model, self._crop = model, find_crop(trained.experiment.augment)
+        self._task, self._bands = trained.task, trained.image.bands
         self._size, self._names = trained.experiment.height_width, trained.class_names
 
     def _logits(self, views: tf.Tensor) -> tf.Tensor:
-        outputs = self._model(tf.ensure_shape(views, (None, *self._size, 3)), training=False)
+        outputs = self._model(
+            tf.ensure_shape(views, (None, *self._size, self._bands)), training=False
+        )
         return tf.cast(tf.nest.flatten(outputs)[0], tf.float32)
 
+    def _outputs(self, logits: tf.Tensor) -> Outputs:
+        names = tf.constant([name.encode(errors="backslashreplace") for name in self._names])
+        return {"logits": logits} | self._task.served(logits, names)
 
-class _Classifier(_Graph):
+
+class _ForPictures(_Graph):
     def on_pixels(self, images: tf.Tensor) -> Outputs:
-        return self._outputs(frame(images, self._size, self._crop))
+        return self._outputs(self._logits(frame(images, self._size, self._crop)))
 
     def on_files(self, image_bytes: tf.Tensor) -> Outputs:
         def view(content: tf.Tensor) -> tf.Tensor:
             return frame(_decode(content), self._size, self._crop)[0]
 
-        return self._outputs(tf.map_fn(view, image_bytes, fn_output_signature=tf.float32))
-
-    def _outputs(self, views: tf.Tensor) -> Outputs:
-        logits = self._logits(views)
-        index = tf.argmax(logits, axis=-1)
-        names = [name.encode(errors="backslashreplace") for name in self._names]
-        return {
-            "logits": logits,
-            "probabilities": tf.nn.softmax(logits),
-            "class_index": index,
-            "class_name": tf.gather(names, index),
-        }
+        views = tf.map_fn(view, image_bytes, fn_output_signature=tf.float32)
+        return self._outputs(self._logits(views))
 
 
-class _Segmenter(_Graph):
+class _ForPixels(_Graph):
     def on_pixels(self, images: tf.Tensor) -> Outputs:
-        logits = tf.image.resize(self._canvas(images), tf.shape(images)[1:3])
-        return {"logits": logits, "mask": tf.argmax(logits, axis=-1, output_type=tf.int32)}
+        return self._outputs(tf.image.resize(self._canvas(images), tf.shape(images)[1:3]))
 
     def on_files(self, image_bytes: tf.Tensor) -> Outputs:
         """The pictures' sizes differ, so each one's mask is a file. TF Serving knows `_bytes`."""
 
         def one(content: tf.Tensor) -> Outputs:
             canvas = self._canvas(pixels := _decode(content))[0]
-            mask = tf.argmax(tf.image.resize(canvas, tf.shape(pixels)[1:3]), axis=-1)
+            mask = self._task.scores.decide(tf.image.resize(canvas, tf.shape(pixels)[1:3]))
             grey = tf.cast(mask, tf.uint8 if len(self._names) <= 256 else tf.uint16)[..., None]
             return {
                 "logits": tf.image.resize(canvas, self._size),
@@ -91,12 +88,13 @@ class _Segmenter(_Graph):
         if not isinstance(self._crop, RandomCrop):
             return self._logits(frame(images, self._size))
         (count, height, width, _), (tall, wide) = tf.unstack(tf.shape(images)), self._size
-        rows, columns, classes = -(-height // tall), -(-width // wide), len(self._names)
+        rows, columns = count_windows(height, tall), count_windows(width, wide)
+        bands, classes = self._bands, len(self._names)
         x = tf.image.pad_to_bounding_box(
             tf.cast(images, tf.float32), 0, 0, rows * tall, columns * wide
         )
-        x = tf.transpose(tf.reshape(x, [count, rows, tall, columns, wide, 3]), [0, 1, 3, 2, 4, 5])
-        y = self._logits(tf.reshape(x, [-1, tall, wide, 3]))
+        x = tf.reshape(x, [count, rows, tall, columns, wide, bands])
+        y = self._logits(tf.reshape(tf.transpose(x, [0, 1, 3, 2, 4, 5]), [-1, tall, wide, bands]))
         y = tf.reshape(y, [count, rows, columns, tall, wide, classes])
         y = tf.reshape(tf.transpose(y, [0, 1, 3, 2, 4, 5]), [count, rows * tall, -1, classes])
         return y[:, :height, :width]

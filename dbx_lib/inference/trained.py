@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dbx_lib.data.augment import RandomCrop, RandomResizedCrop, find_crop
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.changes import describe_changes
 from dbx_lib.experiment.definition import Experiment, load_experiment, to_record
@@ -12,9 +11,11 @@ from dbx_lib.models.builders import Builder, find_builder
 from dbx_lib.models.settings import Custom
 from dbx_lib.runs import checkpoints, run_folder
 from dbx_lib.runs.records import RunDescription
+from dbx_lib.specs import ImageSpec
+from dbx_lib.tasks.base import Task
 from dbx_lib.training.progress import Progress
 
-_MODEL_KEYS = ("model.", "task.type", "task.num_classes", "image_size")
+_MODEL_KEYS = ("model.", "task.type", "task.num_classes", "task.class_names", "image_size")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,17 +30,13 @@ class TrainedModel:
         return list(self.description.class_names)
 
     @property
-    def pixel_range(self) -> tuple[float, float] | None:
+    def image(self) -> ImageSpec:
         stored: Any = self.description.pixel_range
-        return stored and tuple(stored)
+        return ImageSpec(pixel_range=stored and tuple(stored))
 
     @property
-    def has_masks(self) -> bool:
-        return self.experiment.task.has_masks
-
-    @property
-    def crop(self) -> RandomCrop | RandomResizedCrop | None:
-        return find_crop(self.experiment.augment)
+    def task(self) -> Task:
+        return self.experiment.task
 
     @property
     def progress(self) -> Progress:

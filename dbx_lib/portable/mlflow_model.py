@@ -10,8 +10,10 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from .pictures import mask_png, upright_rgb
+from .predictions import MASK, PREDICTIONS, TYPES
 
 ABOUT_FILE = "assets.extra/dbx_lib.json"
+_BLANKS = {"string": "", MASK: "", "int": -1, "double": 0.0, "array<string>": []}
 
 
 class _Model:
@@ -19,41 +21,36 @@ class _Model:
         import tensorflow as tf
 
         about = json.loads(Path(folder, ABOUT_FILE).read_bytes())
-        self._names, self._has_masks = about["class_names"], about["task"] == "segmentation"
-        self._saved = tf.saved_model.load(folder)
+        self._prediction = PREDICTIONS[about["task"]](about["class_names"])
+        self._saved, self._classes = tf.saved_model.load(folder), len(about["class_names"])
+        # With no nulls, which would change a column's type.
+        blanks = _BLANKS | {"array<double>": [0.0] * self._classes}
+        self._blank = {n: blanks[TYPES[n]] for n in (*self._prediction.served_columns, "error")}
 
     def predict(self, rows: Any, params: Any = None) -> Any:
         import pandas as pd
 
-        return pd.DataFrame(list(map(self._answer, rows["image"])), columns=list(self._blank()))
-
-    def _blank(self) -> dict[str, Any]:
-        """With no nulls, which would change a column's type."""
-        if self._has_masks:
-            return {"predicted_mask": "", "error": ""}
-        chosen = {"class_name": "", "class_index": -1, "probability": 0.0}
-        return chosen | {"probabilities": [0.0] * len(self._names), "error": ""}
+        answers = [self._blank | self._answer(content) for content in rows["image"]]
+        return pd.DataFrame(answers, columns=list(self._blank))
 
     def _answer(self, content: Any) -> dict[str, Any]:
         try:
             content = base64.b64decode(content) if isinstance(content, str) else content
             pixels = np.asarray(upright_rgb(Image.open(io.BytesIO(content))), np.float32)
         except UnidentifiedImageError:
-            return self._blank() | {"error": "The value is not a picture."}
+            return {"error": "The value is not a picture."}
         except Exception as error:  # a decoder may raise anything, and one row must not fail all
-            return self._blank() | {"error": f"The picture cannot be decoded ({error})."}
-        found = self._saved.signatures["serving_default"](images=pixels[None])
-        if self._has_masks:  # as text, since MLflow's Spark function cannot return bytes
-            png = mask_png(found["mask"].numpy()[0], len(self._names))
-            return {"predicted_mask": base64.b64encode(png).decode(), "error": ""}
-        index, probabilities = int(found["class_index"][0]), found["probabilities"].numpy()[0]
+            return {"error": f"The picture cannot be decoded ({error})."}
+        logits = self._saved.signatures["serving_default"](images=pixels[None])["logits"]
+        fields = self._prediction.fields(logits.numpy()[0])
         return {
-            "class_name": self._names[index],
-            "class_index": index,
-            "probability": float(probabilities[index]),
-            "probabilities": probabilities.tolist(),
-            "error": "",
+            name: self._plain(fields[name], TYPES[name]) for name in self._blank if name in fields
         }
+
+    def _plain(self, value: Any, kind: str) -> Any:
+        if kind == MASK:  # as text, since MLflow's Spark function cannot return bytes
+            return base64.b64encode(mask_png(value, self._classes)).decode()
+        return value.tolist() if isinstance(value, np.ndarray) else value
 
 
 def _load_pyfunc(folder: str) -> _Model:

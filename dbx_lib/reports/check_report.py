@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dbx_lib.data.labels.coding import IGNORED, list_values
+from dbx_lib.data.labels.coding import list_values
 from dbx_lib.data.prepare.statistics import Statistics
 from dbx_lib.data.split import Split
 from dbx_lib.reports.notebook import NotebookResult
+from dbx_lib.specs import IGNORED
 
 _MOST_CLASSES = 40
 
@@ -63,9 +64,9 @@ class CheckReport(NotebookResult):
 
 
 def report_split(split: Split, stats: Statistics) -> SplitReport:
-    counts, ignored = [0] * split.coding.num_classes, 0
+    counts, ignored = [0] * split.target.num_classes, 0
     for value, count in stats.values.items():
-        if (label := split.coding.class_of(value)) == IGNORED:
+        if (label := split.target.class_of(value)) == IGNORED:
             ignored += count
         elif label is not None:
             counts[label] += count
@@ -78,7 +79,7 @@ def report_split(split: Split, stats: Statistics) -> SplitReport:
         examples=len(split),
         classes=dict(zip(split.class_names(), counts, strict=True)),
         ignored_pixels=ignored,
-        mask_values=sorted(stats.values) if split.source.has_masks else None,
+        mask_values=sorted(stats.values) if split.target.per_pixel else None,
         height=spread(0) if stats.sizes else None,
         width=spread(1) if stats.sizes else None,
         unreadable=[*split.source.left_out, *stats.unreadable],
@@ -97,8 +98,9 @@ def _describe(key: str, split: SplitReport) -> list[str]:
         *split.classes.items(),
         *[("(ignored)", split.ignored_pixels)] * bool(split.ignored_pixels),
     ]
-    total = max(1, sum(count for _, count in rows))
-    unit = "Examples" if split.mask_values is None else "Pixels"
+    unit, total = "Examples", max(1, split.examples)
+    if split.mask_values is not None:
+        unit, total = "Pixels", max(1, sum(count for _, count in rows))
     if len(rows) > _MOST_CLASSES:
         lines.append(f"  {unit} by class, the 10 largest and 10 smallest of {len(rows):,}:")
         rows.sort(key=lambda row: -row[1])

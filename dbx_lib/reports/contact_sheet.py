@@ -4,20 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dbx_lib.data.labels.coding import IGNORED
-from dbx_lib.reports import drawing
+from dbx_lib.reports.drawing import Panel, as_text, draw_panels
+from dbx_lib.specs import IGNORED, Batch
+from dbx_lib.tasks.base import Task
 
 
-def draw_contact_sheet(images: np.ndarray, labels: np.ndarray, names: Sequence[str]) -> bytes:
-    """A PNG file."""
-    has_masks = labels.ndim > 1
-    figure, axes = drawing.picture_grid(len(images), images.shape[1:], title_lines=not has_masks)
-    for axis, image, label in zip(axes, images, labels, strict=False):
-        axis.imshow(drawing.tinted(image, label) if has_masks else image, interpolation="nearest")
-        if not has_masks:
-            title = "skipped" if label == IGNORED else drawing.as_text(names[label])
-            axis.set_title(title, fontsize=10)
-    if has_masks:
-        drawing.add_mask_legend(figure, labels)
-    figure.suptitle("Training examples after augmentation")
-    return drawing.as_png(figure)
+def draw_contact_sheet(batch: Batch[np.ndarray], task: Task, names: Sequence[str]) -> bytes:
+    def panel(pixels: np.ndarray, label: np.ndarray) -> Panel:
+        shown = "skipped" if (label == IGNORED).all() else task.show(label, names)
+        return (
+            Panel(pixels, None, as_text(shown)) if isinstance(shown, str) else Panel(pixels, shown)
+        )
+
+    panels = list(map(panel, batch.images, batch.labels))
+    return draw_panels(panels, names, "Training examples after augmentation")

@@ -3,13 +3,14 @@
 import io
 import textwrap
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from dbx_lib.data.labels.coding import IGNORED
 from dbx_lib.portable.pictures import colours_of
+from dbx_lib.specs import IGNORED
 
 _MOST_KEYS = 24
 _MASK_OPACITY = 0.45
@@ -27,31 +28,42 @@ def as_text(name: str, width: int = 22, lines: int = 2) -> str:
     return textwrap.fill(name, width, max_lines=lines, placeholder="...").replace("$", r"\$")
 
 
-def tinted(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
+def _tinted(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
     values, places = np.unique(mask, return_inverse=True)
     tint = np.array([_colour(value) for value in values])[places.reshape(mask.shape)]
     return (1 - _MASK_OPACITY) * image / 255 + _MASK_OPACITY * tint
 
 
-def add_mask_legend(figure: Figure, masks: Sequence[np.ndarray] | np.ndarray) -> None:
-    shown = np.unique(np.concatenate([mask.ravel() for mask in masks])).tolist()[:_MOST_KEYS]
-    keys = [Patch(facecolor=_colour(label), edgecolor="black") for label in shown]
-    titles = ["ignored" if label == IGNORED else f"class {label}" for label in shown]
-    figure.legend(keys, titles, loc="outside lower center", ncols=8, frameon=False)
+def _key(label: int, name: str) -> str:
+    return f"class {label}" if name == str(label) else as_text(name, lines=1)
 
 
-def picture_grid(
-    count: int, shape: Sequence[int], *, title_lines: int
-) -> tuple[Figure, np.ndarray]:
-    """A figure with bare axes for `count` pictures of `shape`, up to six in a row."""
-    columns = min(6, count)
-    rows = -(-count // columns)
-    height = 2 * float(np.clip(shape[0] / shape[1], 0.3, 2)) + 0.25 * title_lines
+class Panel(NamedTuple):
+    pixels: np.ndarray
+    mask: np.ndarray | None
+    title: str = ""  # has been through `as_text`
+    is_wrong: bool = False
+
+
+def draw_panels(panels: Sequence[Panel], names: Sequence[str], title: str) -> bytes:
+    """A PNG file with up to six pictures in a row, and a legend for their masks."""
+    columns = min(6, len(panels))
+    rows, lines = -(-len(panels) // columns), max(len(p.title.splitlines()) for p in panels)
+    aspect = max(panel.pixels.shape[0] / panel.pixels.shape[1] for panel in panels)
+    height = 2 * float(np.clip(aspect, 0.3, 1.3)) + 0.25 * lines
     figure = Figure(figsize=(2 * max(columns, 3), height * rows + 0.7), layout="constrained")
-    axes = figure.subplots(rows, columns, squeeze=False).ravel()
-    for axis in axes:
+    for number, (pixels, mask, text, is_wrong) in enumerate(panels, 1):
+        axis = figure.add_subplot(rows, columns, number)
         axis.set_axis_off()
-    return figure, axes
+        axis.imshow(pixels if mask is None else _tinted(pixels, mask), interpolation="nearest")
+        axis.set_title(text, fontsize=10, color="firebrick" if is_wrong else "black")
+    if masks := [panel.mask.ravel() for panel in panels if panel.mask is not None]:
+        shown = np.unique(np.concatenate(masks)).tolist()[:_MOST_KEYS]
+        keys = [Patch(facecolor=_colour(label), edgecolor="black") for label in shown]
+        titles = ["ignored" if n == IGNORED else _key(n, names[n]) for n in shown]
+        figure.legend(keys, titles, loc="outside lower center", ncols=6, frameon=False)
+    figure.suptitle(title)
+    return as_png(figure)
 
 
 def as_png(figure: Figure) -> bytes:

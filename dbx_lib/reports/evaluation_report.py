@@ -9,17 +9,18 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from dbx_lib.inference.evaluation_job import Evaluation
 from dbx_lib.reports import drawing
 from dbx_lib.reports.pictures import confusion_files, draw_samples
 from dbx_lib.reports.spreadsheet import csv_rows
+from dbx_lib.tasks.base import Task
+from dbx_lib.training.jobs import Evaluation, Sample
 
 _MOST_DRAWN = 40
 
 
-def class_figures(confusion: np.ndarray) -> dict[str, list[Any]]:
+def class_figures(class_counts: np.ndarray) -> dict[str, list[Any]]:
     """By class. A share of nothing is None."""
-    right, true, said = np.diag(confusion), confusion.sum(axis=1), confusion.sum(axis=0)
+    right, true, said = class_counts.astype(np.int64)
     wholes = {
         "precision": said,
         "recall": true,
@@ -32,33 +33,29 @@ def class_figures(confusion: np.ndarray) -> dict[str, list[Any]]:
     }
 
 
-def _short(name: str) -> str:
+def _caption(sample: Sample) -> str:
     """The end of a file's name, or else a record's place without its file."""
-    name = posixpath.basename(re.sub(r" \((record|row) \d+ of .*|(?<=\d) of /.*", "", name))
-    return drawing.as_text(name if len(name) <= 24 else f"...{name[-21:]}", 24, lines=1)
+    name = posixpath.basename(re.sub(r" \((record|row) \d+ of .*|(?<=\d) of /.*", "", sample.name))
+    name = drawing.as_text(name if len(name) <= 24 else f"...{name[-21:]}", 24, lines=1)
+    return f"{name}\nloss {sample.loss:.2f}\n"
 
 
 def report_files(
-    evaluation: Evaluation, names: Sequence[str], about: dict[str, Any], *, has_masks: bool
+    evaluation: Evaluation, task: Task, names: Sequence[str], about: dict[str, Any]
 ) -> dict[str, bytes]:
-    worst, confusion = evaluation.worst, evaluation.confusion
-    captions = [f"{_short(one.name)}\nloss {one.loss:.2f}" for one in worst]
-    picture = draw_samples([one.sample for one in worst], names, "The highest losses", captions)
-    rows: list[list[Any]] = [["file", "loss", *([] if has_masks else ["truth", "prediction"])]]
-    for name, loss, sample in worst:
-        rows.append([name, loss, *([] if has_masks else [names[int(n)] for n in sample[1:]])])
-    files = {
-        "metrics.json": json.dumps(about | {"metrics": evaluation.metrics}, indent=2).encode(),
-        "worst.png": drawing.as_png(picture),
-        "worst.csv": csv_rows(rows),
-    }
-    if confusion is None:
-        return files
-    figures = class_figures(confusion)
+    worst, figures = evaluation.samples, class_figures(evaluation.sums["class_counts"])
+    rows = []
+    for one in worst:
+        shown = (task.show(label, names) for label in (one.truth, one.prediction))
+        rows.append([one.name, one.loss, *(words for words in shown if isinstance(words, str))])
     table = [["class_name", *figures], *zip(names, *figures.values(), strict=True)]
-    chart = _draw_classes(figures, names, "iou" if has_masks else "f1")
-    files |= {"classes.csv": csv_rows(table), "classes.png": drawing.as_png(chart)}
-    return files | confusion_files(confusion, names)
+    return {
+        "metrics.json": json.dumps(about | {"metrics": evaluation.metrics}, indent=2).encode(),
+        "worst.png": draw_samples(worst, task, names, "The highest losses", _caption),
+        "worst.csv": csv_rows([["file", "loss", "truth", "prediction"][: len(rows[0])], *rows]),
+        "classes.csv": csv_rows(table),
+        "classes.png": drawing.as_png(_draw_classes(figures, names, task.chief_figure)),
+    } | confusion_files(evaluation, names)
 
 
 def _draw_classes(figures: dict[str, list[Any]], names: Sequence[str], chief: str) -> Figure:

@@ -1,20 +1,22 @@
 """Draws a run's curves, sample predictions and confusion matrix, on the driver."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from dbx_lib.reports import drawing
-from dbx_lib.training.jobs import EvaluationDetails, Sample
+from dbx_lib.reports.drawing import Panel, as_text
+from dbx_lib.tasks.base import Task
+from dbx_lib.training.jobs import Evaluation, Sample
 
 History = Mapping[str, Mapping[int, float]]  # by metric and step
 
 _PANELS = {
     "Loss": ("loss", "val_loss"),
-    "Score": ("accuracy", "val_accuracy", "val_top5_accuracy", "val_miou"),
+    "Score": ("accuracy", "val_accuracy", "val_top5_accuracy", "val_miou", "val_f1"),
     "Learning rate": ("learning_rate",),
     "Images per second": ("images_per_second",),
 }
@@ -22,19 +24,20 @@ _MOST_NAMED, _MOST_NUMBERED = 40, 20
 
 
 def draw_run(
-    history: History, details: EvaluationDetails | None, names: Sequence[str]
+    history: History, evaluation: Evaluation | None, task: Task, names: Sequence[str]
 ) -> dict[str, bytes]:
     """Files by name."""
     files = {"curves.png": drawing.as_png(_curves(history))}
-    if details and details.samples:
-        figure = draw_samples(details.samples, names, "Predictions in the latest evaluation")
-        files["samples.png"] = drawing.as_png(figure)
-    if details and details.confusion is not None:
-        files |= confusion_files(details.confusion, names)
-    return files
+    if evaluation and evaluation.samples:
+        title = "Predictions in the latest evaluation"
+        files["samples.png"] = draw_samples(evaluation.samples, task, names, title)
+    return files | (confusion_files(evaluation, names) if evaluation else {})
 
 
-def confusion_files(confusion: np.ndarray, names: Sequence[str]) -> dict[str, bytes]:
+def confusion_files(evaluation: Evaluation, names: Sequence[str]) -> dict[str, bytes]:
+    if "confusion" not in evaluation.sums:
+        return {}
+    confusion = evaluation.sums["confusion"].astype(np.int64)
     table = {"classes": list(names), "truth_by_prediction": confusion.tolist()}
     return {
         "confusion_matrix.json": json.dumps(table).encode(),
@@ -58,29 +61,23 @@ def _curves(history: History) -> Figure:
 
 
 def draw_samples(
-    samples: Sequence[Sample], names: Sequence[str], title: str, captions: Sequence[str] = ()
-) -> Figure:
-    """`captions` have been through `as_text`."""
-    has_masks, shape = samples[0].truth.ndim > 0, (1, 1) if captions else samples[0].pixels.shape
-    count, lines = len(samples) * (1 + has_masks), 4 if captions else 2
-    figure, axes = drawing.picture_grid(count, shape, title_lines=lines)
-    for number, (pixels, truth, prediction) in enumerate(samples):
-        caption = f"{captions[number]}\n" if captions else ""
-        if has_masks:
-            for place, mask, text in ((0, truth, f"{caption}truth"), (1, prediction, "prediction")):
-                axes[2 * number + place].imshow(drawing.tinted(pixels, mask))
-                axes[2 * number + place].set_title(text, fontsize=10)
-            continue
-        said, right = (drawing.as_text(names[int(label)], lines=1) for label in (prediction, truth))
-        text, colour = (
-            (said, "black") if truth == prediction else (f"{said}\nshould be {right}", "firebrick")
-        )
-        axes[number].set_title(caption + text, fontsize=10, color=colour)
-        axes[number].imshow(pixels)
-    if has_masks:
-        drawing.add_mask_legend(figure, [mask for sample in samples for mask in sample[1:]])
-    figure.suptitle(title)
-    return figure
+    samples: Sequence[Sample],
+    task: Task,
+    names: Sequence[str],
+    title: str,
+    caption: Callable[[Sample], str] = lambda _: "",
+) -> bytes:
+    """A `caption` has been through `as_text`, and ends its last line."""
+    panels = []
+    for sample in samples:
+        truth, said = (task.show(label, names) for label in (sample.truth, sample.prediction))
+        if isinstance(truth, str) and isinstance(said, str):
+            text = as_text(said) + ("\n" + as_text(f"should be {truth}")) * (said != truth)
+            panels.append(Panel(sample.pixels, None, caption(sample) + text, said != truth))
+        else:
+            panels.append(Panel(sample.pixels, sample.truth, f"{caption(sample)}truth"))
+            panels.append(Panel(sample.pixels, sample.prediction, "prediction"))
+    return drawing.draw_panels(panels, names, title)
 
 
 def _confusion(counts: np.ndarray, names: Sequence[str]) -> Figure:

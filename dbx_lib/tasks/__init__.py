@@ -1,6 +1,6 @@
-"""A Task scores predictions. Its metrics come from sums, which ranks can add up exactly."""
+"""What a model can learn: a file for each task, and an entry in `AnyTask`."""
 
 from dbx_lib.tasks.classification import Classification
 from dbx_lib.tasks.segmentation import Segmentation
 
-Task = Segmentation | Classification
+AnyTask = Segmentation | Classification

@@ -1,29 +1,30 @@
 """One class for each picture."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal
+from typing import Literal
 
 import numpy as np
 
-from dbx_lib.config.schema import Must, Settings
-
-ClassCount = Annotated[int, Must("2 or more, counting any background", lambda value: value >= 2)]
+from dbx_lib.tasks.base import Task
+from dbx_lib.tasks.scores import Softmax
+from dbx_lib.tasks.tensors import Tensor, tf
 
 
 @dataclass(frozen=True, kw_only=True)
-class Classification(Settings):
-    has_masks: ClassVar[bool] = False
-    ignore_label: ClassVar[None] = None
+class Classification(Task):
+    """Each picture has one class."""
+
+    label_kind = "class"
+    scores = Softmax
+    metric_keys = ("accuracy", "top5_accuracy", "confusion")
 
     type: Literal["classification"] = "classification"
-    num_classes: ClassCount | None = None  # by default, as many as the training data has
 
-    def metric_names(self) -> list[str]:
-        return ["accuracy", "top5_accuracy"]
+    def served(self, logits: Tensor, names: Tensor) -> dict[str, Tensor]:
+        index = tf.argmax(logits, axis=-1)
+        chosen = {"class_index": index, "class_name": tf.gather(names, index)}
+        return {"probabilities": self.scores.probabilities(logits)} | chosen
 
-    def sums(self, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """Right answers, and all answers."""
-        return np.array([(predictions == labels).sum(), labels.size], np.int64)
-
-    def metrics(self, sums: np.ndarray) -> dict[str, float]:
-        return {"accuracy": float(sums[0] / sums[1])}
+    def show(self, label: np.ndarray, names: Sequence[str]) -> str:
+        return names[int(label)]

@@ -1,44 +1,41 @@
 """One class for each pixel."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Literal
 
 import numpy as np
 
-from dbx_lib.config.schema import Settings
 from dbx_lib.errors import InputError
-from dbx_lib.tasks.classification import ClassCount
-from dbx_lib.tasks.confusion import count_confusion
+from dbx_lib.tasks.base import Task
+from dbx_lib.tasks.scores import Softmax
+from dbx_lib.tasks.tensors import Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
-class Segmentation(Settings):
-    has_masks: ClassVar[bool] = True
+class Segmentation(Task):
+    """Each pixel has one class. It needs `num_classes` or `class_names`."""
+
+    label_kind = "mask"
+    scores = Softmax
+    metric_keys = ("accuracy", "iou", "confusion")
+    chief_figure = "iou"
 
     type: Literal["segmentation"] = "segmentation"
-    num_classes: ClassCount
-    ignore_label: int | None = 255
+    ignore_label: int | None = 255  # the value of pixels that count in neither loss nor metrics
 
     def check(self) -> None:
+        super().check()
+        if self.num_classes is None:
+            raise InputError("Add the required key task.num_classes, or task.class_names.")
         if self.ignore_label == 255 < self.num_classes:
             raise InputError(
                 f"ignore_label is 255, which is one of the {self.num_classes} classes. "
                 "Set it to the value that your masks use, or to null."
             )
 
-    def metric_names(self) -> list[str]:
-        return ["accuracy", "miou", *(f"iou_{label}" for label in range(self.num_classes))]
+    def served(self, logits: Tensor, names: Tensor) -> dict[str, Tensor]:
+        return {"mask": self.scores.decide(logits)}
 
-    def sums(self, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        return count_confusion(predictions, labels, self.num_classes)
-
-    def metrics(self, sums: np.ndarray) -> dict[str, float]:
-        """A class that is in neither truth nor prediction has no IoU, and is not in the mean."""
-        overlap = np.diag(sums)
-        union = sums.sum(axis=0) + sums.sum(axis=1) - overlap
-        ious = {f"iou_{c}": float(overlap[c] / union[c]) for c in np.flatnonzero(union)}
-        return {
-            "accuracy": float(overlap.sum() / sums.sum()),
-            "miou": float(np.mean(list(ious.values()))),
-            **ious,
-        }
+    def show(self, label: np.ndarray, names: Sequence[str]) -> np.ndarray:
+        return label

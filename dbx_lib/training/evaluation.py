@@ -1,14 +1,17 @@
 """Exact evaluation: each rank adds up its own share, and the sums are pooled once."""
 
 import contextlib
-from collections.abc import Callable, Generator
+import heapq
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from dbx_lib.data.decode.example import Example
 from dbx_lib.data.loading.loader import Loader
 from dbx_lib.data.loading.skips import SkipLog
 from dbx_lib.data.split import Split
@@ -16,11 +19,12 @@ from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import Experiment
 from dbx_lib.launch.heartbeat import heartbeat
 from dbx_lib.launch.worker import Worker
-from dbx_lib.tasks.loss import cross_entropies, is_in_top
-from dbx_lib.training.jobs import EvaluationDetails, Sample
+from dbx_lib.tasks.scores import by_example
+from dbx_lib.training.jobs import Evaluation, Sample
+from dbx_lib.training.scorer import Scorer, Views
+from dbx_lib.training.tta import ONE_VIEW, TtaSettings
 
-MAX_CONFUSION_CLASSES = 1001
-_SAMPLES, _SAMPLE_SIDE = 12, 256
+SAMPLES, _SAMPLE_SIDE = 12, 256
 
 
 def make_loader(
@@ -43,109 +47,114 @@ def make_loader(
     )
 
 
-class Scored(NamedTuple):
-    """A batch, with its summed loss, and how many of its labels are among the top five."""
-
+class _Subject(NamedTuple):
+    name: str
     labels: np.ndarray
-    predictions: np.ndarray
-    loss: float
-    top5: int
+    thumbnail: np.ndarray | None  # if it may become a sample
 
 
 class Evaluator:
+    """With `finds_worst` or several views, a picture is scored whole, however it is cut."""
+
     def __init__(
-        self, model: keras.Model, split: Split, experiment: Experiment, worker: Worker
+        self,
+        model: keras.Model,
+        split: Split,
+        experiment: Experiment,
+        worker: Worker,
+        tta: TtaSettings = ONE_VIEW,
+        *,
+        finds_worst: bool = False,
     ) -> None:
         self._worker, self._task, self._skips = worker, experiment.task, SkipLog()
+        self._finds_worst, self._is_plain = finds_worst, tta == ONE_VIEW and not finds_worst
         one_pass = -(-experiment.global_batch_size // experiment.accumulation_steps)
-        self._loader = replace(
-            make_loader(split, experiment, worker, self._skips),
-            global_batch_size=experiment.evaluation.global_batch_size or one_pass,
-        )
-        size, has_masks = experiment.height_width, experiment.task.has_masks
+        batch_size = experiment.evaluation.global_batch_size or one_pass
+        loader = make_loader(split, experiment, worker, self._skips)
+        self._loader = replace(loader, global_batch_size=batch_size)
+        xla, own_size = experiment.xla and self._is_plain, -(-batch_size // worker.size)
+        self._scorer = Scorer(model, experiment, split.image, tta, own_size, xla=xla)
+        self._is_full = tta.full_resolution or self._scorer.keeps_resolution
+        self._metrics = experiment.task.metrics(split.target.num_classes)
+        self._sampled = {len(split) * (2 * n + 1) // (2 * SAMPLES) for n in range(SAMPLES)}
+        any_size: Any = (None, None)
         signature = [
-            tf.TensorSpec((None, *size, 3), tf.uint8),
-            tf.TensorSpec((None, *size) if has_masks else (None,), tf.int32),
+            tf.TensorSpec((None, *split.target.logits_shape(any_size)), tf.float32),
+            tf.TensorSpec((None, *split.target.shape(any_size)), tf.int32),
         ]
-
-        def score(images: tf.Tensor, labels: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            logits = tf.nest.flatten(model(tf.cast(images, tf.float32), training=False))[0]
-            loss = tf.reduce_sum(tf.cast(cross_entropies(logits, labels), tf.float64))
-            top5 = tf.math.count_nonzero([] if has_masks else is_in_top(5, logits, labels))
-            return loss, top5, tf.argmax(logits, axis=-1, output_type=tf.int32)
-
-        options = {"autograph": False, "jit_compile": experiment.xla}
-        self._score = score if experiment.eager else tf.function(score, signature, **options)
+        self._no_batch = [tf.zeros([n or 0 for n in s.shape], s.dtype) for s in signature]
+        self._sums = self._sums_of
+        if not experiment.eager:
+            self._sums = tf.function(self._sums_of, signature, autograph=False)
         self._traced = False
-        self.details: EvaluationDetails | None = None  # of the latest call
 
-    def __call__(self, give_up: Callable[[], bool] = lambda: False) -> dict[str, float] | None:
-        """The same metrics on every rank; None if `give_up` came true on any of them."""
-        nothing = np.zeros(0, np.int32)
-        classes, has_masks = self._loader.split.coding.num_classes, self._task.has_masks
-        # For masks, the task's own sums are the matrix.
-        side = classes if not has_masks and classes <= MAX_CONFUSION_CLASSES else 0
-        sums, confusion = self._task.sums(nothing, nothing), np.zeros((side, side), np.int64)
-        loss, labelled, top5, gave_up = 0.0, 0, 0, False
-        self._sampler = sampler = _Sampler(self._loader)
+    def _sums_of(self, logits: tf.Tensor, labels: tf.Tensor) -> dict[str, tf.Tensor]:
+        scores = self._task.scores(logits, labels)
+        return {key: metric.sums(scores) for key, metric in self._metrics.items()}
+
+    def __call__(self, give_up: Callable[[], bool] = lambda: False) -> Evaluation | None:
+        """Every rank must call it, and gets the same; None if `give_up` came true on any."""
         heartbeat.tick(patient=not self._traced)
         self._traced = True
-        with contextlib.closing(self._scored()) as batches:
-            for labels, predictions, batch_loss, batch_top5 in batches:
+        sums, gave_up = self._sums(*self._no_batch), False
+        samples: list[Sample] = []
+        with contextlib.closing(self._loader.evaluated(self._views)) as examples:
+            for subjects, logits in self._scorer.score(itertools.chain.from_iterable(examples)):
                 if gave_up := give_up():
                     break
-                loss, top5 = loss + batch_loss, top5 + batch_top5
-                labelled += int((labels >= 0).sum())
-                sums += self._task.sums(predictions, labels)
-                if side:
-                    np.add.at(confusion, (labels, predictions), 1)
+                labels = np.stack([subject.labels for subject in subjects])
+                sums = tf.nest.map_structure(tf.add, sums, self._sums(logits, labels))
+                samples = self._choose([*samples, *self._samples(subjects, logits, labels)])
                 heartbeat.tick()
-        skipped = self._skips.take_count()
-        examples = len(self._loader.evaluation_positions) - skipped
-        counts = np.array([loss, labelled, top5, examples, skipped, gave_up])
         with tf.device("CPU"):
-            parts = [part.astype(np.float64) for part in (counts, sums, confusion)]
-            pooled = self._worker.all_reduce(parts, name="evaluation")
-        counts, sums, confusion = (part.numpy() for part in pooled)
+            counts = np.array([self._skips.take_count(), gave_up], np.float64)
+            pooled = self._worker.all_reduce((counts, sums), name="evaluation")
+        (skipped, gave_up), sums = tf.nest.map_structure(np.asarray, pooled)
         heartbeat.tick()
-        loss, labelled, top5, examples, skipped, gave_up = counts.tolist()
         if gave_up:
             return None
-        if not labelled:
+        if not sums["loss"][1]:
             raise InputError("Every label to evaluate on is ignored. Check task.ignore_label.")
-        matrix = (sums if has_masks else confusion).astype(np.int64)
-        samples = [sample for own in self._worker.gather(sampler.samples) for sample in own]
-        self.details = EvaluationDetails(confusion=matrix if matrix.size else None, samples=samples)
-        metrics = {"loss": loss / labelled, **self._task.metrics(sums)}
-        if not has_masks:
-            metrics["top5_accuracy"] = top5 / labelled
-        metrics["examples"] = int(examples)
+        metrics = {n: v for k, one in self._metrics.items() for n, v in one.values(sums[k]).items()}
+        metrics["examples"] = len(self._loader.split) - int(skipped)
         if self._loader.split.skip_unreadable:
             metrics["skipped"] = int(skipped)
-        return {f"val_{name}": value for name, value in metrics.items()}
+        return Evaluation(
+            metrics={f"val_{name}": value for name, value in metrics.items()},
+            sums=sums,
+            samples=self._choose([one for own in self._worker.gather(samples) for one in own]),
+        )
 
-    def _scored(self) -> Generator[Scored, None, None]:
-        with contextlib.closing(self._loader.evaluation_batches()) as batches:
-            for images, labels in batches:
-                loss, top5, predictions = self._score(images, tf.constant(labels))
-                self._sampler.offer(images, labels, predictions := predictions.numpy())
-                yield Scored(labels, predictions, float(loss), int(top5))
+    def _views(self, example: Example, position: int, name: str) -> list[tuple[_Subject, Views]]:
+        size, is_shown = self._loader.image_size, self._finds_worst or position in self._sampled
+        # Windows side by side need no stitching, so a large picture's logits are never all held.
+        is_cut = self._is_plain and self._is_full and example.has_mask
+        found: list[tuple[_Subject, Views]] = []
+        for piece in example.windows(size) if is_cut else [example]:
+            seen = piece if self._is_full else piece.resized(size)
+            thumbnail = _thumbnail(piece) if is_shown and not found else None
+            subject = _Subject(name, seen.labels(), thumbnail)
+            found.append((subject, self._scorer.views(piece.pixels(), seen.size)))
+        return found
+
+    def _samples(self, subjects: list[_Subject], logits: Any, labels: Any) -> Iterator[Sample]:
+        if all(subject.thumbnail is None for subject in subjects):
+            return
+        scores = self._task.scores(logits, labels)
+        losses = by_example(scores.cross_entropies()) / tf.maximum(by_example(scores.counted), 1)
+        rows = zip(subjects, losses.numpy().tolist(), scores.decisions.numpy(), strict=True)
+        for (name, truth, pixels), loss, said in rows:
+            if pixels is not None:
+                size = pixels.shape[0], pixels.shape[1]
+                both = (Example(image=pixels, label=label, size=size) for label in (truth, said))
+                yield Sample(name, loss, pixels, *(one.labels().copy() for one in both))
+
+    def _choose(self, samples: list[Sample]) -> list[Sample]:
+        if not self._finds_worst:
+            return samples
+        return heapq.nsmallest(SAMPLES, samples, key=lambda one: (-one.loss, one.name))
 
 
-class _Sampler:
-    """Keeps this rank's part of a few examples from all over the data, made small."""
-
-    def __init__(self, loader: Loader) -> None:
-        total, own = len(loader.split), loader.evaluation_positions
-        wanted = {total * (2 * n + 1) // (2 * _SAMPLES) for n in range(_SAMPLES)}
-        self._wanted = sorted(position - own.start for position in wanted if position in own)
-        self._seen = 0
-        self.samples: list[Sample] = []
-
-    def offer(self, images: np.ndarray, labels: np.ndarray, predictions: np.ndarray) -> None:
-        stride = -(-max(images.shape[1:3]) // _SAMPLE_SIDE)
-        for number in (n - self._seen for n in self._wanted if 0 <= n - self._seen < len(images)):
-            parts = (np.asarray(part[number]) for part in (images, labels, predictions))
-            small = ((part[::stride, ::stride] if part.ndim else part).copy() for part in parts)
-            self.samples.append(Sample(*small))
-        self._seen += len(images)
+def _thumbnail(example: Example) -> np.ndarray:
+    height, width = (max(1, side * _SAMPLE_SIDE // max(example.size)) for side in example.size)
+    return example.resized((height, width)).pixels()

@@ -5,18 +5,18 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from dbx_lib.data.loading.loader import Batch, Loader
+from dbx_lib.data.loading.loader import Arrays, Loader
 from dbx_lib.data.parallel.threads import delayed, pool_of
 from dbx_lib.training.objective import Tensors
 
 
-def as_tensors(batch: Batch, *, to_gpu: bool) -> Tensors:
+def as_tensors(batch: Arrays, *, to_gpu: bool) -> Tensors:
     with tf.device("CPU"):
-        tensors = tuple(map(tf.constant, batch))
+        tensors = batch.map(tf.constant)
     if not (to_gpu and tf.config.get_visible_devices("GPU")):
         return tensors
     with tf.device("GPU"):
-        return tuple(map(tf.identity, tensors))
+        return tensors.map(tf.identity)
 
 
 def feed(loader: Loader, steps: range, ahead: int = 1) -> Generator[Tensors, None, None]:
@@ -24,7 +24,7 @@ def feed(loader: Loader, steps: range, ahead: int = 1) -> Generator[Tensors, Non
     heard: list[str] = []
     batches = replace(loader, on_skip=heard.append).training_stream(steps.start)
 
-    def prepare(stream: Iterator[Batch]) -> tuple[Tensors, list[str]]:
+    def prepare(stream: Iterator[Arrays]) -> tuple[Tensors, list[str]]:
         heard.clear()
         return as_tensors(next(stream), to_gpu=loader.settings.prefetch_to_gpu), heard.copy()
 

@@ -24,23 +24,20 @@ Ending = Literal["finished", "limit", "asked", "pruned"]
 
 
 class Sample(NamedTuple):
+    """An evaluated example, made small."""
+
+    name: str
+    loss: float
     pixels: np.ndarray
     truth: np.ndarray
     prediction: np.ndarray
 
 
-class Mistake(NamedTuple):
-    name: str
-    loss: float
-    sample: Sample
-
-
 @dataclass(frozen=True, kw_only=True)
-class EvaluationDetails:
-    """What an evaluation has to show beside its metrics."""
-
-    confusion: np.ndarray | None
-    samples: list[Sample]
+class Evaluation:
+    metrics: dict[str, float]
+    sums: dict[str, np.ndarray]  # pooled, by metric
+    samples: list[Sample]  # from all over the data; for a report, those with the highest losses
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +45,7 @@ class Outcome:
     ending: Ending
     progress: Progress
     digests: list[str]
-    details: EvaluationDetails | None
+    evaluation: Evaluation | None
 
 
 @dataclass(frozen=True, kw_only=True)

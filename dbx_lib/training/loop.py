@@ -19,17 +19,16 @@ from dbx_lib.training.feed import feed
 from dbx_lib.training.jobs import (
     Ending,
     EpochDone,
-    EvaluationDetails,
+    Evaluation,
     Outcome,
     StepDone,
     TrainingJob,
 )
 from dbx_lib.training.meter import Meter
-from dbx_lib.training.objective import Objective
 from dbx_lib.training.progress import Progress
 from dbx_lib.training.saver import DIVERGENCE_ADVICE, Saver
 from dbx_lib.training.start import prove_access, start
-from dbx_lib.training.step import Scores, TrainingStep
+from dbx_lib.training.step import StepScores, TrainingStep
 
 _LOGGED_STEPS_PER_EPOCH = 100
 # A gradient that overflows even so is not finite at any scale.
@@ -47,11 +46,10 @@ class _Loop:
     def __init__(self, job: TrainingJob, worker: Worker) -> None:
         self.job, self.experiment, self.worker = job, job.experiment, worker
         experiment = job.experiment
-        model, self.updater, self.state = start(job, worker)
+        model, objective, self.updater, self.state = start(job, worker)
         self.skips, self.meter = SkipLog(), Meter(experiment.global_batch_size)
         loader = make_loader(job.train, experiment, worker, self.skips)
         cache = open_cache(experiment.loader, job.train, worker.rank, worker.gather)
-        objective = Objective(experiment, job.class_weights)
         self.step = TrainingStep(
             model, self.updater, objective, worker, experiment, loader.slots[0]
         )
@@ -63,7 +61,7 @@ class _Loop:
         self.progress = Progress.at(job.resume_from)
         steps = range(self.progress.step, experiment.epochs * job.steps_per_epoch)
         self.batches = feed(replace(loader, cache=cache), steps, experiment.steps_per_call)
-        self.details: EvaluationDetails | None = None
+        self.evaluation: Evaluation | None = None
 
     def run(self) -> Outcome:
         ending = None
@@ -78,7 +76,7 @@ class _Loop:
             ending=ending,
             progress=self.progress,
             digests=digests,
-            details=self.details,
+            evaluation=self.evaluation,
         )
 
     def votes(self) -> list[bool]:
@@ -139,7 +137,7 @@ class _Loop:
         self.saver.poll()
         return tally
 
-    def note_step(self, scores: Scores, rate: float, seconds: float) -> None:
+    def note_step(self, scores: StepScores, rate: float, seconds: float) -> None:
         self.progress = self.progress.after_step(*scores)
         step, scaling = self.progress.step, self.updater.scaling_metrics()
         if not math.isfinite(scores.loss):
@@ -162,16 +160,14 @@ class _Loop:
             return {}
         self.notify("on_test_begin")
         with self.updater.averaged():
-            metrics = self.evaluate(heartbeat.stop.is_set)
-        if metrics is not None:
-            if not math.isfinite(loss := metrics["val_loss"]):
-                step = self.progress.step
-                self.saver.fail(
-                    f"The validation loss is {loss} after step {step}. {DIVERGENCE_ADVICE}"
-                )
-            self.details = self.evaluate.details
-            self.notify("on_test_end", {k.removeprefix("val_"): v for k, v in metrics.items()})
-        return metrics
+            if (found := self.evaluate(heartbeat.stop.is_set)) is None:
+                return None
+        if not math.isfinite(loss := found.metrics["val_loss"]):
+            step = self.progress.step
+            self.saver.fail(f"The validation loss is {loss} after step {step}. {DIVERGENCE_ADVICE}")
+        self.evaluation = found
+        self.notify("on_test_end", {k.removeprefix("val_"): v for k, v in found.metrics.items()})
+        return found.metrics
 
     def end_epoch(self) -> Ending | None:
         metrics, step, settings = self.score(), self.progress.step, self.experiment.checkpoint

@@ -1,45 +1,64 @@
 """The training loss of one rank's examples, as its part of the global batch's mean."""
 
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from dbx_lib.experiment.definition import Experiment
-from dbx_lib.tasks.loss import cross_entropies
+from dbx_lib.specs import Batch
+from dbx_lib.tasks.losses.base import Loss, Weighting
+from dbx_lib.tasks.scores import by_example
 
-# Pixels and labels; with mixing, also the partners' labels and the first labels' share.
-Tensors = tuple[tf.Tensor, ...]
-
-
-def _targets(batch: Tensors) -> list[tuple[tf.Tensor, tf.Tensor]]:
-    """Labels, each with how much it counts: nothing where it is ignored."""
-    labels, *mixed = batch[1:]
-    pairs: list[tuple[Any, Any]] = [(labels, 1.0)]
-    if mixed:
-        share = tf.reshape(mixed[1], [-1] + [1] * (len(labels.shape) - 1))
-        pairs = [(labels, share), (mixed[0], 1 - share)]
-    return [(labels, share * tf.cast(labels >= 0, tf.float32)) for labels, share in pairs]
+Tensors = Batch[tf.Tensor]
 
 
-def count_labels(batch: Tensors) -> tf.Tensor:
-    return sum(tf.reduce_sum(tf.cast(weight, tf.float64)) for _, weight in _targets(batch))
+def _targets(batch: Tensors) -> list[tuple[tf.Tensor, Any]]:
+    """Labels, with how much each example's count."""
+    if batch.share is None:
+        return [(batch.labels, 1.0)]
+    return [(batch.labels, batch.share), (batch.partner_labels, 1 - batch.share)]
 
 
 class Objective:
-    def __init__(self, experiment: Experiment, class_weights: np.ndarray | None) -> None:
-        self._experiment, self._class_weights = experiment, class_weights
+    def __init__(
+        self,
+        experiment: Experiment,
+        class_weights: np.ndarray | None,
+        summed_penalties: Collection[int] = (),
+    ) -> None:
+        self._experiment, self._summed_penalties = experiment, summed_penalties
+        self._weighting = Weighting(experiment.label_smoothing, class_weights)
 
-    def __call__(self, outputs: list[tf.Tensor], batch: Tensors) -> tuple[tf.Tensor, tf.Tensor]:
-        """The summed loss, and how many labels the main output gets right."""
-        losses, right = [0.0] * len(outputs), 0.0
-        predictions = tf.argmax(outputs[0], axis=-1, output_type=tf.int32)
-        for labels, weight in _targets(batch):
-            right += tf.reduce_sum(weight * tf.cast(predictions == labels, tf.float32))
-            if self._class_weights is not None:
-                weight *= tf.gather(self._class_weights, tf.maximum(labels, 0))
-            for number, logits in enumerate(outputs):
-                entropies = cross_entropies(logits, labels, self._experiment.label_smoothing)
-                losses[number] += tf.reduce_sum(weight * entropies)
-        main, *auxiliary = losses
-        return main + self._experiment.model.auxiliary_weight * sum(auxiliary), right
+    def counts(self, batch: Tensors) -> tf.Tensor:
+        """What each loss is a mean over, and last the labels. `__call__` takes the ranks' sum."""
+
+        def count(loss: Loss) -> tf.Tensor:
+            parts = (share * loss.counts(labels) for labels, share in _targets(batch))
+            return tf.reduce_sum(tf.cast(sum(parts), tf.float64))
+
+        return tf.stack([count(loss) for loss in (*self._experiment.loss, Loss())])
+
+    def __call__(
+        self, outputs: list[tf.Tensor], batch: Tensors, counts: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """These examples' part of the loss, and of the main output's accuracy."""
+        experiment, loss, accuracy = self._experiment, 0.0, 0.0
+        counts = tf.cast(tf.where(counts > 0, counts, 1), tf.float32)
+        for labels, share in _targets(batch):
+            main, *auxiliary = (experiment.task.scores(logits, labels) for logits in outputs)
+            accuracy += tf.reduce_sum(share * by_example(main.is_right)) / counts[-1]
+            for scores in (main, *auxiliary):
+                weight = 1.0 if scores is main else experiment.model.auxiliary_weight
+                for number, term in enumerate(experiment.loss):
+                    summed = tf.reduce_sum(share * term.sums(scores, self._weighting))
+                    loss += weight * term.weight * summed / counts[number]
+        return loss, accuracy
+
+    def penalty(self, penalties: Sequence[tf.Tensor], batch: Tensors) -> tf.Tensor:
+        """These examples' part of the model's own losses. A sum over them is a part already."""
+        examples = tf.cast(tf.shape(batch.images)[0], tf.float32)
+        share, summed = examples / self._experiment.global_batch_size, self._summed_penalties
+        parts = (tf.cast(tf.reduce_sum(penalty), tf.float32) for penalty in penalties)
+        return sum(part if n in summed else share * part for n, part in enumerate(parts))

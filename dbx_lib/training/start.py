@@ -3,6 +3,7 @@
 import contextlib
 import socket
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -17,9 +18,12 @@ from dbx_lib.models.builders import build_model
 from dbx_lib.models.pretrained import Weights
 from dbx_lib.models.saving import main_model
 from dbx_lib.models.settings import Custom
+from dbx_lib.specs import ImageSpec, TargetSpec
 from dbx_lib.training.jobs import PRETRAINED_FILE, XLA_WITH_SYNC, TrainingJob
 from dbx_lib.training.kernels.swaps import use_faster_kernels
 from dbx_lib.training.layers import synchronise_norms
+from dbx_lib.training.objective import Objective
+from dbx_lib.training.penalties import find_summed_penalties
 from dbx_lib.training.progress import Progress
 from dbx_lib.training.state import TrainingState
 from dbx_lib.training.updater import Updater
@@ -40,32 +44,47 @@ def prove_access(job: TrainingJob) -> None:
                 )
 
 
-def start(job: TrainingJob, worker: Worker) -> tuple[keras.Model, Updater, TrainingState]:
+class Trainee(NamedTuple):
+    model: keras.Model
+    objective: Objective
+    updater: Updater
+    state: TrainingState
+
+
+def start(job: TrainingJob, worker: Worker) -> Trainee:
     pretrained = None
     if job.has_pretrained and worker.rank == 0:
         path = job.attempt.path(PRETRAINED_FILE)
         pretrained = safetensors.numpy.load(storage.read_bytes(path))
         storage.remove(path)
-    classes = job.train.coding.num_classes
-    model, updater, state = assemble(job.experiment, classes, worker, pretrained)
+    image, target = job.train.image, job.train.target
+    trainee = assemble(job.experiment, image, target, worker, job.class_weights, pretrained)
     if job.resume_from and worker.rank == 0:
-        state.restore(job.resume_from)
-    state.align(worker)
-    updater.resume_at(Progress.at(job.resume_from).step)
-    return model, updater, state
+        trainee.state.restore(job.resume_from)
+    trainee.state.align(worker)
+    trainee.updater.resume_at(Progress.at(job.resume_from).step)
+    return trainee
 
 
 def assemble(
-    experiment: Experiment, classes: int, worker: Worker, pretrained: Weights | None = None
-) -> tuple[keras.Model, Updater, TrainingState]:
+    experiment: Experiment,
+    image: ImageSpec,
+    target: TargetSpec,
+    worker: Worker,
+    class_weights: np.ndarray | None = None,
+    pretrained: Weights | None = None,
+) -> Trainee:
     """This rank's own, before it is aligned with the others."""
     keras.utils.set_random_seed(experiment.seed)
     if experiment.deterministic:
         tf.config.experimental.enable_op_determinism()
+    shape, summed_penalties = image.shape(experiment.height_width), []
     with _computing_in(experiment.precision):
-        model = build_model(experiment.model, (*experiment.height_width, 3), classes, pretrained)
+        model = build_model(experiment.model, shape, target.num_classes, pretrained)
     if isinstance(experiment.model, Custom):
-        _check_custom_model(model, experiment, classes)
+        noise = tf.random.stateless_uniform((2, *shape), (0, 0), 0, 255)
+        _check_custom_model(model, noise, experiment, target)
+        summed_penalties = find_summed_penalties(model, noise)
     updater = Updater(experiment, model)
     state = TrainingState(model, updater.state, updater.averages, experiment.precision)
     if (
@@ -74,7 +93,7 @@ def assemble(
     ):
         raise InputError(XLA_WITH_SYNC)
     use_faster_kernels(model)
-    return model, updater, state
+    return Trainee(model, Objective(experiment, class_weights, summed_penalties), updater, state)
 
 
 @contextlib.contextmanager
@@ -88,14 +107,15 @@ def _computing_in(precision: str) -> Iterator[None]:
         keras.config.set_dtype_policy(before)
 
 
-def _check_custom_model(model: keras.Model, experiment: Experiment, classes: int) -> None:
-    size = experiment.height_width
+def _check_custom_model(
+    model: keras.Model, noise: tf.Tensor, experiment: Experiment, target: TargetSpec
+) -> None:
     try:
-        outputs = model(tf.random.stateless_uniform((2, *size, 3), (0, 0), 0, 255), training=False)
+        outputs = model(noise, training=False)
     except ValueError as error:
         raise InputError(
-            f"The model of model.builder does not take pictures of shape {(*size, 3)}. Build it "
-            f"for the input_shape that it is given. Keras says: {error}"
+            f"The model of model.builder does not take pictures of shape {noise.shape[1:]}. Build "
+            f"it for the input_shape that it is given. Keras says: {error}"
         ) from None
     if isinstance(outputs, dict):
         raise InputError("model.builder's model returns a dict. Return logits, or a list of them.")
@@ -104,7 +124,7 @@ def _check_custom_model(model: keras.Model, experiment: Experiment, classes: int
             "model.builder's model is subclassed and has several outputs, so the auxiliary ones "
             "cannot be dropped after training. Build it with keras.Model(inputs, outputs)."
         )
-    wanted = (*size, classes) if experiment.task.has_masks else (classes,)
+    wanted, classes = target.logits_shape(experiment.height_width), target.num_classes
     for output in tf.nest.flatten(outputs):
         if tuple(output.shape[1:]) != wanted:
             raise InputError(
@@ -113,10 +133,12 @@ def _check_custom_model(model: keras.Model, experiment: Experiment, classes: int
             )
     values = np.asarray(tf.nest.flatten(outputs)[0], np.float32)
     tolerance = 1e-5 if experiment.precision == "float32" else 1e-2
-    if (values >= 0).all() and np.allclose(values.sum(axis=-1), 1, atol=tolerance, rtol=0):
+    activation = keras.activations.get(experiment.task.scores.activation)
+    is_activated = any(getattr(x, "activation", None) is activation for x in model.layers[-1:])
+    if is_activated or ((values >= 0).all() and np.allclose(values.sum(-1), 1, 0, tolerance)):
         raise InputError(
             "model.builder's model returns probabilities, but the loss takes logits. "
-            "Remove the softmax from its last layer."
+            "Remove the softmax or sigmoid from its last layer."
         )
     if not model.trainable_weights:
         raise InputError("model.builder's model has no trainable weights. Unfreeze a layer.")

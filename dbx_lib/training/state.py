@@ -17,6 +17,7 @@ from dbx_lib.models import saving
 from dbx_lib.models.builders import Builder, build_model
 from dbx_lib.models.settings import AnyModel, Custom
 from dbx_lib.runs.checkpoints import Checkpoint
+from dbx_lib.specs import RGB
 from dbx_lib.training.jobs import MODEL_FILE
 
 Arrays = dict[str, np.ndarray]
@@ -130,7 +131,7 @@ def open_model(checkpoint: Checkpoint, builder: str | Builder | None) -> keras.M
                 "no code. Give the function that built it: load_model(..., builder=build), or "
                 "--set model.builder=file.py:build."
             )
-        shape = (*description.experiment["image_size"], 3)
+        shape = RGB.shape(description.experiment["image_size"])
         classes = len(description.class_names)
         if isinstance(settings, Custom) and builder is not None:
             settings = Custom(builder=builder)

@@ -9,13 +9,14 @@ import tensorflow as tf
 
 from dbx_lib.experiment.definition import Experiment
 from dbx_lib.launch.worker import Worker
+from dbx_lib.specs import Batch
 from dbx_lib.training.compression import sum_in_float16
 from dbx_lib.training.layers import StatisticsDrift, random_states
-from dbx_lib.training.objective import Objective, Tensors, count_labels
+from dbx_lib.training.objective import Objective, Tensors
 from dbx_lib.training.updater import Updater
 
 
-class Scores(NamedTuple):
+class StepScores(NamedTuple):
     """Of one global batch."""
 
     loss: float
@@ -49,15 +50,13 @@ class TrainingStep:
         step: int,
         rates: Sequence[float],
         votes: Sequence[float],
-    ) -> tuple[list[Scores], list[float]]:
+    ) -> tuple[list[StepScores], list[float]]:
         """Make a step for each batch. Also returns each vote, summed over the ranks."""
         # Dropout follows from the step, so a resume has no random state to restore.
         seed, rank = self._experiment.seed, self._worker.rank
         keys = [zlib.crc32(f"{seed}/{step + n}/{rank}".encode()) >> 1 for n in range(len(batches))]
-        parts = zip(*(map(tf.convert_to_tensor, batch) for batch in batches), strict=True)
-        by_step = [
-            tf.stack(part) if len(part) > 1 else tf.expand_dims(part[0], 0) for part in parts
-        ]
+        join = tf.stack if len(batches) > 1 else lambda one: tf.expand_dims(one[0], 0)  # no copy
+        by_step = Batch.stack(batches, join).parts
         by_step += [tf.constant(rates, tf.float32), tf.constant(keys, tf.int64)]
         if self._compiled is None:
             signature = [tf.TensorSpec((None, *t.shape[1:]), t.dtype) for t in by_step]
@@ -65,12 +64,12 @@ class TrainingStep:
             self._compiled = tf.function(self._steps, [signature, votes_signature], autograph=False)
         scores, tally = self._compiled(by_step, tf.constant(votes, tf.float64))
         self.is_traced = True
-        return [Scores(*row) for row in scores.numpy().tolist()], tally.numpy().tolist()
+        return [StepScores(*row) for row in scores.numpy().tolist()], tally.numpy().tolist()
 
     def _steps(self, by_step: list[tf.Tensor], votes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         def one(number: Any, earlier: tf.Tensor, tally: tf.Tensor) -> tuple[Any, ...]:
             *batch, rate, key = (tensor[number] for tensor in by_step)
-            scores, tally = self._update(tuple(batch), rate, key, votes)
+            scores, tally = self._update(Batch(*batch), rate, key, votes)
             return number + 1, tf.concat([earlier, scores[None]], axis=0), tally
 
         start = (0, tf.zeros([0, 2]), votes)
@@ -90,14 +89,13 @@ class TrainingStep:
         model, worker, experiment = self._model, self._worker, self._experiment
         for number, state in enumerate(random_states(model)):
             state.assign(tf.cast(tf.stack([key, number << 16]), state.dtype))
-        labelled, votes = worker.all_reduce((count_labels(batch), votes), name="counts")
-        labelled = tf.cast(tf.maximum(labelled, 1), tf.float32)
+        counts, votes = worker.all_reduce((self._objective.counts(batch), votes), name="counts")
         drift = StatisticsDrift(model, worker)
         if experiment.accumulation_steps == 1:
-            scores, gradients = self._pass(batch, labelled)
+            scores, gradients = self._pass(batch, counts)
         else:
-            scores, gradients = self._accumulate(batch, labelled)
-        small = scores, drift.measure(batch[0].shape[0] / experiment.global_batch_size)
+            scores, gradients = self._accumulate(batch, counts)
+        small = scores, drift.measure(batch.images.shape[0] / experiment.global_batch_size)
         # Last layer first, so that a bucket is summed while the backward pass fills the next.
         if experiment.compress_gradients and worker.size > 1:
             scores, drifts = worker.all_reduce(small, name="scores")
@@ -110,13 +108,13 @@ class TrainingStep:
         self._updater.apply(gradients[::-1], rate)
         return scores, votes
 
-    def _accumulate(self, batch: Tensors, labelled: tf.Tensor) -> tuple[tf.Tensor, list[Any]]:
+    def _accumulate(self, batch: Tensors, counts: tf.Tensor) -> tuple[tf.Tensor, list[Any]]:
         """A pass takes every nth slot of the global batch, so the same ones on any worker count."""
         passes = self._experiment.accumulation_steps
 
         def add(number: tf.Tensor, scores: tf.Tensor, sums: list[tf.Tensor]) -> tuple[Any, ...]:
             first = (number - self._first_slot) % passes
-            more, gradients = self._pass(tuple(part[first::passes] for part in batch), labelled)
+            more, gradients = self._pass(batch.map(lambda part: part[first::passes]), counts)
             sums = [
                 total if gradient is None else tf.ensure_shape(total + gradient, total.shape)
                 for total, gradient in zip(sums, gradients, strict=True)
@@ -127,14 +125,12 @@ class TrainingStep:
         start = (0, tf.zeros(2), zeros)
         return tf.while_loop(lambda n, *_: n < passes, add, start, parallel_iterations=1)[1:]
 
-    def _one_pass(self, batch: Tensors, labelled: tf.Tensor) -> tuple[tf.Tensor, list[Any]]:
+    def _one_pass(self, batch: Tensors, counts: tf.Tensor) -> tuple[tf.Tensor, list[Any]]:
         model, scale = self._model, self._updater.loss_scale()
-        share = tf.cast(tf.shape(batch[0])[0], tf.float32) / self._experiment.global_batch_size
         with tf.GradientTape() as tape:
-            outputs = tf.nest.flatten(model(tf.cast(batch[0], tf.float32), training=True))
-            loss, right = (total / labelled for total in self._objective(outputs, batch))
-            for penalty in model.losses:
-                loss += share * tf.cast(tf.reduce_sum(penalty), tf.float32)
+            outputs = tf.nest.flatten(model(tf.cast(batch.images, tf.float32), training=True))
+            loss, right = self._objective(outputs, batch, counts)
+            loss += self._objective.penalty(model.losses, batch)
             scaled = loss if scale is None else loss * scale
         gradients = tape.gradient(scaled, [weight.value for weight in model.trainable_weights])
         gradients = [g if g is None else tf.convert_to_tensor(g) for g in gradients]

@@ -1,10 +1,11 @@
-"""The ways to look at a picture more than once, and where the windows then lie."""
+"""The ways to look at a picture more than once."""
 
 from dataclasses import dataclass
 from typing import Annotated
 
 from dbx_lib.config.schema import Must, Settings
 from dbx_lib.errors import InputError
+from dbx_lib.specs import TargetSpec
 
 _Scale = Annotated[float, Must("between 0.1 and 8", lambda value: 0.1 <= value <= 8)]
 
@@ -16,14 +17,10 @@ class TtaSettings(Settings):
     scales: Annotated[tuple[_Scale, ...], Must("one or more factors", bool)] = (1.0,)
     full_resolution: bool = False
 
-    def check_fits(self, *, has_masks: bool) -> None:
+    def check_fits(self, target: TargetSpec) -> None:
         for key in ("sliding_window", "full_resolution"):
-            if getattr(self, key) and not has_masks:
+            if getattr(self, key) and not target.per_pixel:
                 raise InputError(f"{key} is for segmentation, and this is a classifier. Drop it.")
 
 
-def window_starts(length: int, window: int, *, overlapping: bool) -> list[int]:
-    """Overlapping windows share a third, as PSPNet's do, and the last ends at the edge."""
-    if not overlapping:
-        return list(range(0, length, window))
-    return [*range(0, length - window, max(1, 2 * window // 3)), max(0, length - window)]
+ONE_VIEW = TtaSettings()

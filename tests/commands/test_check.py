@@ -11,6 +11,8 @@ from PIL import Image
 import dbx_lib
 from dbx_lib import cli
 from dbx_lib.reports.contact_sheet import draw_contact_sheet
+from dbx_lib.specs import Batch
+from dbx_lib.tasks import Segmentation
 from tests import formats, runs
 from tests.pictures import encode, numbered_scene, write, write_image_folder, write_mask_folder
 
@@ -123,7 +125,8 @@ def test_class_names_stay_text_and_an_empty_class_is_a_warning(tmp_path):
 
 def test_the_sheet_tints_each_class_where_it_is():
     mask = np.repeat([[0, 1, -1]], 3, axis=0)
-    sheet = Image.open(io.BytesIO(draw_contact_sheet(np.zeros((1, 3, 3, 3)), mask[None], "ab")))
+    batch, task = Batch(np.zeros((1, 3, 3, 3)), mask[None]), Segmentation(num_classes=2)
+    sheet = Image.open(io.BytesIO(draw_contact_sheet(batch, task, "ab")))
     row = np.asarray(sheet)[sheet.height // 2, :, :3]
     runs_of_colour = [tuple(colour) for colour, _ in itertools.groupby(row.tolist())]
     assert runs_of_colour[1:-1] == [(13, 53, 81), (114, 57, 6), (114, 114, 114)]

@@ -8,7 +8,7 @@ from dbx_lib.data.loading.loader import Loader
 from dbx_lib.storage import stores
 from tests import formats, runs
 from tests.pictures import encode, numbered_scene
-from tests.splits import numbers, open_split
+from tests.splits import evaluated, numbers, open_split
 
 pytestmark = pytest.mark.usefixtures("s3_client")
 
@@ -78,4 +78,4 @@ def test_an_expired_credential_is_not_skipped_as_a_bad_picture(s3, tmp_path):
     split = open_split(keys | {"path": s3.copy_of(tmp_path), "skip_unreadable": True})
     s3.faults[:] = ["403"]
     with pytest.raises(dbx_lib.InputError, match=r"ExpiredToken.*Renew"):
-        list(Loader(split=split, image_size=(4, 4), global_batch_size=2).evaluation_batches())
+        evaluated(Loader(split=split, image_size=(4, 4), global_batch_size=2))

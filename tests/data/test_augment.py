@@ -20,9 +20,9 @@ from dbx_lib.data.augment.geometry import (
 from dbx_lib.data.augment.mixing import CutMix, Mixing, Mixup, mix
 from dbx_lib.data.augment.policies import OPERATIONS
 from dbx_lib.data.decode.example import Example
-from dbx_lib.data.labels.coding import IGNORED
 from dbx_lib.data.loading.framing import evaluation_views
 from dbx_lib.errors import InputError
+from dbx_lib.specs import IGNORED, Batch
 from tests.pictures import numbered_scene
 
 
@@ -141,7 +141,7 @@ def test_a_resized_crop_takes_its_share_and_evaluation_takes_the_centre():
     for cropped in many(crop, example, size=(50, 50)):
         height, width, _ = np.ptp(cropped.pixels(), axis=(0, 1)).tolist()
         assert abs(height - width) <= 2 and 60 <= height <= 78
-    ((pixels, _),) = evaluation_views(example, (50, 50), crop)
+    ((pixels, *_),) = evaluation_views(example, (50, 50), crop)
     np.testing.assert_array_equal(pixels, example.pixels()[25:75, 75:125])
 
 
@@ -149,12 +149,12 @@ def test_a_resized_crop_takes_its_share_and_evaluation_takes_the_centre():
 def test_a_mixed_label_has_the_share_of_its_pixels(mixing):
     black, white = (np.full((20, 30, 3), level, np.uint8) for level in (0, 255))
     for key in range(20):
-        mixed = mix((white, np.int32(1)), (black, np.int32(0)), [mixing], str(key))
-        assert (mixed.labels, mixed.other_labels) == (1, 0)
-        assert mixed.share == pytest.approx(mixed.pixels.mean() / 255, abs=0.003)
-        masks = mix((white, white[..., 0]), (black, black[..., 0]), [mixing], str(key))
-        blend = masks.share * masks.labels + (1 - masks.share) * masks.other_labels
-        np.testing.assert_allclose(blend, masks.pixels[..., 0], atol=0.51)
+        mixed = mix(Batch(white, np.int32(1)), Batch(black, np.int32(0)), [mixing], str(key))
+        assert (mixed.labels, mixed.partner_labels) == (1, 0)
+        assert mixed.share == pytest.approx(mixed.images.mean() / 255, abs=0.003)
+        masks = mix(Batch(white, white[..., 0]), Batch(black, black[..., 0]), [mixing], str(key))
+        blend = masks.share * masks.labels + (1 - masks.share) * masks.partner_labels
+        np.testing.assert_allclose(blend, masks.images[..., 0], atol=0.51)
 
 
 def test_a_function_of_your_own_gets_pixels_mask_and_a_keyed_generator(tmp_path):

@@ -4,9 +4,10 @@ from PIL import Image
 
 from dbx_lib.data.decode.decoder import Decoder
 from dbx_lib.data.decode.image_files import decode_image, decode_mask
-from dbx_lib.data.labels.coding import IGNORED, LabelCoding
+from dbx_lib.data.labels.coding import LabelCoding
 from dbx_lib.data.record import Record
 from dbx_lib.errors import InputError
+from dbx_lib.specs import IGNORED
 from tests.pictures import encode, numbered_scene, raw_png
 
 MASK = np.array([[0, 1, 2], [3, 1, 0]], np.uint8)

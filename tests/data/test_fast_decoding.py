@@ -14,7 +14,7 @@ from dbx_lib.data.loading.loader import Loader
 from dbx_lib.data.loading.settings import LoaderSettings
 from dbx_lib.errors import InputError
 from tests.pictures import smooth_photo, write_photos
-from tests.splits import global_batches, open_split
+from tests.splits import evaluated, global_batches, open_split
 
 
 def jpeg(size=(120, 200), mode="RGB", orientation=None, **options):
@@ -63,7 +63,7 @@ def test_training_sees_nearly_the_same_pixels_and_the_same_masks_and_evaluation_
     (pixels, masks), (exact_pixels, exact_masks) = (global_batches(x, 1) for x in (fast, exact))
     assert 0 < np.abs(pixels.astype(int) - exact_pixels).mean() < 3
     np.testing.assert_array_equal(masks, exact_masks)
-    np.testing.assert_equal(list(fast.evaluation_batches()), list(exact.evaluation_batches()))
+    np.testing.assert_equal(evaluated(fast), evaluated(exact))
 
 
 def test_a_jpeg_that_is_cut_short_is_still_refused(tmp_path):

@@ -6,17 +6,17 @@ import numpy as np
 import pytest
 
 from dbx_lib.data.augment import CutMix, Mixup, OwnFunction, RandomCrop, RandomFlip, RandomScale
-from dbx_lib.data.labels.coding import IGNORED
 from dbx_lib.data.loading.loader import Loader
 from dbx_lib.data.order import WINDOW_BYTES
 from dbx_lib.errors import InputError
+from dbx_lib.specs import IGNORED
 from tests.pictures import (
     numbered_scene,
     numbers_of,
     write_image_folder,
     write_mask_folder,
 )
-from tests.splits import global_batches, open_split, ranks
+from tests.splits import evaluated, global_batches, open_split, ranks
 
 
 class Blocks:
@@ -24,7 +24,6 @@ class Blocks:
 
     block_sizes = np.array([30, 0, 2, 18])
     example_bytes = WINDOW_BYTES // 16
-    has_masks = True
     places = ()
 
     def __init__(self, source):
@@ -112,8 +111,8 @@ def test_a_loader_reads_a_bounded_way_ahead_and_stops_when_closed(split):
 @pytest.mark.parametrize("world_size", [1, 3, 60])
 def test_evaluation_sees_each_example_once_and_unaugmented(loader, world_size):
     loader = replace(loader, image_size=(16, 16))
-    batches = [batch for rank in ranks(loader, world_size) for batch in rank.evaluation_batches()]
-    pixels, labels = (np.concatenate(part) for part in zip(*batches, strict=True))
+    pairs = [pair for rank in ranks(loader, world_size) for pair in evaluated(rank)]
+    pixels, labels = map(np.stack, zip(*pairs, strict=True))
     assert (pixels.dtype, labels.dtype) == (np.uint8, np.int32)
     np.testing.assert_equal(
         [pixels, labels], list(zip(*map(numbered_scene, range(50)), strict=True))
@@ -122,8 +121,8 @@ def test_evaluation_sees_each_example_once_and_unaugmented(loader, world_size):
 
 def test_evaluation_resizes_as_training_does(split):
     loader = Loader(split=split, image_size=(7, 23), global_batch_size=50)
-    ((pixels, labels),) = loader.training_batches(0)
-    ((evaluated_pixels, evaluated_labels),) = loader.evaluation_batches()
+    ((pixels, labels, *_),) = loader.training_batches(0)
+    evaluated_pixels, evaluated_labels = map(np.stack, zip(*evaluated(loader), strict=True))
     by_number = np.argsort(numbers_of(pixels))
     assert np.abs(pixels[by_number].astype(int) - evaluated_pixels).max() <= 1
     np.testing.assert_array_equal(labels[by_number], evaluated_labels)
@@ -133,7 +132,7 @@ def test_after_cropping_evaluation_tiles_count_each_pixel_once(split):
     loader = Loader(
         split=split, image_size=(6, 20), global_batch_size=8, augmentations=[RandomCrop()]
     )
-    labels = np.concatenate([labels for _, labels in loader.evaluation_batches()])
+    labels = np.stack([labels for _, labels in evaluated(loader)])
     assert labels.shape == (50 * 3, 6, 20)
     assert np.bincount(labels[labels != IGNORED]).tolist() == [50 * 192, 50 * 64]
 
@@ -143,7 +142,7 @@ def test_after_cropping_a_classifier_is_evaluated_on_the_centre(tmp_path):
     loader = Loader(
         split=split, image_size=(8, 12), global_batch_size=2, augmentations=[RandomCrop()]
     )
-    ((pixels, labels),) = loader.evaluation_batches()
+    pixels, labels = map(np.stack, zip(*evaluated(loader), strict=True))
     np.testing.assert_array_equal(pixels[1], numbered_scene(1)[0][4:12, 2:14])
     assert labels.tolist() == [0, 1]
 
@@ -168,8 +167,7 @@ def test_d17_a_skipped_example_keeps_its_slot_and_counts_for_nothing(tmp_path):
     is_skipped = pixels[..., 0, 0, 0] == 3
     pixels[is_skipped], labels[is_skipped] = 0, IGNORED
     np.testing.assert_equal(global_batches(loader, 3), [pixels, labels])
-    evaluated = [n for pixels, _ in loader.evaluation_batches() for n in numbers_of(pixels)]
-    assert evaluated == [0, 1, 2, 4, 5, 6, 7]
+    assert [pixels[0, 0, 0] for pixels, _ in evaluated(loader)] == [0, 1, 2, 4, 5, 6, 7]
     assert len(heard) == 2 and all("003.png is not a picture" in problem for problem in heard)
 
 

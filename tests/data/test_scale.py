@@ -16,7 +16,7 @@ from dbx_lib.data.scratch import staging
 from dbx_lib.data.sources import record_files
 from dbx_lib.storage import reading
 from tests import formats
-from tests.splits import numbers, open_split, ranks
+from tests.splits import evaluated, numbers, open_split, ranks
 
 PARTS = [range(start, start + 8) for start in range(0, 240, 8)]
 SEEKING = ["folders", "tfrecord", "tfrecord gzip", "parquet", "npz"]
@@ -46,7 +46,7 @@ def test_each_rank_reads_about_its_share_of_the_bytes(
     total = sum(file.size for file in storage.walk_files(str(tmp_path)))
     monkeypatch.setattr("dbx_lib.storage.listing.with_retries", None)  # a rank lists nothing
     for rank in ranks(Loader(split=split, image_size=(4, 4), global_batch_size=4), 4):
-        for batches in (lambda r: r.training_batches(0), Loader.evaluation_batches):
+        for batches in (lambda r: r.training_batches(0), evaluated):
             reads.clear()
             list(batches(replace(rank, split=pickle.loads(pickle.dumps(split)))))
             assert 0.15 < reads.total() / total < 0.36
@@ -96,4 +96,4 @@ def test_the_stage_keeps_only_the_blocks_that_were_read_last(monkeypatch):
 def test_the_index_of_a_folder_takes_a_few_bytes_a_file(tmp_path):
     split = open_split(formats.folders(tmp_path, PARTS, masks=False))
     assert len(pickle.dumps(split.source)) < 50 * 240
-    np.testing.assert_array_equal(split.source.stored_labels, [0] * 120 + [1] * 120)
+    np.testing.assert_array_equal(split.source.labels.values, [0] * 120 + [1] * 120)

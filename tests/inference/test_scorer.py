@@ -12,20 +12,22 @@ from dbx_lib.data.augment import RandomCrop, RandomResizedCrop
 from dbx_lib.data.augment.geometry import centre_box
 from dbx_lib.data.decode.example import Example
 from dbx_lib.data.loading.framing import frame_one
-from dbx_lib.inference.scorer import Scorer
-from dbx_lib.training.tta import TtaSettings, window_starts
+from dbx_lib.specs import RGB
+from dbx_lib.tasks import Classification, Segmentation
+from dbx_lib.tiling import window_starts
+from dbx_lib.training.scorer import Scorer
+from dbx_lib.training.tta import TtaSettings
 from tests.pictures import smooth_photo
 
 PHOTO = smooth_photo((37, 50), 0)
 
 
 def logits_of(model, pictures, *, has_masks=True, batch_size=4, **keys):
-    experiment = SimpleNamespace(height_width=(12, 16), eager=True)
-    trained = SimpleNamespace(
-        experiment=experiment, crop=None, has_masks=has_masks, class_names="rgb"
-    )
-    scorer = Scorer(trained, TtaSettings(**keys), batch_size, lambda x, training: model(x))
-    return [logits for _, logits in scorer.score((0, scorer.views(p)) for p in pictures)]
+    task = (Segmentation if has_masks else Classification)(num_classes=3)
+    experiment = SimpleNamespace(height_width=(12, 16), eager=True, augment=(), task=task)
+    scorer = Scorer(lambda x, training: model(x), experiment, RGB, TtaSettings(**keys), batch_size)
+    groups = scorer.score((0, scorer.views(pixels)) for pixels in pictures)
+    return [one for _, logits in groups for one in np.asarray(logits)]
 
 
 def by_colour(x):

@@ -1,30 +1,49 @@
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from dbx_lib.tasks import Classification, Segmentation
+from dbx_lib.tasks.metrics import METRICS
 
 
-def test_d3_miou_comes_from_one_pooled_confusion_matrix():
-    task = Segmentation(num_classes=3)
-    first = task.sums(np.array([[0, 0, 0, 0]]), np.array([[0, 0, 0, 0]]))
-    second = task.sums(np.array([[0, 0, 1, 1]]), np.array([[0, 1, 1, 1]]))
-    expected = {"accuracy": 7 / 8, "miou": 0.75, "iou_0": 5 / 6, "iou_1": 2 / 3}
-    assert task.metrics(first + second) == pytest.approx(expected)
+def values_of(task, *batches):
+    metrics = task.metrics(task.num_classes).values()
+    sums = (sum(m.sums(task.scores(*batch)).numpy() for batch in batches) for m in metrics)
+    return {n: v for m, own in zip(metrics, sums, strict=True) for n, v in m.values(own).items()}
+
+
+def test_every_metric_adds_up_in_a_graph_however_the_examples_are_batched(task, logits, labels):
+    suited = {key: m for key, m in METRICS.items() if m.suits(task.label_kind, task.num_classes)}
+    signature = [tf.TensorSpec((None, *part.shape[1:]), part.dtype) for part in (logits, labels)]
+
+    @tf.function(input_signature=signature, autograph=False)
+    def sums(*batch):
+        return {key: metric.sums(task.scores(*batch)) for key, metric in suited.items()}
+
+    whole, counted = sums(logits, labels), np.arange(11) != 2
+    parts = [sums(logits[part], labels[part]) for part in np.s_[:0, :3, 3:]]
+    for key, metric in suited.items():
+        assert whole[key].dtype == tf.float64 and whole[key].numpy().any(), key
+        np.testing.assert_allclose(sum(part[key] for part in parts), whole[key], err_msg=key)
+        np.testing.assert_allclose(sums(logits[counted], labels[counted])[key], whole[key])
+        assert [*metric.values(whole[key].numpy())] == metric.names(task.num_classes)
+    assert [f"val_{name}" for name in values_of(task, (logits, labels))] == task.metric_names()
+
+
+def test_miou_comes_from_pooled_counts():
+    first = np.eye(3)[[[[0, 0, 0, 0]]]], np.int32([[[0, 0, 0, 0]]])
+    second = np.eye(3)[[[[0, 0, 1, 1]]]], np.int32([[[0, 1, 1, 1]]])
+    found = values_of(Segmentation(num_classes=3), first, second)
+    del found["loss"]
+    assert found == pytest.approx({"accuracy": 7 / 8, "miou": 0.75, "iou_0": 5 / 6, "iou_1": 2 / 3})
 
 
 def test_a_class_that_is_only_predicted_counts_and_ignored_pixels_do_not():
-    task = Segmentation(num_classes=3)
-    sums = task.sums(np.array([0, 2, 1]), np.array([0, 0, -1]))
-    assert task.metrics(sums) == {"accuracy": 0.5, "miou": 0.25, "iou_0": 0.5, "iou_2": 0.0}
+    found = values_of(Segmentation(num_classes=3), (np.eye(3)[[0, 2, 1]], np.int32([0, 0, -1])))
+    del found["loss"]
+    assert found == {"accuracy": 0.5, "miou": 0.25, "iou_0": 0.5, "iou_2": 0.0}
 
 
-@pytest.mark.parametrize(
-    ("task", "shape"), [(Classification(), (11,)), (Segmentation(num_classes=3), (11, 4, 5))]
-)
-def test_sums_do_not_depend_on_how_examples_are_batched(task, shape):
-    predictions, labels = np.random.RandomState(0).randint(3, size=(2, *shape))
-    parts = [slice(0, 0), slice(0, 3), slice(3, 11)]
-    pooled = sum(task.sums(predictions[part], labels[part]) for part in parts)
-    np.testing.assert_array_equal(pooled, task.sums(predictions, labels))
-    assert task.metrics(pooled)["accuracy"] == np.mean(predictions == labels)
-    assert {*task.metrics(pooled)} == {*task.metric_names()} - {"top5_accuracy"}
+def test_a_model_that_says_nothing_is_right_for_only_five_classes():
+    scores = Classification.scores(tf.zeros((8, 8)), tf.range(8))
+    assert METRICS["top5_accuracy"].of_labels(scores).numpy().tolist() == [1] * 5 + [0] * 3

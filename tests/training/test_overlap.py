@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from dbx_lib.experiment.definition import load_experiment
 from dbx_lib.launch.worker import Worker
-from dbx_lib.training.objective import Objective
+from dbx_lib.specs import RGB, Batch, TargetSpec
 from dbx_lib.training.start import assemble
 from dbx_lib.training.state import are_finite, quick_digest, read_values
 from dbx_lib.training.step import TrainingStep
@@ -25,9 +25,9 @@ def make_step(worker):
             "epochs": 1,
         }
     )
-    model, updater, state = assemble(experiment, 2, worker)
-    step = TrainingStep(model, updater, Objective(experiment, None), worker, experiment, 0)
-    return lambda: step([BATCH], step=0, rates=[0.1], votes=[0]), state
+    model, objective, updater, state = assemble(experiment, RGB, TargetSpec(num_classes=2), worker)
+    step = TrainingStep(model, updater, objective, worker, experiment, 0)
+    return lambda: step([Batch(*BATCH)], step=0, rates=[0.1], votes=[0]), state
 
 
 def kernel_gradients_before(tensor):

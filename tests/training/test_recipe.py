@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from dbx_lib.data.augment.mixing import Mixed
 from dbx_lib.experiment.definition import load_experiment
 from dbx_lib.launch.worker import Worker
+from dbx_lib.specs import Batch
 from dbx_lib.training import updater as updating
-from dbx_lib.training.objective import Objective, count_labels
+from dbx_lib.training.objective import Objective
 from dbx_lib.training.step import TrainingStep
 from dbx_lib.training.updater import Updater
 
@@ -113,14 +113,15 @@ def test_smoothing_class_weights_and_mixing_give_keras_loss():
         np.int32([2, 1, 0, -1]),
         np.float32([0.7, 0.5, 1, 1]),
     )
-    batch = tuple(map(tf.constant, Mixed(np.zeros(4), own, other, share)))
-    loss, _ = Objective(experiment_with(label_smoothing=0.2), weights)([tf.constant(logits)], batch)
+    batch = Batch(np.zeros(4), own, other, share).map(tf.constant)
+    objective = Objective(experiment_with(label_smoothing=0.2), weights)
+    loss, _ = objective([tf.constant(logits)], batch, counts := objective.counts(batch))
     theirs = keras.losses.CategoricalCrossentropy(True, label_smoothing=0.2, reduction="sum")
     expected = sum(
         theirs(np.eye(3)[labels[:3]], logits[:3], part[:3] * weights[labels[:3]])
         for labels, part in ((own, share), (other, 1 - share))
     )
-    assert (float(loss), float(count_labels(batch))) == pytest.approx((float(expected), 3))
+    assert [float(loss), *counts.numpy()] == pytest.approx([float(expected) / 3, 3, 3])
 
 
 def three_steps(calls, **keys):
@@ -128,7 +129,7 @@ def three_steps(calls, **keys):
     parts = Updater(experiment, model), Objective(experiment, None), Worker()
     step, scores = TrainingStep(model, *parts, experiment, 0), []
     for call in calls:
-        batches, rates = [(IMAGES[n], LABELS[n]) for n in call], [0.01 * (n + 1) for n in call]
+        batches, rates = [Batch(IMAGES[n], LABELS[n]) for n in call], [0.01 * (n + 1) for n in call]
         scores += step(batches, step=call[0], rates=rates, votes=[0])[0]
     return flat(model.get_weights()), scores
 

@@ -18,7 +18,8 @@ from dbx_lib.data.augment.geometry import (
 from dbx_lib.data.augment.mixing import CutMix, Mixing, Mixup
 from dbx_lib.data.augment.own import OwnFunction
 from dbx_lib.data.augment.policies import AutoAugment, RandAugment
-from dbx_lib.data.decode.example import Example, Size
+from dbx_lib.data.decode.example import Example
+from dbx_lib.specs import Size
 
 Augmentation = (
     RandomFlip

@@ -8,7 +8,8 @@ from PIL import Image, ImageEnhance
 
 from dbx_lib.config.schema import Must, Probability, Settings
 from dbx_lib.data.augment.geometry import Ratios, Shares, draw_box
-from dbx_lib.data.decode.example import Example, Size
+from dbx_lib.data.decode.example import Example
+from dbx_lib.specs import Size
 
 GREY = (128, 128, 128)
 
@@ -25,8 +26,8 @@ def erased(image: Image.Image, top: int, left: int, size: Size) -> Image.Image:
 
 @dataclass(frozen=True, kw_only=True)
 class RandomBrightness(Settings):
-    name: Literal["random_brightness"] = "random_brightness"
-    max_delta: Probability = 0.2  # of the way from black to white
+    name: Literal["random_brightness"] = "random_brightness"  # adds one value to every pixel
+    max_delta: Probability = 0.2  # the greatest change, as a share of 255
 
     def apply(self, example: Example, image_size: Size, random: Random) -> Example:
         levels = round(255 * random.uniform(-self.max_delta, self.max_delta))
@@ -35,10 +36,11 @@ class RandomBrightness(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class ColorJitter(Settings):
-    name: Literal["color_jitter"] = "color_jitter"
-    brightness: Probability = 0.4
-    contrast: Probability = 0.4
-    saturation: Probability = 0.4
+    name: Literal["color_jitter"] = "color_jitter"  # changes the colours
+    brightness: Probability = 0.4  # the factor lies within this distance of 1
+    contrast: Probability = 0.4  # the factor lies within this distance of 1
+    saturation: Probability = 0.4  # the factor lies within this distance of 1
+    # The greatest change of hue, as a share of a whole turn.
     hue: Annotated[float, Must("between 0 and 0.5", lambda value: 0 <= value <= 0.5)] = 0.0
 
     def apply(self, example: Example, image_size: Size, random: Random) -> Example:
@@ -60,10 +62,10 @@ class ColorJitter(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class RandomErasing(Settings):
-    name: Literal["random_erasing"] = "random_erasing"
-    probability: Probability = 0.25
-    area: Shares = (0.02, 0.33)
-    ratio: Ratios = (0.3, 3.3)
+    name: Literal["random_erasing"] = "random_erasing"  # paints a box grey, but not in the mask
+    probability: Probability = 0.25  # the share of examples that get a box
+    area: Shares = (0.02, 0.33)  # the box's least and greatest share of the picture
+    ratio: Ratios = (0.3, 3.3)  # the box's least and greatest width over height
 
     def apply(self, example: Example, image_size: Size, random: Random) -> Example:
         is_due = random.random() < self.probability

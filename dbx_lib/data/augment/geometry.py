@@ -8,8 +8,9 @@ from typing import Annotated, Literal
 from PIL import Image
 
 from dbx_lib.config.schema import Count, Must, Positive, Probability, Settings, Share
-from dbx_lib.data.decode.example import Example, Size
+from dbx_lib.data.decode.example import Example
 from dbx_lib.errors import InputError
+from dbx_lib.specs import Size
 
 _ASCENDING = Must("[least, most]", lambda pair: pair[0] <= pair[1])
 Shares = Annotated[tuple[Share, Share], _ASCENDING]
@@ -33,8 +34,8 @@ def draw_box(
 
 @dataclass(frozen=True, kw_only=True)
 class RandomFlip(Settings):
-    name: Literal["random_flip"] = "random_flip"
-    probability: Probability = 0.5
+    name: Literal["random_flip"] = "random_flip"  # mirrors left and right
+    probability: Probability = 0.5  # the share of examples that are mirrored
 
     def apply(self, example: Example, image_size: Size, random: Random) -> Example:
         is_due = random.random() < self.probability
@@ -43,9 +44,9 @@ class RandomFlip(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class RandomScale(Settings):
-    name: Literal["random_scale"] = "random_scale"
-    min: Positive = 0.5
-    max: Positive = 2.0
+    name: Literal["random_scale"] = "random_scale"  # scales by a factor that is drawn uniformly
+    min: Positive = 0.5  # the least factor
+    max: Positive = 2.0  # the greatest factor
 
     def check(self) -> None:
         if self.min > self.max:
@@ -59,8 +60,8 @@ class RandomScale(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class RandomRotation(Settings):
-    name: Literal["random_rotation"] = "random_rotation"
-    degrees: Positive = 10.0
+    name: Literal["random_rotation"] = "random_rotation"  # turns about the centre
+    degrees: Positive = 10.0  # the greatest angle, either way
 
     def apply(self, example: Example, image_size: Size, random: Random) -> Example:
         return example.rotated(random.uniform(-self.degrees, self.degrees))
@@ -68,7 +69,7 @@ class RandomRotation(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class RandomCrop(Settings):
-    name: Literal["random_crop"] = "random_crop"
+    name: Literal["random_crop"] = "random_crop"  # cuts out `image_size` at a random place
 
     def apply(self, example: Example, image_size: Size, random: Random) -> Example:
         # Slack is negative where the picture is smaller: it then lands somewhere on the canvas.
@@ -79,8 +80,8 @@ class RandomCrop(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class RandomVerticalFlip(Settings):
-    name: Literal["random_vertical_flip"] = "random_vertical_flip"
-    probability: Probability = 0.5
+    name: Literal["random_vertical_flip"] = "random_vertical_flip"  # mirrors top and bottom
+    probability: Probability = 0.5  # the share of examples that are mirrored
 
     def apply(self, example: Example, image_size: Size, random: Random) -> Example:
         is_due = random.random() < self.probability
@@ -89,7 +90,7 @@ class RandomVerticalFlip(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class RandomQuarterTurn(Settings):
-    name: Literal["random_quarter_turn"] = "random_quarter_turn"
+    name: Literal["random_quarter_turn"] = "random_quarter_turn"  # turns by a multiple of 90°
 
     def apply(self, example: Example, image_size: Size, random: Random) -> Example:
         degrees = 90 * int(4 * random.random())
@@ -98,8 +99,8 @@ class RandomQuarterTurn(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class PadAndCrop(Settings):
-    name: Literal["pad_and_crop"] = "pad_and_crop"
-    padding: Count = 4  # on each side
+    name: Literal["pad_and_crop"] = "pad_and_crop"  # shifts the picture
+    padding: Count = 4  # the greatest shift in pixels, each way
 
     def apply(self, example: Example, image_size: Size, random: Random) -> Example:
         top, left = (int(random.random() * (2 * self.padding + 1)) - self.padding for _ in "yx")
@@ -108,10 +109,10 @@ class PadAndCrop(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class RandomResizedCrop(Settings):
-    name: Literal["random_resized_crop"] = "random_resized_crop"
-    area: Shares = (0.08, 1.0)
-    ratio: Ratios = (3 / 4, 4 / 3)
-    evaluation_crop: Share = 0.875
+    name: Literal["random_resized_crop"] = "random_resized_crop"  # cuts out a box and resizes it
+    area: Shares = (0.08, 1.0)  # the box's least and greatest share of the picture
+    ratio: Ratios = (3 / 4, 4 / 3)  # the box's least and greatest width over height
+    evaluation_crop: Share = 0.875  # the central share of each side that a classifier is scored on
 
     def apply(self, example: Example, image_size: Size, random: Random) -> Example:
         box = draw_box(example.size, self.area, self.ratio, random)

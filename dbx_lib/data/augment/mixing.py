@@ -8,65 +8,58 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
 from dbx_lib.config.schema import Positive, Probability, Settings
+from dbx_lib.specs import Batch
 
-
-class Mixed(NamedTuple):
-    """One example, or a batch. The loss takes `share` of `labels`, and the rest of the other's."""
-
-    pixels: np.ndarray
-    labels: np.ndarray
-    other_labels: np.ndarray
-    share: np.ndarray
-
-
-Pair = tuple[np.ndarray, np.ndarray]  # pixels and labels
+Mixed = Batch[np.ndarray]  # here, of one example
 
 
 @dataclass(frozen=True, kw_only=True)
 class Mixup(Settings):
-    name: Literal["mixup"] = "mixup"
-    alpha: Positive = 0.2
-    probability: Probability = 1.0
+    name: Literal["mixup"] = "mixup"  # blends two pictures, and their losses
+    alpha: Positive = 0.2  # of the Beta distribution that the share is drawn from
+    probability: Probability = 1.0  # the share of examples that are mixed
 
-    def mix(self, own: Pair, other: Pair, random: Random) -> Mixed:
+    def mix(self, own: Mixed, other: Mixed, random: Random) -> Mixed:
         share = random.betavariate(self.alpha, self.alpha)
         share = max(share, 1 - share)  # so that each example of an epoch leads once
-        pixels = np.rint(np.float32(share) * own[0] + np.float32(1 - share) * other[0])
-        return Mixed(pixels.astype(np.uint8), own[1], other[1], np.array(share, np.float32))
+        pixels = np.rint(np.float32(share) * own.images + np.float32(1 - share) * other.images)
+        return Batch(
+            pixels.astype(own.images.dtype), own.labels, other.labels, np.array(share, np.float32)
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
 class CutMix(Settings):
-    name: Literal["cutmix"] = "cutmix"
-    alpha: Positive = 1.0
-    probability: Probability = 1.0
+    name: Literal["cutmix"] = "cutmix"  # pastes in a box of another picture, and of its mask
+    alpha: Positive = 1.0  # of the Beta distribution that the box's area is drawn from
+    probability: Probability = 1.0  # the share of examples that are mixed
 
-    def mix(self, own: Pair, other: Pair, random: Random) -> Mixed:
+    def mix(self, own: Mixed, other: Mixed, random: Random) -> Mixed:
         half = math.sqrt(1 - random.betavariate(self.alpha, self.alpha)) / 2
-        centres = [(side, random.random()) for side in own[0].shape[:2]]
+        centres = [(side, random.random()) for side in own.images.shape[:2]]
         box = tuple(slice(max(0, round(s * (c - half))), round(s * (c + half))) for s, c in centres)
-        pixels, labels = own[0].copy(), own[1].copy()
-        pixels[box] = other[0][box]
-        if labels.ndim:
-            labels[box] = other[1][box]
-            return unmixed((pixels, labels))
+        pixels, labels = own.images.copy(), own.labels.copy()
+        pixels[box] = other.images[box]
+        if labels.shape == pixels.shape[:2]:
+            labels[box] = other.labels[box]
+            return unmixed(Batch(pixels, labels))
         share = 1 - pixels[box].size / pixels.size
-        return Mixed(pixels, labels, other[1], np.array(share, np.float32))
+        return Batch(pixels, labels, other.labels, np.array(share, np.float32))
 
 
 Mixing = Mixup | CutMix
 
 
-def unmixed(own: Pair) -> Mixed:
-    return Mixed(*own, own[1], np.ones((), np.float32))
+def unmixed(own: Mixed) -> Mixed:
+    return Batch(own.images, own.labels, own.labels, np.ones((), np.float32))
 
 
-def mix(own: Pair, other: Pair, mixings: Sequence[Mixing], key: str) -> Mixed:
+def mix(own: Mixed, other: Mixed, mixings: Sequence[Mixing], key: str) -> Mixed:
     """With both kinds listed, each example gets one of them."""
     random = Random(key)
     mixing = mixings[int(random.random() * len(mixings))]

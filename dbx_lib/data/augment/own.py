@@ -8,15 +8,16 @@ import numpy as np
 
 from dbx_lib.config.functions import FunctionSetting, find_function
 from dbx_lib.config.schema import Settings
-from dbx_lib.data.decode.example import Example, Size
+from dbx_lib.data.decode.example import Example
 from dbx_lib.errors import InputError
+from dbx_lib.specs import Size
 
 _CONTRACT = "Write function(pixels, mask, random), and return (pixels, mask)."
 
 
 @dataclass(frozen=True, kw_only=True)
 class OwnFunction(Settings):
-    function: FunctionSetting
+    function: FunctionSetting  # `file.py:function`, which takes pixels, a mask and a generator
 
     @classmethod
     def adopt(cls, value: object) -> Self | None:
@@ -27,11 +28,11 @@ class OwnFunction(Settings):
 
     def apply(self, example: Example, image_size: Size, random: Random) -> Example:
         assert callable(self.function)
-        before = None if isinstance(example.label, int) else example.labels().copy()
+        before = example.labels().copy() if example.has_mask else None
         generator = np.random.default_rng(random.getrandbits(64))
         name = getattr(self.function, "__name__", "The augmentation")
         try:
-            result = self.function(example.pixels().copy(), before, generator)
+            result = self.function((given := example.pixels()).copy(), before, generator)
         except TypeError as error:
             if error.__traceback__ and error.__traceback__.tb_next:  # raised inside it
                 raise
@@ -39,12 +40,14 @@ class OwnFunction(Settings):
         if not isinstance(result, tuple) or len(result) != 2:
             raise InputError(f"{name} returned a {type(result).__name__}. {_CONTRACT}")
         pixels, mask = map(np.asarray, result)
-        if pixels.ndim != 3 or pixels.shape[2] != 3 or not pixels.size:
-            raise InputError(f"{name} returned the shape {pixels.shape}, not (height, width, 3).")
-        if pixels.dtype != np.uint8:
-            if not np.isfinite(pixels).all() or 0 < pixels.max() <= 1 < example.pixels().max() / 50:
+        if pixels.ndim != 3 or pixels.shape[2] != given.shape[2] or not pixels.size:
+            raise InputError(
+                f"{name} returned the shape {pixels.shape}, not (height, width, {given.shape[2]})."
+            )
+        if pixels.dtype != given.dtype:
+            if not np.isfinite(pixels).all() or 0 < pixels.max() <= 1 < given.max() / 50:
                 raise InputError(f"{name} returned NaN or rescaled pixels. Keep them 0 to 255.")
-            pixels = np.rint(pixels).clip(0, 255).astype(np.uint8)
+            pixels = np.rint(pixels).clip(0, 255).astype(given.dtype)
         label = example.label
         if before is not None:
             if mask.shape != pixels.shape[:2] or mask.dtype.kind not in "iu":

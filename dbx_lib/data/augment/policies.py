@@ -13,7 +13,8 @@ from PIL import ImageEnhance, ImageOps
 
 from dbx_lib.config.schema import Count, Must, Settings
 from dbx_lib.data.augment.colour import erased
-from dbx_lib.data.decode.example import Example, Size
+from dbx_lib.data.decode.example import Example
+from dbx_lib.specs import Size
 
 # Each takes the example, a strength from 0 to 1, and the random stream.
 Operation = Callable[[Example, float, Random], Example]
@@ -85,7 +86,7 @@ _STEPS = [
 
 @dataclass(frozen=True, kw_only=True)
 class AutoAugment(Settings):
-    name: Literal["auto_augment"] = "auto_augment"
+    name: Literal["auto_augment"] = "auto_augment"  # applies AutoAugment's policy for ImageNet
 
     def apply(self, example: Example, image_size: Size, random: Random) -> Example:
         first = 2 * int(random.random() * len(_STEPS) / 2)
@@ -97,8 +98,9 @@ class AutoAugment(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class RandAugment(Settings):
-    name: Literal["rand_augment"] = "rand_augment"
-    operations: Count = 2
+    name: Literal["rand_augment"] = "rand_augment"  # applies some of 16 operations
+    operations: Count = 2  # how many operations each example gets
+    # how strong they are
     magnitude: Annotated[float, Must("between 0 and 10", lambda value: 0 <= value <= 10)] = 9.0
 
     def apply(self, example: Example, image_size: Size, random: Random) -> Example:

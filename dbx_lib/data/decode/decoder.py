@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from dbx_lib.data.decode import rasters
-from dbx_lib.data.decode.example import Example, Size
+from dbx_lib.data.decode.example import Example
 from dbx_lib.data.decode.image_files import (
     Colors,
     decode_image,
@@ -15,15 +15,17 @@ from dbx_lib.data.decode.image_files import (
     mask_values,
 )
 from dbx_lib.data.labels.coding import LabelCoding
+from dbx_lib.data.labels.index import StoredLabel
 from dbx_lib.data.record import Record
 from dbx_lib.errors import UnreadableError
+from dbx_lib.specs import PixelRange, Size
 
 
 @dataclass(frozen=True, kw_only=True)
 class Stored:
     record: Record  # fetched
     picture: Image.Image | np.ndarray  # upright RGB, or an array that is still to be scaled
-    label: int | np.ndarray  # the stored values
+    label: StoredLabel | np.ndarray  # the stored values
     size: Size
 
 
@@ -31,11 +33,11 @@ class Stored:
 class Decoder:
     coding: LabelCoding
     colors: Colors | None = None
-    pixel_range: rasters.PixelRange | None = None
+    pixel_range: PixelRange | None = None
 
     def __call__(self, record: Record) -> Example:
         stored = self.stored(record)
-        label = self._classes(stored.label, record.label_name)
+        label = self.coding.code(stored.label, record.label_name)
         return Example(image=self.picture(stored), label=label, size=stored.size)
 
     def reduced(self, record: Record, needed: Size | None) -> Example:
@@ -51,18 +53,13 @@ class Decoder:
         if (reduced := decode_reduced_jpeg(cell, record.image_name, needed)) is None:
             return self(record)
         image, size = reduced
-        label = record.label if isinstance(record.label, int) else self._read_mask(record, size)
+        label = self._read_label(record, size)
         return Example(
             image=image,
-            label=self._classes(label, record.label_name),
+            label=self.coding.code(label, record.label_name),
             size=(image.shape[0], image.shape[1]),
             is_reduced=True,
         )
-
-    def _classes(self, stored: int | np.ndarray, name: str) -> int | np.ndarray:
-        if isinstance(stored, int):
-            return self.coding.classes_of([stored], name)[0]
-        return self.coding.code_mask(stored, name)
 
     def picture(self, stored: Stored) -> Image.Image:
         if isinstance(stored.picture, Image.Image):
@@ -76,7 +73,7 @@ class Decoder:
             size = picture.shape[0], picture.shape[1]
         else:
             size = picture.height, picture.width
-        label = record.label if isinstance(record.label, int) else self._read_mask(record, size)
+        label = self._read_label(record, size)
         return Stored(record=record, picture=picture, label=label, size=size)
 
     def _read_picture(self, record: Record) -> Image.Image | np.ndarray:
@@ -96,8 +93,10 @@ class Decoder:
             advice = rasters.shape_advice(len(cell))
             raise UnreadableError(f"{error} Is it raw pixels? {advice}") from None
 
-    def _read_mask(self, record: Record, size: Size) -> np.ndarray:
+    def _read_label(self, record: Record, size: Size) -> StoredLabel | np.ndarray:
         cell, name = record.label, record.label_name
+        if isinstance(cell, int | tuple):
+            return cell
         assert isinstance(cell, bytes | np.ndarray)
         if (values := rasters.mask_array(cell, name, size)) is not None:
             mask = mask_values(values, name, self.colors)

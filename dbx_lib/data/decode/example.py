@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import cv2
 import numpy as np
 from PIL import Image
 
-from dbx_lib.data.labels.coding import IGNORED
+from dbx_lib.specs import IGNORED, Size
+from dbx_lib.tiling import window_corners
 
-Size = tuple[int, int]  # height, width
 # Arrays are cropped without a copy and may lie in the cache, so nothing changes one in place.
 Raster: TypeAlias = Image.Image | np.ndarray
 
@@ -21,11 +21,15 @@ _MOST_PLAIN_SHRINKING = 2
 
 @dataclass(frozen=True, kw_only=True)
 class Example:
-    image: Raster  # uint8 RGB
-    label: int | Raster  # a class, or a mask of classes
+    image: Raster
+    label: Any  # a mask, which geometry moves, or whatever belongs to the whole picture
     # Resizing waits until pixels are needed, so that several in a row blur only once.
     size: Size
     is_reduced: bool = False  # whether a slight resize may go without antialiasing
+
+    @property
+    def has_mask(self) -> bool:
+        return isinstance(self.label, Image.Image) or getattr(self.label, "ndim", 0) == 2
 
     def resized(self, size: Size) -> "Example":
         return self if size == self.size else self._with(self.image, self.label, size)
@@ -35,7 +39,7 @@ class Example:
         return self._with(self._sized_image(), self._sized_label(), self.size)
 
     def transposed(self, how: Image.Transpose) -> "Example":
-        label = self.label if isinstance(self.label, int) else _transposed(self.label, how)
+        label = _transposed(self.label, how) if self.has_mask else self.label
         is_turned = how in (Image.Transpose.ROTATE_90, Image.Transpose.ROTATE_270)
         size = (self.size[1], self.size[0]) if is_turned else self.size
         return self._with(_transposed(self.image, how), label, size)
@@ -49,7 +53,7 @@ class Example:
         image, label = _as_picture(self._sized_image()), self._sized_label()
         matrix = (1, x, -x * self.size[0] / 2, y, 1, -y * self.size[1] / 2)
         affine = (image.size, Image.Transform.AFFINE, matrix)
-        if not isinstance(label, int):
+        if self.has_mask:
             label = _as_picture(label).transform(
                 *affine, Image.Resampling.NEAREST, fillcolor=IGNORED
             )
@@ -57,7 +61,7 @@ class Example:
 
     def rotated(self, degrees: float) -> "Example":
         image, label = _as_picture(self._sized_image()), self._sized_label()
-        if not isinstance(label, int):
+        if self.has_mask:
             label = _as_picture(label).rotate(degrees, Image.Resampling.NEAREST, fillcolor=IGNORED)
         return self._with(image.rotate(degrees, Image.Resampling.BILINEAR), label, self.size)
 
@@ -68,19 +72,21 @@ class Example:
             image = _window(image, top, left, size, 0)
         else:
             image = image.crop((left, top, left + size[1], top + size[0]))
-        if not isinstance(label, int):
+        if self.has_mask:
             label = _window(np.asarray(label), top, left, size, IGNORED)
         return self._with(image, label, size)
 
+    def windows(self, size: Size) -> list["Example"]:
+        """Side by side, so that each pixel is in one of them."""
+        return [self.window(*corner, size) for corner in window_corners(self.size, size)]
+
     def pixels(self) -> np.ndarray:
-        """uint8, (height, width, 3)."""
         return np.asarray(self._sized_image())
 
     def labels(self) -> np.ndarray:
-        """int32: a scalar, or (height, width)."""
         return np.asarray(self._sized_label(), np.int32)
 
-    def _with(self, image: Raster, label: int | Raster, size: Size) -> "Example":
+    def _with(self, image: Raster, label: Any, size: Size) -> "Example":
         return Example(image=image, label=label, size=size, is_reduced=self.is_reduced)
 
     def _sized_image(self) -> Raster:
@@ -91,8 +97,8 @@ class Example:
             return cv2.resize(np.asarray(self.image), self.size[::-1])  # 6 times Pillow's speed
         return _as_picture(self.image).resize(self.size[::-1], Image.Resampling.BILINEAR)
 
-    def _sized_label(self) -> int | Raster:
-        if isinstance(self.label, int) or _size_of(self.label) == self.size:
+    def _sized_label(self) -> Any:
+        if not self.has_mask or _size_of(self.label) == self.size:
             return self.label
         return _as_picture(self.label).resize(self.size[::-1], Image.Resampling.NEAREST)
 

@@ -14,8 +14,8 @@ from dbx_lib.data.decode.image_files import check_pixel_count
 from dbx_lib.data.formats import npy
 from dbx_lib.data.record import MAX_RECORD_BYTES, Shape, too_large
 from dbx_lib.errors import InputError, UnreadableError
+from dbx_lib.specs import PixelRange
 
-PixelRange = tuple[float, float]  # the stored values of black and white
 Extent = tuple[float, float, str]  # an array's least and greatest value, and its kind of number
 
 _USUAL_RANGES: dict[str, list[PixelRange]] = {

@@ -20,6 +20,10 @@ class DamagedError(Exception):
     """The bytes are there, and are not what Parquet prescribes."""
 
 
+class NotParquetError(DamagedError):
+    """The file does not even begin as Parquet does."""
+
+
 @contextlib.contextmanager
 def _parsing() -> Iterator[None]:
     try:
@@ -36,7 +40,9 @@ def read_footer(path: str, size: int) -> pq.FileMetaData:
     start = size - 8 - int.from_bytes(tail[:4], "little")
     if tail[4:] != MAGIC or start < len(MAGIC):
         began_well = storage.read_range(path, 0, min(size, len(MAGIC))) == MAGIC
-        raise DamagedError("is cut short" if began_well else "is not a Parquet file")
+        raise (
+            DamagedError("is cut short") if began_well else NotParquetError("is not a Parquet file")
+        )
     with _parsing():
         return pq.read_metadata(pa.BufferReader(storage.read_range(path, start, size)))
 

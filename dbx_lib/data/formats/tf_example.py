@@ -52,24 +52,24 @@ class Features:
             raise ValueError("is not a tf.train.Example") from None
         self.by_key = {entry.key.decode(errors="replace"): entry.value for entry in entries}
 
-    def get(self, key: str) -> Any:
-        """Bytes, a list of several, an array of numbers, or None."""
+    def get(self, key: str, if_empty: Any = None) -> Any:
+        """Bytes, a list of several, an array of numbers, or None for a key that is absent."""
         feature = self.by_key.get(key)
         kind = None if feature is None else feature.WhichOneof("kind")
         values: Any = getattr(feature, kind).value if kind else ()
         if not len(values):
-            return None
+            return None if feature is None else if_empty
         if kind == "bytes_list":
             return values[0] if len(values) == 1 else list(values)
         return np.fromiter(values, np.int64 if kind == "int64_list" else np.float32, len(values))
 
 
-def serialise(values: Mapping[str, bytes | str | int]) -> bytes:
+def serialise(values: Mapping[str, bytes | str | int | list[int]]) -> bytes:
     example = _Example()
     for key, value in values.items():
         feature = example.features.feature.add(key=key.encode()).value
-        if isinstance(value, int):
-            feature.int64_list.value.append(value)
+        if isinstance(value, int | list):
+            feature.int64_list.value.extend(np.ravel(value).tolist())
         else:
             feature.bytes_list.value.append(value.encode() if isinstance(value, str) else value)
     return bytes(example.SerializeToString())

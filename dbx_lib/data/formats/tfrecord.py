@@ -18,6 +18,10 @@ class FramingError(Exception):
     """The file cannot be followed beyond this point."""
 
 
+class CutShortError(FramingError):
+    """The file ends in the middle of a record."""
+
+
 def _checksum(content: bytes) -> bytes:
     crc = google_crc32c.value(content)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
@@ -52,14 +56,16 @@ def read_frames(file: IO[bytes], *, compressed: bool, limit: int) -> Iterator[by
     """Each record with its framing. Raises `OverflowError` at one of more than `limit` bytes."""
     stream = io.BufferedReader(_Inflated(file), 1 << 16) if compressed else file
     while head := stream.read(HEADER_BYTES):
+        if len(head) < HEADER_BYTES:
+            raise CutShortError("is cut short")
         if not _is_header(head):
-            raise FramingError("is cut short" if len(head) < HEADER_BYTES else "is damaged")
+            raise FramingError("is damaged")
         length = int.from_bytes(head[:8], "little")
         if length > limit:
             raise OverflowError(length)
         rest = stream.read(length + 4)
         if len(rest) < length + 4:
-            raise FramingError("is cut short")
+            raise CutShortError("is cut short")
         yield head + rest
 
 
@@ -93,4 +99,4 @@ class _Inflated(io.RawIOBase):
                 buffer[: len(content)] = content
                 return len(content)
             if not has_input and not is_ended:
-                raise FramingError("is cut short")
+                raise CutShortError("is cut short")

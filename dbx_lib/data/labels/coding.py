@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 import cv2
 import numpy as np
 
+from dbx_lib.data.labels.index import StoredLabel
 from dbx_lib.errors import InputError
-
-# What `ignore_label` and padding become once read, whatever number the user chose.
-IGNORED = -1
+from dbx_lib.specs import IGNORED, TargetSpec
 
 
 def list_values(values: Iterable[int]) -> str:
@@ -20,9 +19,7 @@ def list_values(values: Iterable[int]) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LabelCoding:
-    num_classes: int
-    ignore_label: int | None = None
+class LabelCoding(TargetSpec):
     label_offset: int = 0
     label_map: dict[int, int] = field(default_factory=dict)
 
@@ -50,6 +47,14 @@ class LabelCoding:
             )
         return [label for label in classes if label is not None]
 
+    def code(self, stored: StoredLabel | np.ndarray, name: str) -> int | np.ndarray:
+        """The label as a batch holds it."""
+        if isinstance(stored, int):
+            return self.classes_of([stored], name)[0]
+        if isinstance(stored, tuple):
+            return np.isin(np.arange(self.num_classes), self.classes_of(list(stored), name))
+        return self.code_mask(stored, name)
+
     def code_mask(self, stored: np.ndarray, name: str) -> np.ndarray:
         """A mask's int32 classes."""
         if stored.dtype == np.uint8 and (mask := cv2.LUT(stored, self._table)).min() >= IGNORED:
@@ -64,7 +69,7 @@ class LabelCoding:
         return np.array([IGNORED - 1 if label is None else label for label in classes], np.int32)
 
 
-def count_values(stored: int | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def count_values(stored: StoredLabel | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The distinct values of a label or mask, and how often each occurs."""
     if isinstance(stored, np.ndarray) and stored.dtype == np.uint8:  # far quicker than sorting
         counts = np.bincount(stored.ravel())

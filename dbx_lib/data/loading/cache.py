@@ -29,7 +29,7 @@ from dbx_lib.errors import InputError
 
 Gather = Callable[[Any], list[Any]]
 
-# The picture's sides, the mask's sides, the class, and whether the example is rough.
+# The picture's sides, the label's number of axes and its sides, and `is_reduced`.
 _HEADER = struct.Struct("<6q")
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -40,7 +40,7 @@ class ExampleCache:
         weakref.finalize(self, os.close, descriptor)
         self._content = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
         self._offsets = np.frombuffer(self._content, np.int64, len(split))
-        self._mask_type = np.min_scalar_type(-split.coding.num_classes)
+        self._image, self._label_type = split.image, np.min_scalar_type(-split.target.num_classes)
         room = (len(self._content) - self._offsets.nbytes) // parts // 8 * 8
         self._next = self._offsets.nbytes + part * room
         self._end, self._lock, self._is_full = self._next + room, threading.Lock(), False
@@ -54,22 +54,20 @@ class ExampleCache:
 
     def get(self, position: int) -> Example:
         start = int(self._offsets[position])
-        height, width, *sides, label, is_reduced = _HEADER.unpack_from(self._content, start)
+        height, width, axes, *sides, is_reduced = _HEADER.unpack_from(self._content, start)
         start += _HEADER.size
-        if sides[0]:
-            label = np.ndarray(sides, self._mask_type, self._content, start)
-            start += label.nbytes
-        image: np.ndarray = np.ndarray((height, width, 3), np.uint8, self._content, start)
+        label: np.ndarray = np.ndarray(sides[:axes], self._label_type, self._content, start)
+        shape, start = self._image.shape((height, width)), start + label.nbytes
+        image: np.ndarray = np.ndarray(shape, self._image.dtype, self._content, start)
         return Example(image=image, label=label, size=(height, width), is_reduced=bool(is_reduced))
 
     def put(self, position: int, example: Example) -> None:
         if self._is_full:
             return None
-        pixels, label = example.pixels(), example.label
-        mask = np.asarray([[]] if isinstance(label, int) else label).astype(self._mask_type)
-        about = (0, 0, label) if isinstance(label, int) else (*mask.shape, 0)
-        header = _HEADER.pack(*example.size, *about, example.is_reduced)
-        content = b"".join([header, mask.tobytes(), pixels.tobytes()])
+        label = np.asarray(example.label).astype(self._label_type)
+        sides = (*label.shape, 0, 0)[:2]
+        header = _HEADER.pack(*example.size, label.ndim, *sides, example.is_reduced)
+        content = b"".join([header, label.tobytes(), example.pixels().tobytes()])
         with self._lock:
             start, stop = self._next, self._next - len(content) // -8 * 8
             if stop > self._end:

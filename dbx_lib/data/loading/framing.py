@@ -7,7 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from dbx_lib.data.augment.geometry import RandomCrop, RandomResizedCrop
-from dbx_lib.data.decode.example import Example, Size
+from dbx_lib.data.decode.example import Example
+from dbx_lib.specs import Batch, Size
 
 Crop = RandomCrop | RandomResizedCrop | None
 
@@ -42,32 +43,29 @@ def _centre(pixels: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
 
 
 @functools.cache
-def _framer(crop: Crop) -> Any:
-    signature = [tf.TensorSpec((None, None, 3), tf.uint8), tf.TensorSpec([2], tf.int32)]
+def _framer(crop: Crop, bands: int, dtype: np.dtype) -> Any:
+    signature = [tf.TensorSpec((None, None, bands), dtype), tf.TensorSpec([2], tf.int32)]
 
     def framed(pixels: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
         with tf.device("CPU"):
-            return tf.saturate_cast(frame(pixels[None], size, crop)[0], tf.uint8)
+            return tf.saturate_cast(frame(pixels[None], size, crop)[0], dtype)
 
     return tf.function(framed, signature, autograph=False).get_concrete_function()
 
 
 def frame_one(pixels: np.ndarray, size: Size, crop: Crop = None) -> np.ndarray:
-    """`frame` for one uint8 picture, from any thread."""
+    """`frame` for one picture, from any thread."""
     if crop is None and pixels.shape[:2] == size:
         return pixels
     with tf.device("CPU"):
-        return _framer(crop)(tf.constant(pixels), tf.constant(size)).numpy()
+        return _framer(crop, pixels.shape[2], pixels.dtype)(
+            tf.constant(pixels), tf.constant(size)
+        ).numpy()
 
 
-def evaluation_views(
-    example: Example, size: Size, crop: Crop
-) -> list[tuple[np.ndarray, np.ndarray]]:
+def evaluation_views(example: Example, size: Size, crop: Crop) -> list[Batch[np.ndarray]]:
     """Pixels and labels at `size` that between them hold each label once."""
-    if isinstance(example.label, int):
-        return [(frame_one(example.pixels(), size, crop), example.labels())]
-    if not isinstance(crop, RandomCrop):
-        return [(frame_one(example.pixels(), size), example.resized(size).labels())]
-    tops, lefts = (range(0, whole, part) for whole, part in zip(example.size, size, strict=True))
-    tiles = [example.window(top, left, size) for top in tops for left in lefts]
-    return [(tile.pixels(), tile.labels()) for tile in tiles]
+    if example.has_mask and isinstance(crop, RandomCrop):
+        return [Batch(tile.pixels(), tile.labels()) for tile in example.windows(size)]
+    pixels = frame_one(example.pixels(), size, None if example.has_mask else crop)
+    return [Batch(pixels, example.resized(size).labels())]

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,14 +14,12 @@ from dbx_lib.data.augment import (
     Augmentation,
     OwnFunction,
     augment,
-    find_crop,
     needed_size,
     starts_at_image_size,
 )
 from dbx_lib.data.augment.geometry import PadAndCrop, RandomCrop, RandomFlip, RandomVerticalFlip
-from dbx_lib.data.augment.mixing import Mixed, Mixing, mix, unmixed
-from dbx_lib.data.decode.example import Example, Size
-from dbx_lib.data.labels.coding import IGNORED
+from dbx_lib.data.augment.mixing import Mixing, mix, unmixed
+from dbx_lib.data.decode.example import Example
 from dbx_lib.data.loading.cache import ExampleCache
 from dbx_lib.data.loading.fetching import Due, fetch_in_order, reading, thread_count
 from dbx_lib.data.loading.settings import LoaderSettings
@@ -30,18 +28,17 @@ from dbx_lib.data.parallel.threads import delayed, in_groups, pool_of
 from dbx_lib.data.record import Record
 from dbx_lib.data.split import Split, refusal
 from dbx_lib.errors import InputError, UnreadableError
+from dbx_lib.specs import IGNORED, Batch, Size
 
 T = TypeVar("T")
-# uint8 pixels and int32 labels, of one example or stacked.
-Arrays = tuple[np.ndarray, np.ndarray]
-Batch = Arrays | Mixed  # the latter with mixup or CutMix
+Arrays = Batch[np.ndarray]
 
 # More than this is a lost mount, not a few bad files.
 MAX_SKIPPED_IN_A_ROW = 100
 
 
 class _Filled(NamedTuple):
-    pixels: np.ndarray
+    images: np.ndarray
     labels: np.ndarray
     problems: list[str | None]  # why each example was skipped
 
@@ -83,13 +80,13 @@ class Loader:
     def mixings(self) -> list[Mixing]:
         return [step for step in self.augmentations if isinstance(step, Mixing)]
 
-    def training_stream(self, first_step: int) -> Generator[Batch, None, None]:
+    def training_stream(self, first_step: int) -> Generator[Arrays, None, None]:
         """Epoch after epoch, from a step that counts from the first."""
         first_epoch, first_step = divmod(first_step, self.order.steps_per_epoch)
         for epoch in itertools.count(first_epoch):
             yield from self.training_batches(epoch, first_step if epoch == first_epoch else 0)
 
-    def training_batches(self, epoch: int, first_step: int = 0) -> Generator[Batch, None, None]:
+    def training_batches(self, epoch: int, first_step: int = 0) -> Generator[Arrays, None, None]:
         """The rest of an epoch, from `first_step` within it.
 
         A skipped example keeps its slot, black and with its labels ignored, so no other one moves.
@@ -106,8 +103,7 @@ class Loader:
                 if step >= first_step:
                     for problem in filter(None, own.problems):
                         self.on_skip(problem)
-                    key = f"{self.seed}/{epoch}/{step}"
-                    yield self._mixed(own, previous or upcoming or own, key) if mixings else own[:2]
+                    yield self._mixed(own, previous or upcoming or own, f"{epoch}/{step}")
                 previous = own if mixings else None
 
     def own_positions(self, epoch: int) -> np.ndarray:
@@ -125,11 +121,11 @@ class Loader:
 
     def _augmented(self, epoch: int, first_step: int) -> Generator[_Filled, None, None]:
         threads, limit = thread_count(self.settings), _SkipLimit()
-        label_shape = self.image_size if self.split.source.has_masks else ()
+        image, label_shape = self.split.image, self.split.target.shape(self.image_size)
 
         def begin(examples: list[Due]) -> tuple[_Filled, list[Future[None]]]:
             count = len(examples)
-            pixels = np.empty((count, *self.image_size, 3), np.uint8)
+            pixels = np.empty((count, *image.shape(self.image_size)), image.dtype)
             batch = _Filled(pixels, np.empty((count, *label_shape), np.int32), [None] * count)
             # Threads that only copy from the cache would spend their time passing Python's lock.
             is_light = self._only_copies and not any(record for _, record in examples)
@@ -158,14 +154,14 @@ class Loader:
             position, record = examples[place]
             example = self._unaugmented(position, record)
             if isinstance(example, str):
-                batch.pixels[place], batch.labels[place] = 0, IGNORED
+                batch.images[place], batch.labels[place] = 0, IGNORED
                 batch.problems[place] = example
                 continue
             key = f"{self.seed}/{epoch}/{position}"
             example = augment(example, self.augmentations, self.image_size, key)
-            batch.pixels[place], batch.labels[place] = example.pixels(), example.labels()
+            batch.images[place], batch.labels[place] = example.pixels(), example.labels()
             if has_own_step:
-                _check_labels(batch.labels[place], self.split.coding.num_classes)
+                _check_labels(batch.labels[place], self.split.target.num_classes)
 
     def _unaugmented(self, position: int, record: Callable[[], Record] | None) -> Example | str:
         """The same in every epoch and from the cache, so that a cache changes no result."""
@@ -187,30 +183,27 @@ class Loader:
         needed = needed_size(self.augmentations, self.image_size)
         return functools.partial(self.split.decoder.reduced, needed=needed)
 
-    def _mixed(self, own: _Filled, others: _Filled, key: str) -> Mixed:
-        def mixed(place: int, slot: int) -> Mixed:
-            example, other = ((b.pixels[place], np.asarray(b.labels[place])) for b in (own, others))
+    def _mixed(self, own: _Filled, others: _Filled, key: str) -> Arrays:
+        if not self.mixings:
+            return Batch(own.images, own.labels)
+
+        def mixed(place: int, slot: int) -> Arrays:
+            one, other = (Batch(b.images[place], b.labels[place, ...]) for b in (own, others))
             if own.problems[place] or others.problems[place]:
-                return unmixed(example)
-            return mix(example, other, self.mixings, f"{key}/{slot}")
+                return unmixed(one)
+            return mix(one, other, self.mixings, f"{self.seed}/{key}/{slot}")
 
-        return Mixed(*_stack(list(itertools.starmap(mixed, enumerate(self.slots)))))
+        return Batch.stack(list(itertools.starmap(mixed, enumerate(self.slots))))
 
-    def evaluation_examples(self) -> Generator[list[Arrays], None, None]:
-        """The views of each example of this rank's share; none for a skipped one."""
-        from dbx_lib.data.loading.framing import evaluation_views
+    def evaluated(
+        self, view: Callable[[Example, int, str], list[T]]
+    ) -> Generator[list[T], None, None]:
+        """`view(example, position, name)`, in threads, for this rank's share; empty if skipped."""
 
-        size, crop = self.image_size, find_crop(self.augmentations)
-        for views in self.evaluated(lambda example, _: evaluation_views(example, size, crop)):
-            yield views or []
-
-    def evaluated(self, view: Callable[[Example, str], T]) -> Generator[T | None, None, None]:
-        """`view(example, its name)`, run in threads, for this rank's share; None if skipped."""
-
-        def prepare(position: int, record: Record) -> T | str:
+        def prepare(position: int, record: Record) -> list[T] | str:
             if isinstance(example := self._decode(record, self.split.decoder), str):
                 return example
-            return view(example, record.image_name)
+            return view(example, position, record.image_name)
 
         source, positions, limit = self.split.source, self.evaluation_positions, _SkipLimit()
         ahead = self.settings.prefetch_batches * -(-self.global_batch_size // self.world_size)
@@ -218,12 +211,7 @@ class Loader:
             limit.note(views if isinstance(views, str) else None)
             if isinstance(views, str):
                 self.on_skip(views)
-            yield None if isinstance(views, str) else views
-
-    def evaluation_batches(self) -> Generator[Arrays, None, None]:
-        """This rank's share, whole. The last batch may be short, and there may be none."""
-        views = itertools.chain.from_iterable(self.evaluation_examples())
-        yield from map(_stack, in_groups(views, -(-self.global_batch_size // self.world_size)))
+            yield [] if isinstance(views, str) else views
 
     def _decode(self, record: Record, decoder: Callable[[Record], Example]) -> Example | str:
         try:
@@ -252,7 +240,3 @@ def _check_labels(labels: np.ndarray, classes: int) -> None:
             f"Your augmentation returned a mask with values from {labels.min()} to "
             f"{labels.max()}. Return the classes 0 to {classes - 1}, and -1 for ignored."
         )
-
-
-def _stack(examples: Sequence[Any]) -> Any:
-    return tuple(map(np.stack, zip(*examples, strict=True)))

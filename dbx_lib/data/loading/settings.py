@@ -12,14 +12,15 @@ from dbx_lib.errors import InputError
 class LoaderSettings(Settings):
     """Only `fast_decoding` changes a pixel of what training sees."""
 
-    fast_decoding: bool = True
-    cache: Literal["none", "memory", "disk"] | None = None
-    cache_gigabytes: Positive | None = None  # for each host
-    cache_dir: Location | None = None
-    threads: Count | None = None
-    read_threads: Count | None = None
-    prefetch_batches: Count = 2
-    prefetch_to_gpu: bool = False
+    fast_decoding: bool = True  # in training, decode a JPEG with only the detail that is needed
+    cache: Literal["none", "memory", "disk"] | None = None  # where to keep decoded examples
+    # For each host. By default it is a quarter of the free memory, or half of the free disk.
+    cache_gigabytes: Positive | None = None
+    cache_dir: Location | None = None  # a folder on each host's own disk; by default `TMPDIR`
+    threads: Count | None = None  # that decode and augment; by default the cores and one, up to 16
+    read_threads: Count | None = None  # parallel reads; by default 32 for a URL, a Volume or DBFS
+    prefetch_batches: Count = 2  # how many batches are prepared ahead
+    prefetch_to_gpu: bool = False  # copy the next batch to the GPU during a step
 
     def check(self) -> None:
         if self.cache == "none":

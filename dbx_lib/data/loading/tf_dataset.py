@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from dbx_lib.data.augment import RandomCrop, find_crop
-from dbx_lib.data.augment.mixing import Mixed
-from dbx_lib.data.labels.coding import IGNORED
-from dbx_lib.data.loading.loader import Arrays, Batch, Loader
+from dbx_lib.data.loading.loader import Loader
 from dbx_lib.data.order import share
+from dbx_lib.specs import IGNORED, Batch
+
+Arrays = tuple[np.ndarray, np.ndarray]
 
 
 def training_dataset(loader: Loader, first_epoch: int) -> Any:
@@ -33,14 +34,13 @@ def training_dataset(loader: Loader, first_epoch: int) -> Any:
     return _as_dataset(one_epoch, loader, steps, is_exact=True, is_soft=bool(loader.mixings))
 
 
-def _softened(batch: Batch, loader: Loader) -> Arrays:
+def _softened(batch: Batch[np.ndarray], loader: Loader) -> Arrays:
     """Mixed labels as a probability for each class; all zero where the label is ignored."""
-    if not isinstance(batch, Mixed):
-        return batch
-    classes = np.arange(loader.split.coding.num_classes)
-    own, other = (labels[..., None] == classes for labels in (batch.labels, batch.other_labels))
-    share = batch.share.reshape(-1, *[1] * batch.labels.ndim)
-    return batch.pixels, share * own + (1 - share) * other
+    if batch.share is None or batch.partner_labels is None:
+        return batch.images, batch.labels
+    own, other = map(loader.split.target.indicators, (batch.labels, batch.partner_labels))
+    share = batch.share.reshape(-1, *[1] * (own.ndim - 1))
+    return batch.images, share * own + (1 - share) * other
 
 
 def _without_blanks(batches: Iterator[Arrays]) -> Iterator[Arrays]:
@@ -64,19 +64,21 @@ def _without_blanks(batches: Iterator[Arrays]) -> Iterator[Arrays]:
 
 def evaluation_dataset(loader: Loader) -> Any:
     """Each rank cuts its share into as many batches as the others, if it has that many examples."""
-    is_tiled = (
-        isinstance(find_crop(loader.augmentations), RandomCrop) and loader.split.source.has_masks
-    )
+    from dbx_lib.data.loading.framing import evaluation_views
+
+    size, crop = loader.image_size, find_crop(loader.augmentations)
+    is_tiled = isinstance(crop, RandomCrop) and loader.split.target.per_pixel
     global_batch_size = loader.world_size if is_tiled else loader.global_batch_size
     own = len(loader.evaluation_positions)
     steps = min(own, -(-len(loader.split) // global_batch_size))
 
     def batches() -> Iterator[Arrays]:
-        with contextlib.closing(loader.evaluation_examples()) as examples:
+        examples = loader.evaluated(lambda example, *_: evaluation_views(example, size, crop))
+        with contextlib.closing(examples):
             for step in range(steps):
                 part = itertools.islice(examples, len(share(own, rank=step, world_size=steps)))
                 if views := [view for views in part for view in views]:
-                    yield np.stack([v[0] for v in views]), np.stack([v[1] for v in views])
+                    yield Batch.stack(views)[:2]
 
     return _as_dataset(batches, loader, steps, is_exact=not loader.split.skip_unreadable)
 
@@ -91,18 +93,17 @@ def _as_dataset(
 ) -> Any:
     import tensorflow as tf
 
-    size, ignore_label = loader.image_size, loader.split.coding.ignore_label
+    size, target = loader.image_size, loader.split.target
 
     def converted() -> Iterator[Arrays]:
         for images, labels in batches():
-            if ignore_label is not None and not is_soft:
-                labels = np.where(labels == IGNORED, np.int32(ignore_label), labels)
+            if target.ignore_label is not None and not is_soft:
+                labels = np.where(labels == IGNORED, np.int32(target.ignore_label), labels)
             yield images.astype(np.float32), labels
 
-    shape = (None, *size) if loader.split.source.has_masks else (None,)
-    soft = tf.TensorSpec((*shape, loader.split.coding.num_classes), tf.float32)
-    labels = soft if is_soft else tf.TensorSpec(shape, tf.int32)
-    signature = tf.TensorSpec((None, *size, 3), tf.float32), labels
+    soft = tf.TensorSpec((None, *target.logits_shape(size)), tf.float32)
+    labels = soft if is_soft else tf.TensorSpec((None, *target.shape(size)), tf.int32)
+    signature = tf.TensorSpec((None, *loader.split.image.shape(size)), tf.float32), labels
     dataset = tf.data.Dataset.from_generator(converted, output_signature=signature)
     if is_exact:
         dataset = dataset.apply(tf.data.experimental.assert_cardinality(steps))

@@ -14,7 +14,6 @@ from PIL import Image
 from dbx_lib import console, storage
 from dbx_lib.data.decode import rasters
 from dbx_lib.data.decode.decoder import Stored
-from dbx_lib.data.decode.example import Size
 from dbx_lib.data.formats import tf_example, tfrecord
 from dbx_lib.data.labels.coding import count_values
 from dbx_lib.data.loading.fetching import cut_into_pieces, fetch_in_order
@@ -26,6 +25,7 @@ from dbx_lib.data.scratch.staging import Spool
 from dbx_lib.data.split import Split, refusal
 from dbx_lib.errors import UnreadableError
 from dbx_lib.redaction import redact
+from dbx_lib.specs import LabelKind, Size
 
 Format = Literal["parquet", "tfrecord"]
 # `image`, `label` and `name`; or why the example was skipped.
@@ -51,7 +51,7 @@ class Packer:
             if not self.split.skip_unreadable:
                 raise refusal(error) from None
             return str(error)
-        self.split.coding.classes_of(count_values(stored.label)[0].tolist(), record.label_name)
+        self.split.target.classes_of(count_values(stored.label)[0].tolist(), record.label_name)
         size = self._size_for(stored.size)
         name = redact(record.image_name).encode(errors="backslashreplace").decode()
         return {
@@ -75,10 +75,15 @@ class Packer:
             return _encode(picture, "JPEG", quality=JPEG_QUALITY, subsampling=0)
         return _encode(picture, "PNG")
 
-    def _label(self, stored: Stored, size: Size) -> int | bytes:
+    def _label(self, stored: Stored, size: Size) -> int | list[int] | bytes:
         label, original = stored.label, stored.record.label
         if isinstance(label, int):
             return label
+        if isinstance(label, tuple):
+            index: Any = self.split.source.labels
+            return np.bincount(
+                label or np.zeros(0, int), None, index.width or len(index.names)
+            ).tolist()
         is_unchanged = size == stored.size and not self.split.decoder.colors
         if is_unchanged and isinstance(original, bytes) and rasters.is_image_file(original):
             return original
@@ -113,7 +118,7 @@ class Packer:
             if self.format == "tfrecord":
                 file.writelines(tfrecord.frame(tf_example.serialise(row)) for row in whole())
             else:
-                _write_parquet(file, whole(), has_masks=self.split.source.has_masks)
+                _write_parquet(file, whole(), self.split.target.kind)
             storage.remove(path)  # a task may be tried again
             storage.write_file(path, file)
         return skipped
@@ -130,12 +135,12 @@ def _bytes_in(row: dict[str, Any]) -> int:
     return sum(len(value) for value in row.values() if isinstance(value, bytes | str))
 
 
-def _write_parquet(file: IO[bytes], rows: Iterable[dict[str, Any]], *, has_masks: bool) -> None:
+def _write_parquet(file: IO[bytes], rows: Iterable[dict[str, Any]], kind: LabelKind) -> None:
     import pyarrow as pa
 
     from dbx_lib.data.formats import parquet
 
-    label_type = pa.binary() if has_masks else pa.int64()
+    label_type = {"class": pa.int64(), "mask": pa.binary(), "set": pa.list_(pa.uint8())}[kind]
     schema = pa.schema({"image": pa.binary(), "label": label_type, "name": pa.string()})
 
     def groups() -> Iterator[pa.Table]:

@@ -8,12 +8,13 @@ import numpy as np
 from dbx_lib.config.schema import suggest
 from dbx_lib.data.decode import rasters
 from dbx_lib.data.decode.decoder import Decoder
-from dbx_lib.data.labels.coding import IGNORED, LabelCoding, count_values, list_values
+from dbx_lib.data.labels.coding import LabelCoding, count_values, list_values
 from dbx_lib.data.loading.fetching import fetch_in_order
 from dbx_lib.data.record import Record
-from dbx_lib.data.sources.base import NO_LABEL, Source, SourceSettings
+from dbx_lib.data.sources.base import Source, SourceSettings
 from dbx_lib.data.split import Split, refusal
 from dbx_lib.errors import InputError, UnreadableError
+from dbx_lib.specs import IGNORED, PixelRange, TargetSpec
 
 # Part of the stored fingerprint's definition. Workers check every example as they read it.
 SAMPLE_SIZE = 1000
@@ -39,10 +40,9 @@ def _spread(total: int, count: int) -> np.ndarray:
     return np.arange(min(total, count)) * total // min(total, count)
 
 
-def make_decoder(
-    source: Source, settings: SourceSettings, *, num_classes: int | None, ignore_label: int | None
-) -> Decoder:
-    """Without `num_classes`, there are as many as the source's labels need."""
+def make_decoder(source: Source, settings: SourceSettings, target: TargetSpec) -> Decoder:
+    """If `target` has 0 classes, there are as many as the source's labels need."""
+    labels, num_classes = source.labels, target.num_classes
     names, label_map = source.class_names or (), {}
     given = settings.label_map
     # Numbers are places in the list of names, unless they can only be the names themselves.
@@ -55,9 +55,8 @@ def make_decoder(
             advice = suggest(key, names[:1000]) if names else "Its labels are numbers."
             raise InputError(f"label_map has '{key}', which is no class of the data. {advice}")
         label_map[names.index(key) if isinstance(key, str) else key] = label
-    if num_classes is None:
-        assert source.stored_labels is not None
-        stored = {*range(len(names)), *np.unique(source.stored_labels).tolist()} - {NO_LABEL}
+    if labels and not num_classes:
+        stored = {*range(labels.width or len(names)), *labels.distinct()}
         top = max((label_map.get(n, n + settings.label_offset) for n in stored), default=0)
         if top >= _MAX_INFERRED_CLASSES:
             raise InputError(
@@ -65,9 +64,14 @@ def make_decoder(
                 "from 0, with label_map, or store the labels as text."
             )
         num_classes = max(2, top + 1)
+    is_mapped = bool(label_map or settings.label_offset or names)
+    if labels and labels.width not in (None, num_classes) and not is_mapped:
+        raise InputError(
+            f"A row of labels has {labels.width} entries, but there are {num_classes} classes. "
+            "Give each class one entry, or correct task.num_classes or task.class_names."
+        )
     coding = LabelCoding(
-        num_classes=num_classes,
-        ignore_label=ignore_label,
+        **vars(replace(target, num_classes=num_classes)),
         label_offset=settings.label_offset,
         label_map=label_map,
     )
@@ -122,7 +126,7 @@ def check_sample(
     *,
     skip_unreadable: bool,
     training: bool,
-    trained_range: rasters.PixelRange | None = None,
+    trained_range: PixelRange | None = None,
 ) -> Split:
     """Raise `InputError` for whatever a sample of the data shows to be wrong."""
     coding, found = decoder.coding, SampleScan(source, decoder)
@@ -149,9 +153,9 @@ def check_sample(
         pixel_range = rasters.infer_pixel_range(found.extents, trained_range)
         decoder = replace(decoder, pixel_range=pixel_range)
 
-    if source.stored_labels is not None:
-        values, firsts = np.unique(source.stored_labels, return_index=True)
-        for value, first in zip(values.tolist(), firsts.tolist(), strict=True):
+    if source.labels:
+        values, firsts = np.unique(source.labels.values, return_index=True)
+        for value, first in zip(values.tolist(), source.labels.owners()[firsts], strict=True):
             if coding.class_of(value) is None:
                 look_at(np.array([first]))  # for its name
             else:
@@ -177,6 +181,8 @@ def is_varied(holders: dict[int, str], coding: LabelCoding, training: bool) -> b
 
 
 def _explain_one_class(holders: dict[int, str], coding: LabelCoding) -> str:
+    if not holders:
+        return "No example has any class. Check which column or key the source takes labels from."
     found = f"The labels hold only the values {list_values(holders)}"
     if ignored := [value for value in holders if coding.class_of(value) == IGNORED]:
         value = ignored[0]

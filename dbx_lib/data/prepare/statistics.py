@@ -9,13 +9,13 @@ import numpy as np
 
 from dbx_lib import console
 from dbx_lib.data.decode.decoder import Decoder
-from dbx_lib.data.decode.example import Size
 from dbx_lib.data.labels.coding import count_values
 from dbx_lib.data.loading.fetching import cut_into_pieces, fetch_in_order
 from dbx_lib.data.parallel.spark_jobs import OnExecutor, Parallelizer, as_tasks, is_large, run_job
 from dbx_lib.data.record import Record
 from dbx_lib.data.sources.base import Source
 from dbx_lib.errors import InputError, UnreadableError
+from dbx_lib.specs import Size
 
 NO_HASH = 0
 

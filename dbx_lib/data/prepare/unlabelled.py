@@ -18,6 +18,7 @@ from dbx_lib.data.decode import rasters
 from dbx_lib.data.decode.decoder import Decoder
 from dbx_lib.data.formats.clutter import has_picture_suffix
 from dbx_lib.data.labels.coding import LabelCoding
+from dbx_lib.data.labels.index import Labels
 from dbx_lib.data.prepare.sampling import SampleScan, sample_positions
 from dbx_lib.data.record import Record
 from dbx_lib.data.scratch.workspace import Workspace
@@ -25,6 +26,7 @@ from dbx_lib.data.sources import AnySource, ImageFolder, MaskFolder
 from dbx_lib.data.sources.base import Request, Source, Subset
 from dbx_lib.data.sources.files import FileList, FileSource, list_pictures
 from dbx_lib.errors import InputError
+from dbx_lib.specs import PixelRange
 
 # What `predict` writes, which a later listing of the same folder must not take for pictures.
 TABLE, MASKS, OVERLAYS = "predictions.csv", "masks", "overlays"
@@ -49,12 +51,12 @@ class Pictures:
         return len(self.source)
 
 
-def picture_decoder(pixel_range: rasters.PixelRange | None) -> Decoder:
+def picture_decoder(pixel_range: PixelRange | None) -> Decoder:
     """For records whose label is 0."""
     return Decoder(coding=LabelCoding(num_classes=1), pixel_range=pixel_range)
 
 
-def open_pictures(given: Any, workspace: Workspace, trained: rasters.PixelRange | None) -> Pictures:
+def open_pictures(given: Any, workspace: Workspace, trained: PixelRange | None) -> Pictures:
     """`given` is a path, a source in any form, or an array of pictures."""
     files, settings = None, _interpret(given)
     if isinstance(settings, str | ImageFolder):
@@ -62,10 +64,10 @@ def open_pictures(given: Any, workspace: Workspace, trained: rasters.PixelRange 
     elif isinstance(settings, MaskFolder):
         files = settings.pictures()
     if files is not None:
-        whole: Source = FileSource.of(files, stored_labels=np.zeros(len(files), np.int64))
+        whole: Source = FileSource.of(files, labels=Labels(np.zeros(len(files), np.int64)))
     else:
         key = "label_key" if hasattr(settings, "label_key") else "label_column"
-        request = Request(workspace=workspace, masks=False, wants_labels=False)
+        request = Request(workspace=workspace, label_kind="class", wants_labels=False)
         whole = dataclasses.replace(settings, **{key: ""}).open(request)
     if not len(whole):
         raise InputError(" ".join([*whole.left_out[:1], "There are no pictures. Check the input."]))

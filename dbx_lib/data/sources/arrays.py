@@ -5,7 +5,7 @@ import hashlib
 import math
 import posixpath
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, Self
 
@@ -14,7 +14,8 @@ import numpy as np
 from dbx_lib import storage
 from dbx_lib.config.schema import Location
 from dbx_lib.data.formats import npz
-from dbx_lib.data.labels.classes import ClassCollector, holds_masks, join_classes
+from dbx_lib.data.labels.classes import join_labels
+from dbx_lib.data.labels.column import LabelColumn
 from dbx_lib.data.record import MAX_RECORD_BYTES, Record, too_large
 from dbx_lib.data.scratch.staging import Stage
 from dbx_lib.data.sources import fields
@@ -32,12 +33,12 @@ Rows = np.ndarray | npz.Member
 class Arrays(ContainerSettings):
     object_keys: ClassVar[tuple[str, ...]] = ("images", "labels")
 
-    type: Literal["arrays"] = "arrays"
-    path: Location | None = None
-    image_key: str = "images"
-    label_key: str = "labels"
-    images: object = None
-    labels: object = None
+    type: Literal["arrays"] = "arrays"  # NumPy arrays, in a file or in memory
+    path: Location | None = None  # an `.npz` file
+    image_key: str = "images"  # the file's array of pictures
+    label_key: str = "labels"  # the file's array of labels
+    images: object = None  # or else, in Python, the pictures
+    labels: object = None  # and their labels
 
     @classmethod
     def adopt(cls, value: object) -> Self | None:
@@ -92,7 +93,7 @@ class Arrays(ContainerSettings):
             f"{path} is compressed or in Fortran order and cannot seek, so each worker unpacks it "
             "onto its local disk. numpy.savez or `dbx-lib pack` avoids that."
         )
-        is_staged = not images.can_seek or (source.has_masks and not labels.can_seek)
+        is_staged = not images.can_seek or not (source.labels or labels.can_seek)
         return replace(
             source,
             listing_digest=hashlib.sha256(repr((images.crc, labels.crc)).encode()).hexdigest(),
@@ -106,29 +107,27 @@ class Arrays(ContainerSettings):
                 f"In {title}, the images have the shape {list(images.shape)} and the labels "
                 f"{list(labels.shape)}. Give each the examples as its first axis."
             )
-        count, where, stage = images.shape[0], f"'labels' in {title}", Stage()
-        masks = bool(request.masks)
-        if count:
-            masks = holds_masks(_take(labels, [0], stage)[0], request.masks, where)
+        count, stage = images.shape[0], Stage()
         example_bytes = sum(
             math.prod(rows.shape[1:]) * rows.dtype.itemsize for rows in (images, labels)
         )
         if example_bytes > MAX_RECORD_BYTES:
             raise InputError(too_large(f"Each example of {title}"))
-        collector = ClassCollector(where)
-        for start in range(0, 0 if masks else count, 4096):
-            for label in _take(labels, range(start, min(start + 4096, count)), stage):
-                collector.add(label)
-        classes = join_classes([collector.result()], request.class_names, title)
+        column, start = LabelColumn(request.label_kind, f"'labels' in {title}"), 0
+        while start < count and not column.is_complete:
+            stop = min(start + 4096, count) if start else 1  # the first may be a large mask
+            for label in _take(labels, range(start, stop), stage):
+                column.add(label)
+            start = stop
+        found = column.result()
         whole, rest = divmod(count, per_block := max(1, BLOCK_BYTES // max(1, example_bytes)))
         return _ArrayRows(
             block_sizes=np.array([per_block] * whole + [rest]),
             example_bytes=example_bytes,
             listing_digest="",
-            stored_labels=None if masks else classes.labels,
-            class_names=classes.names,
+            labels=found and join_labels([found], request.class_names, title),
             images=images,
-            masks=labels if masks else None,
+            masks=None if found else labels,
             title=title,
             shape=self.shape,
         )
@@ -185,10 +184,8 @@ class _ArrayRows(Source):
     stage: Stage = field(default_factory=Stage)
 
     def read(self, positions: Sequence[int]) -> list[Record]:
-        labels: Sequence[Any]
-        if self.masks is None:
-            labels = list(map(self.class_at, positions))
-        else:
+        labels: Iterable[Any] = map(self.labels.at, positions) if self.labels else ()
+        if self.masks is not None:
             labels = _take(self.masks, positions, self.stage)
         names = [f"example {position} of {self.title}" for position in positions]
         images = _take(self.images, positions, self.stage)

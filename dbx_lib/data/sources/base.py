@@ -7,12 +7,11 @@ from typing import Annotated, Any, ClassVar, Self
 import numpy as np
 
 from dbx_lib.config.schema import Must, Settings
+from dbx_lib.data.labels.index import Labels
 from dbx_lib.data.record import Record
 from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.errors import InputError
-
-# In `stored_labels`, an example whose label is null or unreadable.
-NO_LABEL = -(2**63)
+from dbx_lib.specs import LabelKind
 
 _Channel = Annotated[int, Must("between 0 and 255", lambda value: 0 <= value <= 255)]
 _Side = Annotated[int | str, Must("1 or more", lambda side: isinstance(side, str) or side >= 1)]
@@ -30,8 +29,7 @@ class Source:
     block_sizes: np.ndarray  # runs of consecutive positions that are cheap to read together
     example_bytes: int  # the mean stored size
     listing_digest: str  # of relative names and sizes: the same wherever the data is moved
-    stored_labels: np.ndarray | None  # each example's class; None where the labels are masks
-    class_names: tuple[str, ...] | None = None  # what those mean, where the format says
+    labels: Labels | None  # None where they are masks, which are read with the pictures
     places: tuple[str, ...] = ()  # paths that a worker must see
     left_out: tuple[str, ...] = ()  # a message for each file that could not be indexed
     notes: tuple[str, ...] = ()  # what the user should know, though nothing is wrong
@@ -45,13 +43,9 @@ class Source:
         return len(self) * self.example_bytes
 
     @property
-    def has_masks(self) -> bool:
-        return self.stored_labels is None
-
-    def class_at(self, position: int) -> int | None:
-        assert self.stored_labels is not None
-        label = int(self.stored_labels[position])
-        return None if label == NO_LABEL else label
+    def class_names(self) -> tuple[str, ...] | None:
+        """What the stored labels mean, where the format says."""
+        return self.labels.names if self.labels else None
 
     def read(self, positions: Sequence[int]) -> list[Record]:
         """Fetch the examples at ascending `positions`, which all lie in one block."""
@@ -70,11 +64,10 @@ class Subset(Source):
 
     @classmethod
     def of(cls, whole: Source, positions: np.ndarray, **changes: Any) -> Self:
-        labels = whole.stored_labels
         ends = np.searchsorted(positions, np.cumsum(whole.block_sizes))
         values = {part.name: getattr(whole, part.name) for part in fields(Source)} | changes
         values["block_sizes"] = np.diff(ends, prepend=0)
-        values["stored_labels"] = None if labels is None else labels[positions]
+        values["labels"] = whole.labels and whole.labels.take(positions)
         return cls(whole=whole, positions=positions, **values)
 
     def read(self, positions: Sequence[int]) -> list[Record]:
@@ -89,20 +82,20 @@ class Request:
     """What a source is opened for."""
 
     workspace: Workspace
-    masks: bool | None = None  # whether the task needs masks; None leaves it to the data
+    label_kind: LabelKind | None = None  # None leaves it to the data
     wants_labels: bool = True
-    class_names: tuple[str, ...] | None = None  # the training data's, when this is another split
+    class_names: tuple[str, ...] | None = None  # the task's, or else the training data's
     snapshot: str | None = None  # the one that the run has been using
 
 
 @dataclass(frozen=True, kw_only=True)
 class SourceSettings(Settings):
-    has_masks: ClassVar[bool | None] = None  # where the format can hold only one kind of label
+    label_kind: ClassVar[LabelKind | None] = None  # where the format can hold only one
     object_keys: ClassVar[tuple[str, ...]] = ()  # those that take Python objects
 
-    label_offset: int = 0
-    label_map: dict[int | str, int] = field(default_factory=dict)
-    skip_unreadable: bool = False
+    label_offset: int = 0  # is added to the stored values that `label_map` does not list
+    label_map: dict[int | str, int] = field(default_factory=dict)  # stored value or name to class
+    skip_unreadable: bool = False  # pass over examples that cannot be read, and do not stop
 
     def open(self, request: Request) -> Source:
         """Index the data."""
@@ -127,7 +120,7 @@ def object_is_gone(key: str) -> InputError:
 
 @dataclass(frozen=True, kw_only=True)
 class MaskSettings(SourceSettings):
-    colors: tuple[tuple[_Channel, _Channel, _Channel], ...] | None = None
+    colors: tuple[tuple[_Channel, _Channel, _Channel], ...] | None = None  # in class order
 
     def check(self) -> None:
         if self.colors and len(set(self.colors)) < len(self.colors):
@@ -138,8 +131,8 @@ class MaskSettings(SourceSettings):
 class ContainerSettings(MaskSettings):
     """Of the formats that may hold pictures as arrays."""
 
-    shape: ShapeSetting | None = None
-    pixel_range: tuple[float, float] | None = None
+    shape: ShapeSetting | None = None  # of pixels that are stored raw or as a flat list
+    pixel_range: tuple[float, float] | None = None  # the stored values of black and white
 
     def check(self) -> None:
         super().check()

@@ -15,11 +15,15 @@ _NAMES = ("path", "file_name", "filename", "image/filename", "name", "id")
 _SIDES = (("height",), ("width",), ("depth", "channels"))
 
 
+class MissingFieldError(InputError):
+    """The data has no feature or column of the name that was asked for."""
+
+
 def require(name: str, setting: str, present: Collection[str], path: str) -> None:
     """An empty name asks for nothing: prediction reads no labels."""
     if name not in present and (name or "label" not in setting):
         nearest = difflib.get_close_matches(name, present, n=1, cutoff=0.7)
-        raise InputError(
+        raise MissingFieldError(
             f"{path} has no '{name}'. It has: {', '.join(sorted(present)) or 'nothing'}. "
             f"Set '{setting}' to one of those{f', such as {nearest[0]}' if nearest else ''}."
         )

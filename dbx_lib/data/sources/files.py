@@ -113,4 +113,5 @@ class FileSource(Source):
         if self.masks is not None:
             mask = self.masks.path(position)
             return Record(image=path, image_name=path, label=mask, label_name=mask)
-        return Record(image=path, image_name=path, label=self.class_at(position), label_name=path)
+        label = self.labels.at(position) if self.labels else None
+        return Record(image=path, image_name=path, label=label, label_name=path)

@@ -4,18 +4,19 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from dbx_lib.config.schema import Location
-from dbx_lib.data.labels.classes import ClassCollector, join_classes
+from dbx_lib.data.labels.classes import ClassCollector, join_labels
 from dbx_lib.data.sources.base import Request, Source, SourceSettings
 from dbx_lib.data.sources.files import FileSource, list_pictures
 from dbx_lib.errors import InputError
+from dbx_lib.specs import LabelKind
 
 
 @dataclass(frozen=True, kw_only=True)
 class ImageFolder(SourceSettings):
-    has_masks: ClassVar[bool] = False
+    label_kind: ClassVar[LabelKind] = "class"
 
-    type: Literal["image_folder"] = "image_folder"
-    path: Location
+    type: Literal["image_folder"] = "image_folder"  # a folder of pictures for each class
+    path: Location  # the folder that holds the classes' folders
 
     def open(self, request: Request) -> Source:
         files = list_pictures(self.path, "path", request.workspace.parallelizer)
@@ -30,5 +31,5 @@ class ImageFolder(SourceSettings):
                 f"{self.path}/{loose[0]} is in no class folder ({len(loose)} such files). "
                 "Keep each picture in a folder named after its class."
             )
-        classes = join_classes([folders.result()], request.class_names, self.path)
-        return FileSource.of(files, stored_labels=classes.labels, class_names=classes.names)
+        labels = join_labels([folders.result()], request.class_names, self.path)
+        return FileSource.of(files, labels=labels)

@@ -13,6 +13,7 @@ from dbx_lib.config.schema import Location
 from dbx_lib.data.sources.base import MaskSettings, Request, Source
 from dbx_lib.data.sources.files import FileList, FileSource, list_pictures
 from dbx_lib.errors import InputError, StoreError
+from dbx_lib.specs import LabelKind
 
 Stems = dict[str, list[str]]
 # A comment, an empty row as spreadsheets save it, or Excel's note of its separator.
@@ -21,12 +22,12 @@ _NO_NAME = re.compile(r'#.*|[\s,;"]*|"?sep=."?')
 
 @dataclass(frozen=True, kw_only=True)
 class MaskFolder(MaskSettings):
-    has_masks: ClassVar[bool] = True
+    label_kind: ClassVar[LabelKind] = "mask"
 
-    type: Literal["mask_folder"] = "mask_folder"
-    images: Location
-    masks: Location
-    list: Location | None = None
+    type: Literal["mask_folder"] = "mask_folder"  # pictures and masks, paired by their names
+    images: Location  # the folder of pictures
+    masks: Location  # the folder of masks
+    list: Location | None = None  # a text file that names the pictures to use, one on each line
 
     def check(self) -> None:
         super().check()
@@ -53,7 +54,7 @@ class MaskFolder(MaskSettings):
         return FileSource.of(
             _select(self.images, image_sizes, images, paired),
             _select(self.masks, mask_sizes, masks, paired),
-            stored_labels=None,
+            labels=None,
             left_out=tuple(left_out),
             notes=tuple(notes),
         )

@@ -1,83 +1,19 @@
 """Parquet files, whoever wrote them. A row group is a block."""
 
-import posixpath
-import re
-import urllib.parse
-from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from dbx_lib.config.schema import Location
-from dbx_lib.data.sources import fields
 from dbx_lib.data.sources.base import ContainerSettings, Request, Source
+from dbx_lib.data.sources.columns import ColumnChoice
 from dbx_lib.data.sources.shard_listing import Shards, find_shards
-
-_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Columns:
-    """Which columns of one file or table hold what."""
-
-    image: str
-    label: str
-    labels_are_folders: bool  # `label` holds each picture's path, as in Spark's `binaryFile`
-    name: str | None
-    sides: fields.Sides | None
-
-    def all(self) -> list[str]:
-        named = (self.image, self.label, self.name, *(self.sides or ()))
-        return list(dict.fromkeys(name for name in named if name and isinstance(name, str)))
-
-    def label_in(self, row: dict[str, Any]) -> Any:
-        cell = row.get(self.label)
-        if self.labels_are_folders and isinstance(cell, str):
-            return posixpath.basename(posixpath.dirname(cell))
-        return cell
-
-
-@dataclass(frozen=True)
-class ColumnChoice:
-    image_column: str
-    label_column: str
-    shape: fields.Sides | None
-
-    def find(self, present: Collection[str], where: str) -> Columns:
-        image, label = self.image_column, self.label_column
-        if image == "image" and image not in present and "content" in present:
-            image = "content"
-        fields.require(image, "image_column", present, where)
-        by_folder = (image, label) == ("content", "label") and label not in present
-        if by_folder := by_folder and "path" in present:
-            label = "path"
-        fields.require(label, "label_column", present, where)
-        return Columns(
-            image=image,
-            label=label,
-            labels_are_folders=by_folder,
-            name=fields.find_name(present, [image] if by_folder else [image, label]),
-            sides=fields.find_sides(self.shape, present, where),
-        )
-
-
-def partitions_of(path: str) -> dict[str, str | None]:
-    """The columns that Spark moves into folder names, such as `label=cat`."""
-    pairs = (part.partition("=") for part in path.split("/")[:-1] if "=" in part)
-    return {
-        urllib.parse.unquote(name): None if text == _NULL_PARTITION else urllib.parse.unquote(text)
-        for name, _, text in pairs
-    }
-
-
-def is_whole_number(text: str) -> bool:
-    return bool(re.fullmatch(r"-?[0-9]{1,18}(\.0)?", text))
 
 
 @dataclass(frozen=True, kw_only=True)
 class ColumnSettings(ContainerSettings):
-    image_column: str = "image"
-    label_column: str = "label"
-    root: Location | None = None
+    image_column: str = "image"  # the column of files' bytes, arrays or paths
+    label_column: str = "label"  # the column of labels
+    root: Location | None = None  # the folder at which relative paths in the columns start
 
     @property
     def choice(self) -> ColumnChoice:
@@ -91,8 +27,8 @@ class ColumnSettings(ContainerSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class Parquet(ColumnSettings):
-    type: Literal["parquet"] = "parquet"
-    path: Location
+    type: Literal["parquet"] = "parquet"  # Parquet files, as Spark, PyArrow or pandas writes them
+    path: Location  # a file, a folder or a pattern
 
     def open(self, request: Request) -> Source:
         return self.open_shards(find_shards(self.path), request)

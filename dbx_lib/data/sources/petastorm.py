@@ -24,9 +24,9 @@ _ORIGIN = {"type": "converter"}
 class Petastorm(ColumnSettings):
     object_keys: ClassVar[tuple[str, ...]] = ("converter",)
 
-    type: Literal["petastorm"] = "petastorm"
-    url: Location | None = None
-    converter: object = None
+    type: Literal["petastorm"] = "petastorm"  # data that Petastorm wrote
+    url: Location | None = None  # the folder that `materialize_dataset` filled
+    converter: object = None  # or else, in Python, the result of `make_spark_converter`
 
     @classmethod
     def adopt(cls, value: object) -> Self | None:

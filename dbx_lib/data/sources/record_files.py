@@ -11,13 +11,15 @@ import numpy as np
 from dbx_lib import storage
 from dbx_lib.data.formats import tfrecord
 from dbx_lib.data.formats.tf_example import Features
-from dbx_lib.data.labels.classes import ClassCollector, holds_masks
+from dbx_lib.data.labels.column import LabelColumn
+from dbx_lib.data.labels.index import Labels
 from dbx_lib.data.record import MAX_RECORD_BYTES, Record, too_large
 from dbx_lib.data.sources import fields
 from dbx_lib.data.sources.base import Request, Source
 from dbx_lib.data.sources.shard_index import ShardIndex, describe, index_shards
 from dbx_lib.data.sources.shard_listing import Shards
 from dbx_lib.data.sources.sharded import ShardedSource, reading
+from dbx_lib.specs import LabelKind
 
 # Part of the order's definition, like all block sizes.
 BLOCK_BYTES = 2**20
@@ -43,33 +45,30 @@ class Scan:
     image_key: str
     label_key: str
     shape: fields.Sides | None
-    masks: bool | None
+    label_kind: LabelKind | None
 
     def __call__(self, path: str, size: int) -> ShardIndex:
         head = storage.read_range(path, 0, min(size, tfrecord.HEADER_BYTES))
         compression = tfrecord.compression_of(head)
         where, lengths, problem = f"'{self.label_key}' in {path}", array("q"), None
-        classes, masks, keys = ClassCollector(where), None, set[str]()
+        column, keys = LabelColumn(self.label_kind, where), set[str]()
         try:
             for framed in _frames(path, size, compressed=bool(compression)):
                 lengths.append(len(framed))
                 is_early = len(lengths) <= _RECORDS_TO_FIND_KEYS
-                if masks and not is_early:
+                if column.is_complete and not is_early:
                     continue
                 label = None
                 if not isinstance(features := _features(framed), str):
                     keys.update(features.by_key if is_early else ())
-                    label = features.get(self.label_key)
+                    label = features.get(self.label_key, [] if self.label_kind == "set" else None)
                 if len(lengths) == _RECORDS_TO_FIND_KEYS:
                     self._check_keys(keys, path)
-                if masks is None and label is not None:
-                    masks = holds_masks(label, self.masks, where)
-                if not masks:
-                    classes.add(label)
+                column.add(label)
         except OverflowError:
             problem = too_large(f"Record {len(lengths)} of {path}")
         except tfrecord.FramingError as error:
-            if not lengths and str(error) == "is damaged":
+            if not lengths and not isinstance(error, tfrecord.CutShortError):
                 return ShardIndex.of_stranger(path, "is not a TFRecord file")
             problem = f"{path} {error} after {len(lengths)} record(s). Copy or write it again."
             if size < tfrecord.HEADER_BYTES:
@@ -77,19 +76,19 @@ class Scan:
         self._check_keys(keys, path)
         return ShardIndex(
             counts=np.array(lengths, np.int64),
-            classes=None if masks or self.masks else classes.result(),
+            labels=column.result(),
             problem=problem,
             facts={"compression": compression},
         )
 
-    def record(self, place: str, framed: bytes, has_masks: bool, known_class: int | None) -> Record:
+    def record(self, place: str, framed: bytes, labels: Labels | None, position: int) -> Record:
         if isinstance(features := _features(framed), str):
             return Record.damaged(place, f"The {place} {features}. Copy or write the file again.")
         keys = features.by_key
         name_key = fields.find_name(keys, (self.image_key, self.label_key))
         name = fields.name_example(place, name_key and features.get(name_key))
         image = features.get(self.image_key)
-        label = features.get(self.label_key) if has_masks else known_class
+        label = labels.at(position) if labels else features.get(self.label_key)
         if isinstance(image, list) or isinstance(label, list):
             return Record.damaged(name, f"The {place} has several pictures or masks. Store one.")
         sides = self.shape or fields.find_sides(None, keys, place)
@@ -164,10 +163,9 @@ class _Records(ShardedSource):
                 frames = self.stage.read(shard, lambda: self._inflate(shard, count), numbers)
             else:
                 frames = list(self._seek(path, int(self.offsets[first]), positions))
-        classes = [None if self.has_masks else self.class_at(position) for position in positions]
         return [
-            self.scan.record(f"record {position - first} of {path}", framed, self.has_masks, known)
-            for position, framed, known in zip(positions, frames, classes, strict=True)
+            self.scan.record(f"record {position - first} of {path}", framed, self.labels, position)
+            for position, framed in zip(positions, frames, strict=True)
         ]
 
     def _inflate(self, shard: int, count: int) -> Iterator[bytes]:

@@ -11,16 +11,18 @@ import numpy as np
 
 from dbx_lib import storage
 from dbx_lib.data.formats import parquet
-from dbx_lib.data.labels.classes import ClassCollector, Classes, holds_masks
+from dbx_lib.data.labels.column import LabelColumn
+from dbx_lib.data.labels.index import NO_LABEL, Labels
 from dbx_lib.data.order import MAX_LANES, WINDOW_BYTES
 from dbx_lib.data.record import MAX_RECORD_BYTES, Record, too_large
 from dbx_lib.data.sources import fields
-from dbx_lib.data.sources.base import NO_LABEL, Request, Source
-from dbx_lib.data.sources.parquet import ColumnChoice, Columns, is_whole_number, partitions_of
+from dbx_lib.data.sources.base import Request, Source
+from dbx_lib.data.sources.columns import ColumnChoice, Columns, is_whole_number, partitions_of
 from dbx_lib.data.sources.shard_index import ShardIndex, describe, index_shards
 from dbx_lib.data.sources.shard_listing import Shards
 from dbx_lib.data.sources.sharded import ShardedSource, reading
 from dbx_lib.errors import InputError
+from dbx_lib.specs import LabelKind
 
 _KEPT_FOOTERS = 512
 
@@ -50,34 +52,31 @@ class _File:
 @dataclass(frozen=True)
 class _Scan:
     choice: ColumnChoice
-    masks: bool | None
+    label_kind: LabelKind | None
 
     def __call__(self, path: str, size: int) -> ShardIndex:
         try:
             file = _File(path, size, self.choice)
             return self._index(file) if file.group_sizes.sum() else ShardIndex()
+        except parquet.NotParquetError as error:
+            return ShardIndex.of_stranger(path, str(error))
         except parquet.DamagedError as error:
-            if str(error) == "is not a Parquet file":
-                return ShardIndex.of_stranger(path, str(error))
             return ShardIndex(problem=f"{path} {error}. Copy or write it again.")
 
     def _index(self, file: _File) -> ShardIndex:
         columns, groups = file.columns, np.flatnonzero(file.group_sizes).tolist()
         where = f"The column '{columns.label}' of {file.path}"
-        classes, masks, parents = ClassCollector(where), None, set[str]()
+        column, parents = LabelColumn(self.label_kind, where), set[str]()
         for row in (row for group in groups for row in file.rows(group, [columns.label])):
-            label = columns.label_in(row)
-            if masks is None and label is not None:
-                masks = holds_masks(label, self.masks, where)
-            if masks:
+            column.add(label := columns.label_in(row))
+            if column.is_complete:
                 break
-            classes.add(label)
             if columns.labels_are_folders and label and len(parents) < 2:
                 parents.add(row[columns.label].rsplit("/", 2)[0])
         held = [parquet.held_bytes(file.footer, group, columns.all()) for group in groups]
         return ShardIndex(
             counts=file.group_sizes,
-            classes=None if masks or self.masks else classes.result(),
+            labels=column.result(),
             facts={
                 "bytes": sum(held),
                 "largest": max(held),
@@ -89,17 +88,17 @@ class _Scan:
 
 def _with_numbered_partitions(indexes: list[ShardIndex], known: Sequence[str]) -> list[ShardIndex]:
     """Folder names are text, and Spark takes them for numbers if all of them are."""
-    classes = [index.classes for index in indexes if index.facts.get("is_partitioned")]
+    classes = [index.labels for index in indexes if index.facts.get("is_partitioned")]
     names = [name for part in classes if part for name in part.names or ()]
     if set(names) <= set(known) or not all(map(is_whole_number, names)):
         return indexes
 
     def numbered(index: ShardIndex) -> ShardIndex:
-        if not (index.facts.get("is_partitioned") and index.classes and index.classes.names):
+        if not (index.facts.get("is_partitioned") and index.labels and index.labels.names):
             return index
-        number = int(index.classes.names[0].removesuffix(".0"))
-        labels = np.where(index.classes.labels == NO_LABEL, NO_LABEL, number)
-        return dataclasses.replace(index, classes=Classes(labels))
+        number = int(index.labels.names[0].removesuffix(".0"))
+        labels = np.where(index.labels.values == NO_LABEL, NO_LABEL, number)
+        return dataclasses.replace(index, labels=Labels(labels))
 
     return list(map(numbered, indexes))
 
@@ -107,7 +106,7 @@ def _with_numbered_partitions(indexes: list[ShardIndex], known: Sequence[str]) -
 def open_row_groups(
     shards: Shards, choice: ColumnChoice, root: str | None, request: Request
 ) -> Source:
-    indexes = index_shards(shards, _Scan(choice, request.masks), request)
+    indexes = index_shards(shards, _Scan(choice, request.label_kind), request)
     indexes = _with_numbered_partitions(indexes, request.class_names or ())
     counts = [int(index.counts.sum()) for index in indexes]
     largest = max((index.facts.get("largest", 0) for index in indexes), default=0)
@@ -186,10 +185,10 @@ class _RowGroups(ShardedSource):
         image = self._cell(row[columns.image], columns.image, place)
         if isinstance(image, bytes) and len(image) > MAX_RECORD_BYTES:
             return Record.damaged(name, too_large(name))
-        if self.has_masks:
-            label = self._cell(row[columns.label], columns.label, place)
+        if self.labels:
+            label: Any = self.labels.at(position)
         else:
-            label = self.class_at(position)
+            label = self._cell(row[columns.label], columns.label, place)
         return Record(
             image=image,
             image_name=fields.name_example(place, image) if isinstance(image, str) else name,

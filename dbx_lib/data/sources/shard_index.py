@@ -7,14 +7,15 @@ import json
 import zipfile
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from dbx_lib import storage
 from dbx_lib.data.formats.clutter import is_sidecar
-from dbx_lib.data.labels.classes import Classes, join_classes
+from dbx_lib.data.labels.classes import join_labels
+from dbx_lib.data.labels.index import Labels
 from dbx_lib.data.parallel.spark_jobs import is_large
 from dbx_lib.data.sources.base import Request
 from dbx_lib.data.sources.shard_listing import Shards
@@ -22,7 +23,7 @@ from dbx_lib.errors import InputError
 from dbx_lib.redaction import redact
 
 # In each index's name, so that one of another version is built again and never misread.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def _nothing() -> np.ndarray:
@@ -32,7 +33,7 @@ def _nothing() -> np.ndarray:
 @dataclass(frozen=True, kw_only=True)
 class ShardIndex:
     counts: np.ndarray = field(default_factory=_nothing)  # bytes by record, or rows by row group
-    classes: Classes | None = None  # None for masks
+    labels: Labels | None = None  # None for masks
     problem: str | None = None
     facts: dict[str, Any] = field(default_factory=dict)  # the format's own, as JSON holds them
 
@@ -76,45 +77,40 @@ def index_shards(shards: Shards, scan: Scan, request: Request) -> list[ShardInde
 
 
 def _to_bytes(indexes: Sequence[ShardIndex]) -> bytes:
-    labels = [_nothing() if i.classes is None else i.classes.labels for i in indexes]
-    entries: list[dict[str, Any]] = [
-        {
-            "lengths": [len(index.counts), len(own)],
-            "classes": index.classes and [index.classes.names or []],
-            "problem": index.problem and redact(index.problem),
-            "facts": index.facts,
-        }
-        for index, own in zip(indexes, labels, strict=True)
-    ]
-    buffer = io.BytesIO()
-    np.savez_compressed(
-        buffer,
-        entries=np.frombuffer(json.dumps(entries).encode(), np.uint8),
-        counts=np.concatenate([_nothing(), *(index.counts for index in indexes)]),
-        labels=np.concatenate([_nothing(), *labels]),
-    )
+    arrays: list[np.ndarray] = []
+
+    def plain(value: Any) -> Any:
+        """For what JSON cannot hold. All arrays are stored as one, in the order of their turns."""
+        if not isinstance(value, np.ndarray):
+            return vars(value)
+        arrays.append(value)
+        return {"array_length": len(value)}
+
+    safe = [replace(index, problem=index.problem and redact(index.problem)) for index in indexes]
+    entries = np.frombuffer(json.dumps(safe, default=plain).encode(), np.uint8)
+    values = np.concatenate([_nothing(), *arrays])
+    np.savez_compressed(buffer := io.BytesIO(), entries=entries, values=values)
     return buffer.getvalue()
 
 
 def _from_bytes(content: bytes) -> list[ShardIndex] | None:
+    rest = _nothing()
+
+    def restored(entry: dict[str, Any]) -> Any:
+        nonlocal rest
+        if "array_length" in entry:
+            array, rest = np.split(rest, [entry["array_length"]])
+            return array
+        if "values" in entry:
+            return replace(Labels(**entry), names=entry["names"] and tuple(entry["names"]))
+        return ShardIndex(**entry) if "counts" in entry else entry
+
     try:
         with np.load(io.BytesIO(content)) as stored:
-            entries = json.loads(stored["entries"].tobytes())
-            ends = np.cumsum([[0, 0], *(entry["lengths"] for entry in entries)], axis=0)[1:]
-            counts = np.split(stored["counts"], ends[:, 0])
-            labels = np.split(stored["labels"], ends[:, 1])
+            rest = stored["values"]
+            return json.loads(stored["entries"].tobytes(), object_hook=restored)
     except (OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error):
         return None
-    return [
-        ShardIndex(
-            counts=counts[number],
-            classes=entry["classes"]
-            and Classes(labels[number], tuple(entry["classes"][0]) or None),
-            problem=entry["problem"],
-            facts=entry["facts"],
-        )
-        for number, entry in enumerate(entries)
-    ]
 
 
 def describe(
@@ -125,7 +121,7 @@ def describe(
 ) -> dict[str, Any]:
     """The fields of `Source` that all sharded formats fill alike."""
     filled = [number for number, index in enumerate(indexes) if index.counts.sum()]
-    parts = [classes for number in filled if (classes := indexes[number].classes) is not None]
+    parts = [part for number in filled if (part := indexes[number].labels)]
     if 0 < len(parts) < len(filled):
         raise InputError(
             f"{shards.folder} has files with masks and others with classes. Part them."
@@ -133,19 +129,18 @@ def describe(
     digest = hashlib.sha256()
     for number in filled:
         digest.update(json.dumps(shards.files[number][:2]).encode())
-    labels = names = None
-    if parts or not (filled or request.masks):
+    labels = None
+    if parts or not (filled or request.label_kind == "mask"):
         order = request.class_names
         if stored_names := stored_names or (shards.manifest or {}).get("class_names"):
-            parts = [Classes(part.labels, tuple(stored_names)) for part in parts]
+            parts = [replace(part, names=tuple(stored_names)) for part in parts]
             order = order or tuple(stored_names)
-        joined = join_classes(parts, order, shards.folder)
-        labels, names = joined.labels, joined.names
-        digest.update(labels.astype("<i8").tobytes())
+        labels = join_labels(parts, order, shards.folder)
+        for numbers in (labels.values, _nothing() if labels.ends is None else labels.ends):
+            digest.update(numbers.astype("<i8").tobytes())
     return {
         "listing_digest": digest.hexdigest(),
-        "stored_labels": labels,
-        "class_names": names,
+        "labels": labels,
         "places": tuple(shards.path(number) for number in filled[:1]),
         "left_out": tuple(index.problem for index in indexes if index.problem),
     }

@@ -21,9 +21,9 @@ def _is_dataframe(value: object) -> bool:
 class Table(ColumnSettings):
     object_keys: ClassVar[tuple[str, ...]] = ("dataframe",)
 
-    type: Literal["table"] = "table"
-    name: str | None = None
-    dataframe: object = None
+    type: Literal["table"] = "table"  # whatever Spark reads, such as a Delta table
+    name: str | None = None  # the table's name
+    dataframe: object = None  # or else, in Python, a Spark DataFrame
 
     @classmethod
     def adopt(cls, value: object) -> Self | None:

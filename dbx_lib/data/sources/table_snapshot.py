@@ -18,7 +18,7 @@ from pyspark.sql import functions, types
 from dbx_lib import storage
 from dbx_lib.data.formats import clutter, parquet
 from dbx_lib.data.parallel.spark_jobs import OnExecutor, run_job
-from dbx_lib.data.sources.parquet import ColumnChoice
+from dbx_lib.data.sources.columns import ColumnChoice
 from dbx_lib.errors import InputError
 
 SHARD_BYTES = 64 * 2**20

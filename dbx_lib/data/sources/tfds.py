@@ -21,12 +21,12 @@ _MASK_KEYS = ("segmentation_mask", "segmentation_label", "mask")
 
 @dataclass(frozen=True, kw_only=True)
 class Tfds(ContainerSettings):
-    type: Literal["tfds"] = "tfds"
-    name: str
-    split: str = "train"
-    data_dir: Location | None = None
-    image_key: str = "image"
-    label_key: str | None = None
+    type: Literal["tfds"] = "tfds"  # a data set of TensorFlow Datasets
+    name: str  # the data set's name
+    split: str = "train"  # a split, or a slice such as `train[:10%]`
+    data_dir: Location | None = None  # where it is prepared; by default, where TFDS keeps it
+    image_key: str = "image"  # the feature that holds the picture
+    label_key: str | None = None  # by default `label`, or for segmentation the mask
 
     def open(self, request: Request) -> Source:
         from dbx_lib.data.sources.record_files import Scan, open_records
@@ -41,7 +41,7 @@ class Tfds(ContainerSettings):
         if missing := [name for name in names if name not in present]:
             raise InputError(f"{folder} lacks {missing[0]}. Remove the folder to prepare it again.")
         shards = Shards(folder=folder, files=[present[name] for name in names])
-        scan = Scan(self.image_key, label_key, shape, request.masks)
+        scan = Scan(self.image_key, label_key, shape, request.label_kind)
         whole, counts = open_records(shards, scan, request, class_names)
         starts, runs = np.cumsum([0, *counts]), [np.zeros(0, np.int64)]
         for part in parts:
@@ -73,7 +73,7 @@ class Tfds(ContainerSettings):
     def _choose_features(self, tree: Any, request: Request) -> tuple[str, Any, list[str] | None]:
         """The label's key, the shape of raw pictures, and the classes' names."""
         features = _flatten(tree)
-        usual = (key for key in _MASK_KEYS if request.masks and key in features)
+        usual = (key for key in _MASK_KEYS if request.label_kind == "mask" and key in features)
         label_key = next(usual, "label") if self.label_key is None else self.label_key
         label_key = label_key if request.wants_labels else ""
         fields.require(self.image_key, "image_key", features, self.name)

@@ -5,8 +5,6 @@ import posixpath
 import re
 import statistics
 
-import numpy as np
-
 from dbx_lib import storage
 from dbx_lib.config import document
 from dbx_lib.config.schema import convert, to_plain
@@ -14,7 +12,8 @@ from dbx_lib.data.prepare.sampling import sample_positions
 from dbx_lib.data.prepare.statistics import collect_statistics
 from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.data.sources import AnySource
-from dbx_lib.data.sources.base import NO_LABEL, Subset
+from dbx_lib.data.sources.base import Subset
+from dbx_lib.data.sources.fields import MissingFieldError
 from dbx_lib.driver import preparation
 from dbx_lib.driver.starter.layouts import Sources, guess_sources
 from dbx_lib.driver.starter.text import Facts, write_starter
@@ -49,7 +48,9 @@ def draft_experiment(
         name = re.sub(r"\W+", "-", name).strip("-") or "experiment"
         return write_starter(name, document.map_text(sources, redact_setting), facts).encode()
     # A guess that found its keys says more than one that did not.
-    telling = next((error for error in errors if "It has:" not in str(error)), errors[0])
+    telling = next(
+        (error for error in errors if not isinstance(error, MissingFieldError)), errors[0]
+    )
     raise InputError(f"{telling}{advice}")
 
 
@@ -62,15 +63,13 @@ def _study(sources: Sources, workspace: Workspace) -> Facts:
     stats = collect_statistics(sample, decoder, workspace.parallelizer, "a sample")
     if stats.misconfigured or not stats.sizes:
         raise InputError(stats.misconfigured or stats.unreadable[0])
-    values = set(stats.values)
-    if source.stored_labels is not None:
-        values = set(np.unique(source.stored_labels).tolist()) - {NO_LABEL}
+    values = source.labels.distinct() if source.labels else set(stats.values)
     if len(values) < 2:
         raise InputError("The data has a single class. Give the folder that holds all of them.")
     return Facts(
         examples=len(source),
         shorter_side=statistics.median_low(map(min, stats.sizes.elements())),
-        has_masks=source.has_masks,
+        has_masks=decoder.coding.per_pixel,
         values=values,
         class_names=source.class_names,
     )

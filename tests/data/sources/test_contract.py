@@ -19,7 +19,7 @@ from dbx_lib.training.evaluation import Evaluator
 from tests import stack
 from tests.formats import WRITERS, label_of
 from tests.pictures import numbered_scene, numbers_of
-from tests.splits import examples, global_batches, numbers, open_split, ranks
+from tests.splits import evaluated, examples, global_batches, numbers, open_split, ranks
 
 PARTS = [range(27), range(27, 29), range(0), range(29, 30)]
 COUNT = 30
@@ -66,7 +66,8 @@ def loader(case):
 
 def test_the_contract_covers_every_type_of_source(cases):
     covered = {type(convert(case.keys, AnySource, "")) for case in cases.values()}
-    unfit = {kind for kind in get_args(AnySource) if kind.has_masks is (not cases["npz"].masks)}
+    wanted = cases["npz"].split.target.kind
+    unfit = {kind for kind in get_args(AnySource) if kind.label_kind not in (None, wanted)}
     unfit |= set() if stack.IS_DBR15 else {Petastorm}  # only Petastorm can write its data sets
     assert covered == set(get_args(AnySource)) - unfit
 
@@ -91,8 +92,8 @@ def test_a_resume_on_other_workers_gets_the_rest_of_the_epoch(case, loader):
 
 
 def test_evaluation_sees_each_example_once(loader):
-    batches = [batch for rank in ranks(loader, 7) for batch in rank.evaluation_batches()]
-    assert sorted(n for pixels, _ in batches for n in numbers_of(pixels)) == list(range(COUNT))
+    pairs = [pair for rank in ranks(loader, 7) for pair in evaluated(rank)]
+    assert sorted(pixels[0, 0, 0] for pixels, _ in pairs) == list(range(COUNT))
 
 
 def test_a_held_out_part_is_disjoint_from_the_rest(case):
@@ -117,7 +118,9 @@ def test_every_format_evaluates_to_the_same_metrics(cases, masks):
             "epochs": 1,
         }
     )
-    metrics = {n: Evaluator(model, c.split, experiment, Worker())() for n, c in cases.items()}
+    metrics = {
+        n: Evaluator(model, c.split, experiment, Worker())().metrics for n, c in cases.items()
+    }
     assert (
         metrics["folders"]["val_examples"] == COUNT and 0 < metrics["folders"]["val_accuracy"] < 1
     )

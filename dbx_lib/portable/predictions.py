@@ -1,0 +1,77 @@
+"""What a model says of one picture. Files, Spark and serving all take their columns from here."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+NAME_SEPARATOR = "|"
+MASK, RANKING = "mask", "array<struct<class_name: string, probability: double>>"
+# As Spark spells them. A mask is an array of classes, which leaves as a PNG file.
+TYPES = {
+    "class_name": "string",
+    "class_names": "array<string>",
+    "class_index": "int",
+    "probability": "double",
+    "probabilities": "array<double>",
+    "top_k": RANKING,
+    "predicted_mask": MASK,
+    "error": "string",
+}
+
+
+class Prediction(ABC):
+    table_columns: ClassVar[tuple[str, ...]]  # that a DataFrame gains
+    served_columns: ClassVar[tuple[str, ...]]  # of an MLflow model
+    format_version: ClassVar[int] = 1  # of the first exports that could hold it
+
+    def __init__(self, names: Sequence[str], top_k: int = 5) -> None:
+        self.names, self.top_k = names, min(top_k, len(names))
+
+    @abstractmethod
+    def fields(self, logits: np.ndarray) -> dict[str, Any]:
+        """A value for each of the columns."""
+
+    def sheet_titles(self) -> list[str]:
+        """In a spreadsheet, which has one plain value in each cell."""
+        return []
+
+    def sheet_cells(self, fields: dict[str, Any]) -> list[Any]:
+        return []
+
+    def _ranked(self, logits: np.ndarray, chances: np.ndarray) -> dict[str, Any]:
+        best = np.argsort(-logits, kind="stable")[: self.top_k]
+        top = [{"class_name": self.names[n], "probability": float(chances[n])} for n in best]
+        return top[0] | {"class_index": int(best[0]), "top_k": top, "probabilities": chances}
+
+
+class ClassPrediction(Prediction):
+    table_columns = ("class_name", "probability", "class_index", "top_k")
+    served_columns = ("class_name", "class_index", "probability", "probabilities")
+
+    def fields(self, logits: np.ndarray) -> dict[str, Any]:
+        odds = np.exp(logits.astype(np.float64) - logits.max())
+        return self._ranked(logits, odds / odds.sum())
+
+    def sheet_titles(self) -> list[str]:
+        places = range(2, self.top_k + 1)
+        others = [f"{title}_{place}" for place in places for title in self.table_columns[:2]]
+        return [*self.table_columns[:3], *others]
+
+    def sheet_cells(self, fields: dict[str, Any]) -> list[Any]:
+        others = [cell for choice in fields["top_k"][1:] for cell in choice.values()]
+        return [*map(fields.get, self.table_columns[:3]), *others]
+
+
+class MaskPrediction(Prediction):
+    table_columns = served_columns = ("predicted_mask",)
+
+    def fields(self, logits: np.ndarray) -> dict[str, Any]:
+        return {"predicted_mask": logits.argmax(axis=-1)}
+
+
+PREDICTIONS: dict[str, type[Prediction]] = {
+    "classification": ClassPrediction,
+    "segmentation": MaskPrediction,
+}

@@ -1,0 +1,74 @@
+"""The Task seam: all that differs between one kind of label and another."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, ClassVar
+
+import numpy as np
+
+from dbx_lib.config.schema import Must, Settings
+from dbx_lib.errors import InputError
+from dbx_lib.portable.predictions import PREDICTIONS, Prediction
+from dbx_lib.specs import LabelKind, TargetSpec
+from dbx_lib.tasks.metrics import METRICS, Metric
+from dbx_lib.tasks.scores import Scores
+from dbx_lib.tasks.tensors import Tensor
+
+ClassCount = Annotated[int, Must("2 or more, counting any background", lambda value: value >= 2)]
+ClassNames = Annotated[tuple[str, ...], Must("two or more names", lambda n: len(n) > 1 and all(n))]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task(Settings):
+    """The keys of every task."""
+
+    label_kind: ClassVar[LabelKind]
+    scores: ClassVar[type[Scores]]  # how its logits are read
+    metric_keys: ClassVar[tuple[str, ...]]  # of `METRICS`
+    chief_figure: ClassVar[str] = "f1"  # by which a report ranks the classes
+
+    type: str  # which task it is
+    num_classes: ClassCount | None = None  # by default, as many as the training data has
+    class_names: ClassNames | None = None  # the classes in order, which also gives their number
+
+    def check(self) -> None:
+        if not (names := self.class_names):
+            return
+        if twice := [name for name, count in Counter(names).items() if count > 1]:
+            raise InputError(f"class_names has '{twice[0]}' twice. Give each class its own name.")
+        if self.num_classes not in (None, len(names)):
+            raise InputError(
+                f"class_names has {len(names)} names, but num_classes is {self.num_classes}. "
+                "Correct one, or set num_classes to null."
+            )
+        object.__setattr__(self, "num_classes", len(names))
+
+    @property
+    def target(self) -> TargetSpec:
+        """It has 0 classes if only the data can tell their number."""
+        return TargetSpec(
+            kind=self.label_kind,
+            num_classes=self.num_classes or 0,
+            class_names=self.class_names,
+            ignore_label=getattr(self, "ignore_label", None),
+        )
+
+    def metrics(self, classes: int) -> dict[str, Metric]:
+        keys = ("loss", *self.metric_keys, "class_counts")
+        return {key: METRICS[key] for key in keys if METRICS[key].suits(self.label_kind, classes)}
+
+    def metric_names(self) -> list[str]:
+        classes = self.num_classes or 0
+        return [f"val_{n}" for one in self.metrics(classes).values() for n in one.names(classes)]
+
+    def prediction(self, names: Sequence[str], top_k: int = 5) -> Prediction:
+        return PREDICTIONS[self.type](names, top_k)
+
+    def served(self, logits: Tensor, names: Tensor) -> dict[str, Tensor]:
+        """What a SavedModel returns beside the logits."""
+        raise TypeError(f"{self.type} does not define served().")
+
+    def show(self, label: np.ndarray, names: Sequence[str]) -> str | np.ndarray:
+        """A label for people: words for a caption, or a mask to lay over the picture."""
+        raise TypeError(f"{self.type} does not define show().")

@@ -1,0 +1,36 @@
+"""The Loss seam: a sum and a count for each example, so that any worker count gives one mean."""
+
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple, Self
+
+from dbx_lib.config.schema import NonNegative, Settings
+from dbx_lib.tasks.scores import Scores, by_example, is_counted
+from dbx_lib.tasks.tensors import Tensor
+
+
+class Weighting(NamedTuple):
+    """The experiment's `label_smoothing` and `class_weights`."""
+
+    smoothing: float = 0.0
+    class_weights: Tensor = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loss(Settings):
+    """The keys of every loss."""
+
+    takes_weighting: ClassVar[bool] = False
+
+    weight: NonNegative = 1.0  # what this loss is multiplied by before the losses are summed
+
+    def sums(self, scores: Scores, weighting: Weighting) -> Tensor:
+        """For each example. No example's value may depend on another example."""
+        raise TypeError(f"{type(self).__name__} does not define sums().")
+
+    def counts(self, labels: Tensor) -> Tensor:
+        """For each example. The ranks pool these before the forward pass, to divide the sums by."""
+        return by_example(is_counted(labels))
+
+    def loaded(self) -> Self:
+        """With any code of the user's as a function, which travels to ranks that lack its file."""
+        return self

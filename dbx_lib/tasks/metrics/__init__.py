@@ -1,0 +1,16 @@
+"""What an evaluation measures: a file for each metric, and an entry in `METRICS`."""
+
+from dbx_lib.tasks.metrics.accuracy import Accuracy, Top5Accuracy
+from dbx_lib.tasks.metrics.base import ClassCounts, Metric
+from dbx_lib.tasks.metrics.confusion import Confusion
+from dbx_lib.tasks.metrics.iou import IoU
+from dbx_lib.tasks.metrics.loss import MeanLoss
+
+METRICS: dict[str, Metric] = {
+    "loss": MeanLoss(),
+    "accuracy": Accuracy(),
+    "top5_accuracy": Top5Accuracy(),
+    "iou": IoU(),
+    "class_counts": ClassCounts(),
+    "confusion": Confusion(),
+}

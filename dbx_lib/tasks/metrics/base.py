@@ -1,0 +1,45 @@
+"""The Metric seam: sums that batches and ranks add up exactly, and values from the pooled sums."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from dbx_lib.specs import LabelKind
+from dbx_lib.tasks.scores import Scores, total
+from dbx_lib.tasks.tensors import Tensor, tf
+
+
+class Metric(ABC):
+    name = ""  # without `val_`; none if the sums are only for reports
+
+    @abstractmethod
+    def sums(self, scores: Scores) -> Tensor:
+        """float64, in a shape that depends on the number of classes alone."""
+
+    def values(self, sums: np.ndarray) -> dict[str, float]:
+        return {}
+
+    def names(self, classes: int) -> list[str]:
+        """All that `values` may give."""
+        return [self.name] if self.name else []
+
+    def suits(self, kind: LabelKind, classes: int) -> bool:
+        return True
+
+
+class Mean(Metric):
+    """Of a value for each label that is not ignored."""
+
+    @abstractmethod
+    def of_labels(self, scores: Scores) -> Tensor: ...
+
+    def sums(self, scores: Scores) -> Tensor:
+        return tf.stack([total(self.of_labels(scores)), total(scores.counted)])
+
+    def values(self, sums: np.ndarray) -> dict[str, float]:
+        return {self.name: float(sums[0] / sums[1])}
+
+
+class ClassCounts(Metric):
+    def sums(self, scores: Scores) -> Tensor:
+        return scores.class_counts()

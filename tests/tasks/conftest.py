@@ -1,0 +1,30 @@
+from typing import get_args
+
+import numpy as np
+import pytest
+
+from dbx_lib.tasks import AnyTask
+
+CLASSES, SIZE = 7, (3, 4)
+
+
+@pytest.fixture(params=get_args(AnyTask), ids=lambda task: task.type)
+def task(request):
+    return request.param(num_classes=CLASSES)
+
+
+@pytest.fixture
+def logits(task):
+    shape = (11, *task.target.logits_shape(SIZE))
+    return 2 * np.random.RandomState(0).randn(*shape).astype(np.float32)
+
+
+@pytest.fixture
+def labels(task):
+    """Example 2 is ignored, and so is a part of each mask."""
+    random, values = np.random.RandomState(1), 2 if task.label_kind == "set" else CLASSES
+    labels = random.randint(values, size=(11, *task.target.shape(SIZE)), dtype=np.int32)
+    labels[2] = -1
+    if task.target.per_pixel:
+        labels[random.rand(*labels.shape) < 0.2] = -1
+    return labels
