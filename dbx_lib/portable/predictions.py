@@ -71,7 +71,25 @@ class MaskPrediction(Prediction):
         return {"predicted_mask": logits.argmax(axis=-1)}
 
 
+class SetPrediction(Prediction):
+    table_columns = ("class_names", "probabilities", "top_k")
+    served_columns = ("class_names", "probabilities")
+    format_version = 2
+
+    def fields(self, logits: np.ndarray) -> dict[str, Any]:
+        chances = np.exp(-np.logaddexp(0, -logits.astype(np.float64)))
+        present = [self.names[number] for number in np.flatnonzero(logits > 0)]
+        return self._ranked(logits, chances) | {"class_names": present}
+
+    def sheet_titles(self) -> list[str]:
+        return ["class_names", *(f"probability_{name}" for name in self.names)]
+
+    def sheet_cells(self, fields: dict[str, Any]) -> list[Any]:
+        return [NAME_SEPARATOR.join(fields["class_names"]), *fields["probabilities"].tolist()]
+
+
 PREDICTIONS: dict[str, type[Prediction]] = {
     "classification": ClassPrediction,
     "segmentation": MaskPrediction,
+    "multilabel": SetPrediction,
 }

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from sklearn import metrics as reference
 
-from dbx_lib.tasks import Classification, Segmentation
+from dbx_lib.tasks import Classification, Multilabel, Segmentation
 from dbx_lib.tasks.metrics import METRICS
 
 
@@ -47,3 +48,16 @@ def test_a_class_that_is_only_predicted_counts_and_ignored_pixels_do_not():
 def test_a_model_that_says_nothing_is_right_for_only_five_classes():
     scores = Classification.scores(tf.zeros((8, 8)), tf.range(8))
     assert METRICS["top5_accuracy"].of_labels(scores).numpy().tolist() == [1] * 5 + [0] * 3
+
+
+def test_multilabel_metrics_are_scikit_learns_over_the_classes_that_occur():
+    random = np.random.RandomState(0)
+    logits, truth = random.randn(50, 5).astype(np.float32), random.randint(2, size=(50, 5))
+    logits[:, 4], truth[:, 3:] = -1, 0  # one class is only predicted, and one is nowhere
+    assert values_of(Multilabel(num_classes=5), (logits, truth.astype(np.int32))) == pytest.approx(
+        {
+            "loss": reference.log_loss(truth.ravel(), 1 / (1 + np.exp(-logits.ravel()))),
+            "accuracy": 1 - reference.hamming_loss(truth, logits > 0),
+            "f1": reference.f1_score(truth[:, :4], logits[:, :4] > 0, average="macro"),
+        }
+    )

@@ -8,11 +8,12 @@ import numpy as np
 from dbx_lib.data.formats.clutter import has_picture_suffix
 from dbx_lib.data.labels.classes import ClassCollector, class_in
 from dbx_lib.data.labels.index import Labels
+from dbx_lib.data.labels.sets import SetCollector
 from dbx_lib.errors import InputError
 from dbx_lib.specs import LabelKind
 
 # Masks are too large for an index, and are read with their pictures.
-COLLECTORS = {"class": ClassCollector}
+COLLECTORS = {"class": ClassCollector, "set": SetCollector}
 
 
 class LabelColumn:

@@ -16,6 +16,7 @@ from dbx_lib.config.schema import Location
 from dbx_lib.data.formats import npz
 from dbx_lib.data.labels.classes import join_labels
 from dbx_lib.data.labels.column import LabelColumn
+from dbx_lib.data.labels.sets import stack_names
 from dbx_lib.data.record import MAX_RECORD_BYTES, Record, too_large
 from dbx_lib.data.scratch.staging import Stage
 from dbx_lib.data.sources import fields
@@ -134,6 +135,7 @@ class Arrays(ContainerSettings):
 
 
 def _as_array(value: Any, key: str) -> np.ndarray:
+    value = stack_names(value) if key == "labels" else value
     is_ragged = isinstance(value, list | tuple) and len(set(map(np.shape, value))) > 1
     array = np.zeros(0, object) if is_ragged else np.asarray(value)
     if key == "labels" and array.dtype.kind in "OU" and array.ndim == 1:

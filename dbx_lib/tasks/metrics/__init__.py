@@ -3,6 +3,7 @@
 from dbx_lib.tasks.metrics.accuracy import Accuracy, Top5Accuracy
 from dbx_lib.tasks.metrics.base import ClassCounts, Metric
 from dbx_lib.tasks.metrics.confusion import Confusion
+from dbx_lib.tasks.metrics.f1 import F1
 from dbx_lib.tasks.metrics.iou import IoU
 from dbx_lib.tasks.metrics.loss import MeanLoss
 
@@ -11,6 +12,7 @@ METRICS: dict[str, Metric] = {
     "accuracy": Accuracy(),
     "top5_accuracy": Top5Accuracy(),
     "iou": IoU(),
+    "f1": F1(),
     "class_counts": ClassCounts(),
     "confusion": Confusion(),
 }

@@ -1,0 +1,66 @@
+"""Any number of classes for each picture."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from dbx_lib.portable.predictions import NAME_SEPARATOR
+from dbx_lib.tasks.base import Task
+from dbx_lib.tasks.scores import Scores, log_mean
+from dbx_lib.tasks.tensors import Tensor, tf
+
+
+class Sigmoid(Scores):
+    """Each class is a label of its own, which is 0 or 1."""
+
+    activation = "sigmoid"
+
+    @staticmethod
+    def probabilities(logits: Tensor) -> Tensor:
+        return tf.sigmoid(logits)
+
+    @staticmethod
+    def decide(logits: Tensor) -> Tensor:
+        return tf.cast(logits > 0, tf.int32)
+
+    @staticmethod
+    def mean_of(logits: Tensor, other: Tensor, share: float) -> Tensor:
+        log = tf.math.log_sigmoid
+        return log_mean(log(logits), log(other), share) - log_mean(log(-logits), log(-other), share)
+
+    def by_class(self) -> tuple[Tensor, Tensor]:
+        return self.probabilities(self.logits) * self.counted, tf.cast(self.labels > 0, tf.float32)
+
+    def cross_entropies(self, smoothing: float = 0.0, class_weights: Tensor = None) -> Tensor:
+        """A class's weight is on the pictures that have it, so that it can lift a rare one."""
+        truth = (1 - smoothing) * self.by_class()[1] + smoothing / 2
+        present = truth if class_weights is None else truth * class_weights
+        losses = present * tf.nn.softplus(-self.logits) + (1 - truth) * tf.nn.softplus(self.logits)
+        return self.counted * losses
+
+    def class_counts(self) -> Tensor:
+        true, said = self.labels > 0, (self.decisions > 0) & (self.labels >= 0)
+        return tf.reduce_sum(tf.cast(tf.stack([true & said, true, said]), tf.float64), axis=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Multilabel(Task):
+    """Each picture has any number of classes, or none."""
+
+    label_kind = "set"
+    scores = Sigmoid
+    metric_keys = ("accuracy", "f1")
+
+    type: Literal["multilabel"] = "multilabel"
+
+    def served(self, logits: Tensor, names: Tensor) -> dict[str, Tensor]:
+        chosen = tf.ragged.boolean_mask(tf.broadcast_to(names, tf.shape(logits)), logits > 0)
+        return {
+            "probabilities": self.scores.probabilities(logits),
+            "class_names": tf.strings.reduce_join(chosen, axis=-1, separator=NAME_SEPARATOR),
+        }
+
+    def show(self, label: np.ndarray, names: Sequence[str]) -> str:
+        return ", ".join(names[number] for number in np.flatnonzero(label)) or "(none)"
