@@ -1,0 +1,29 @@
+"""Soft Dice (Milletari et al., 2016), for each picture so that no worker needs another's sums."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from dbx_lib.config.schema import Positive
+from dbx_lib.tasks.losses.base import Loss, Weighting
+from dbx_lib.tasks.scores import Scores
+from dbx_lib.tasks.tensors import Tensor, tf
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dice(Loss):
+    """One minus the soft Dice score of each picture, which gives small classes more weight."""
+
+    name: Literal["dice"] = "dice"
+    smooth: Positive = 1.0  # added above and below the fraction, for classes that a picture lacks
+
+    def sums(self, scores: Scores, weighting: Weighting) -> Tensor:
+        chances, truth = scores.by_class()
+        # A mask has a score for each class. Without pixels, the classes together give one.
+        axes = list(range(1, len(truth.shape) - 1)) or [1]
+        overlap = tf.reduce_sum(chances * truth, axes, keepdims=True)
+        both = tf.reduce_sum(chances + truth, axes, keepdims=True)
+        losses = 1 - (2 * overlap + self.smooth) / (both + self.smooth)
+        return tf.reduce_mean(losses, axis=list(range(1, len(truth.shape))))
+
+    def counts(self, labels: Tensor) -> Tensor:
+        return tf.sign(super().counts(labels))
