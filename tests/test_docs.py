@@ -1,11 +1,13 @@
 """The manual's examples run, in the order of their page: on tiny data, in one process."""
 
 import argparse
+import inspect
 import os
 import re
 import shlex
 import shutil
 from pathlib import Path
+from typing import Any
 
 import keras
 import numpy as np
@@ -17,6 +19,7 @@ from dbx_lib import cli
 from dbx_lib.cli.arguments import make_parser
 from dbx_lib.config import document
 from dbx_lib.experiment.definition import load_experiment
+from docs import make_reference
 from tests import builders, runs, toy_pets
 from tests.databricks import bundle
 from tests.pictures import write_image_folder
@@ -147,6 +150,20 @@ def run_examples(page, names, leaving_out=()):
                 count += 1
     assert count
     return names
+
+
+def test_the_reference_is_current_and_explains_every_key_argument_and_flag():
+    for path, text in make_reference.pages().items():
+        assert path.read_text(encoding="utf-8") == text, "Run `make reference`."
+        assert not [row for row in text.splitlines() if row.endswith("|  |")]
+    text = make_reference.pages()[make_reference.FOLDER / "python.md"]
+    for module in (dbx_lib, dbx_lib.models, dbx_lib.data):
+        for name in (n for n in module.__all__ if inspect.isfunction(getattr(module, n))):
+            section = text.split(f"## {module.__name__}.{name}\n")[1].split("\n## ")[0]
+            signature = inspect.signature(getattr(module, name))
+            assert [key for key in signature.parameters if f"`{key}`" not in section] == [], name
+            assert "```python" in section and "**Returns:**" in section, name
+            assert signature.return_annotation not in (Any, signature.empty), name
 
 
 def test_readme(reader, in_process):

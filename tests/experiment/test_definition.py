@@ -1,4 +1,3 @@
-import dataclasses
 import pickle
 import re
 import subprocess
@@ -8,7 +7,6 @@ from pathlib import Path
 import pytest
 import yaml
 
-from dbx_lib.config.schema import Settings
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import Experiment, load_experiment, to_record
 from tests.pictures import write
@@ -146,36 +144,6 @@ def test_reading_an_experiment_loads_no_framework(plain):
         "print({'tensorflow', 'keras', 'pyspark'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT) == b"set()\n"
-
-
-def test_the_reference_lists_every_key():
-    def keys(cls):
-        own = {field.name for field in dataclasses.fields(cls) if "dbx_lib" in cls.__module__}
-        parts = [part for part in cls.__subclasses__() if not _is_argument_list(part)]
-        return own.union(*map(keys, parts))
-
-    def _is_argument_list(cls):
-        return cls.__module__.startswith(
-            (
-                "dbx_lib.launch",
-                "dbx_lib.driver",
-                "dbx_lib.benchmark",
-                "dbx_lib.training",
-                "dbx_lib.inference",
-            )
-        )
-
-    pages = ("experiments", "models", "data", "training", "augmentation", "speed")
-    text = "".join((ROOT / "docs" / f"{name}.md").read_text() for name in pages)
-    assert {key for key in keys(Settings) if f"`{key}`" not in text} == set()
-
-
-def test_the_manual_gives_the_true_defaults():
-    pages = [(ROOT / "docs" / f"{name}.md").read_text() for name in ("experiments", "training")]
-    stated = dict(re.findall(r"(?m)^\| `(\w+)` \| `?([^|`]*)`? \|", "".join(pages))[::-1])
-    for field in dataclasses.fields(Experiment):
-        if isinstance(field.default, bool | int | float | str):
-            assert yaml.safe_load(stated[field.name]) == field.default, field.name
 
 
 def test_overrides_reach_into_bare_words_and_numbers_may_be_written_freely(experiment):
