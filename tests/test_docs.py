@@ -185,6 +185,8 @@ def test_runs_training_and_moving(reader, in_process, capsys):
         run_examples(page, reader)
     assert reader["scores"]["val_examples"] == 22
     assert "val_loss" in Path("log.csv").read_text()
+    own = yaml.safe_load(Path("pets.yaml").read_text()) | {"loss": reader["squared_error"]}
+    assert dbx_lib.train(own, "own").status == "finished"
     assert re.search("(?s)Paused at step 1.*Finished at step 2", capsys.readouterr().out)
 
 

@@ -25,7 +25,6 @@ class Task(Settings):
 
     label_kind: ClassVar[LabelKind]
     scores: ClassVar[type[Scores]]  # how its logits are read
-    metric_keys: ClassVar[tuple[str, ...]]  # of `METRICS`
     chief_figure: ClassVar[str] = "f1"  # by which a report ranks the classes
 
     type: str  # which task it is
@@ -55,8 +54,7 @@ class Task(Settings):
         )
 
     def metrics(self, classes: int) -> dict[str, Metric]:
-        keys = ("loss", *self.metric_keys, "class_counts")
-        return {key: METRICS[key] for key in keys if METRICS[key].suits(self.label_kind, classes)}
+        return {key: one for key, one in METRICS.items() if one.suits(self.label_kind, classes)}
 
     def metric_names(self) -> list[str]:
         classes = self.num_classes or 0

@@ -17,7 +17,6 @@ class Classification(Task):
 
     label_kind = "class"
     scores = Softmax
-    metric_keys = ("accuracy", "top5_accuracy", "confusion")
 
     type: Literal["classification"] = "classification"
 

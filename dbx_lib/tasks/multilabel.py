@@ -51,7 +51,6 @@ class Multilabel(Task):
 
     label_kind = "set"
     scores = Sigmoid
-    metric_keys = ("accuracy", "f1")
 
     type: Literal["multilabel"] = "multilabel"
 

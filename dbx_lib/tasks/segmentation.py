@@ -18,7 +18,6 @@ class Segmentation(Task):
 
     label_kind = "mask"
     scores = Softmax
-    metric_keys = ("accuracy", "iou", "confusion")
     chief_figure = "iou"
 
     type: Literal["segmentation"] = "segmentation"

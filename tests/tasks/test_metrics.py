@@ -1,9 +1,11 @@
+from typing import get_args
+
 import numpy as np
 import pytest
 import tensorflow as tf
 from sklearn import metrics as reference
 
-from dbx_lib.tasks import Classification, Multilabel, Segmentation
+from dbx_lib.tasks import AnyTask, Classification, Multilabel, Segmentation
 from dbx_lib.tasks.metrics import METRICS
 
 
@@ -14,7 +16,7 @@ def values_of(task, *batches):
 
 
 def test_every_metric_adds_up_in_a_graph_however_the_examples_are_batched(task, logits, labels):
-    suited = {key: m for key, m in METRICS.items() if m.suits(task.label_kind, task.num_classes)}
+    suited = task.metrics(task.num_classes)
     signature = [tf.TensorSpec((None, *part.shape[1:]), part.dtype) for part in (logits, labels)]
 
     @tf.function(input_signature=signature, autograph=False)
@@ -29,6 +31,12 @@ def test_every_metric_adds_up_in_a_graph_however_the_examples_are_batched(task, 
         np.testing.assert_allclose(sums(logits[counted], labels[counted])[key], whole[key])
         assert [*metric.values(whole[key].numpy())] == metric.names(task.num_classes)
     assert [f"val_{name}" for name in values_of(task, (logits, labels))] == task.metric_names()
+
+
+def test_every_metric_is_measured_by_some_task():
+    assert {key for task in get_args(AnyTask) for key in task(num_classes=2).metrics(2)} == {
+        *METRICS
+    }
 
 
 def test_miou_comes_from_pooled_counts():

@@ -1,6 +1,5 @@
 """The share of labels that are predicted, or that are among the five likeliest classes."""
 
-from dbx_lib.specs import LabelKind
 from dbx_lib.tasks.metrics.base import Mean
 from dbx_lib.tasks.scores import Scores
 from dbx_lib.tasks.tensors import Tensor, tf
@@ -15,6 +14,7 @@ class Accuracy(Mean):
 
 class Top5Accuracy(Mean):
     name = "top5_accuracy"
+    kinds = ("class",)
 
     def of_labels(self, scores: Scores) -> Tensor:
         """A tie goes to the lower class, as in `argmax`, not to all of them."""
@@ -22,6 +22,3 @@ class Top5Accuracy(Mean):
         own = tf.gather(logits, labels, batch_dims=1)
         ahead = (logits > own) | ((logits == own) & (tf.range(scores.classes) < labels))
         return scores.counted * tf.cast(tf.math.count_nonzero(ahead, axis=-1) < 5, tf.float32)
-
-    def suits(self, kind: LabelKind, classes: int) -> bool:
-        return kind == "class"

@@ -1,6 +1,7 @@
 """The Metric seam: sums that batches and ranks add up exactly, and values from the pooled sums."""
 
 from abc import ABC, abstractmethod
+from typing import get_args
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from dbx_lib.tasks.tensors import Tensor, tf
 
 class Metric(ABC):
     name = ""  # without `val_`; none if the sums are only for reports
+    kinds: tuple[LabelKind, ...] = get_args(LabelKind)  # of the tasks that measure it
 
     @abstractmethod
     def sums(self, scores: Scores) -> Tensor:
@@ -24,7 +26,7 @@ class Metric(ABC):
         return [self.name] if self.name else []
 
     def suits(self, kind: LabelKind, classes: int) -> bool:
-        return True
+        return kind in self.kinds
 
 
 class Mean(Metric):

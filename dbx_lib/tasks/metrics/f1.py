@@ -7,6 +7,7 @@ from dbx_lib.tasks.metrics.base import ClassCounts
 
 class F1(ClassCounts):
     name = "f1"
+    kinds = ("set",)
 
     def values(self, sums: np.ndarray) -> dict[str, float]:
         right, both = sums[0], sums[1] + sums[2]

@@ -6,6 +6,8 @@ from dbx_lib.tasks.metrics.base import ClassCounts
 
 
 class IoU(ClassCounts):
+    kinds = ("mask",)
+
     def values(self, sums: np.ndarray) -> dict[str, float]:
         right, union = sums[0], sums[1] + sums[2] - sums[0]
         ious = {f"iou_{c}": float(right[c] / union[c]) for c in np.flatnonzero(union)}
