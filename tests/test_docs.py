@@ -198,6 +198,27 @@ def test_models_and_augmentation(reader, in_process):
     assert result.status == "finished"
 
 
+def test_extending(reader):
+    """On a copy of the package, since the page changes its tables."""
+    shutil.copytree(ROOT / "dbx_lib", "dbx_lib")
+    for body in (body for kind, body in blocks("extending") if kind == "python"):
+        title, *lines = body.splitlines()
+        if not (file := Path(title.removeprefix("# "))).exists():
+            file.write_text(body)
+            continue
+        table, _, entries = lines[-1].partition(" = ")
+        text = file.read_text()
+        (old,) = re.findall(rf"(?ms)^{table}\b[^=]*= (\{{.*?\}}|[^\n]*)", text)
+        spread = {"{": "**", "(": "*"}.get(entries[0], "")
+        text = text.replace(f"= {old}", "= " + entries.replace("...", spread + old))
+        file.write_text(text.replace("\nfrom ", f"\n{lines[0]}\nfrom ", 1))
+    (words,) = commands(blocks("extending")[0][1])
+    small = [f"--set={change}" for change in SMALL]
+    result = runs.Command(*words[1:], *small, PYTHONPATH=os.getcwd()).finish()
+    assert 0 < result["metrics"]["val_confidence"] == result["best"]["value"] < 1
+    assert "stage3/kernel" in runs.weights_of("runs/extended")
+
+
 def test_tuning_and_serving(reader, spark, tmp_path, monkeypatch):
     import mlflow
 

@@ -86,7 +86,7 @@ def test_a_rank_reads_only_what_it_uses_and_a_block_at_a_time(split):
     source = Blocks(split.source)
     loader = Loader(split=replace(split, source=source), image_size=(4, 4), global_batch_size=8)
     batches = ranks(loader, 2)[1].training_batches(0, first_step=3)
-    used = [number for pixels, _ in batches for number in numbers_of(pixels)]
+    used = [number for batch in batches for number in numbers_of(batch.images)]
     assert sorted(position for read in source.reads for position in read) == sorted(used)
     assert len(source.reads) < len(used) == 12
     for read in source.reads:

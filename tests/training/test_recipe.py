@@ -129,7 +129,10 @@ def three_steps(calls, **keys):
     parts = Updater(experiment, model), Objective(experiment, None), Worker()
     step, scores = TrainingStep(model, *parts, experiment, 0), []
     for call in calls:
-        batches, rates = [Batch(IMAGES[n], LABELS[n]) for n in call], [0.01 * (n + 1) for n in call]
+        batches, rates = (
+            [Batch(IMAGES[n], LABELS[n]).map(tf.constant) for n in call],
+            [0.01 * (n + 1) for n in call],
+        )
         scores += step(batches, step=call[0], rates=rates, votes=[0])[0]
     return flat(model.get_weights()), scores
 
