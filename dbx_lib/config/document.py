@@ -1,6 +1,6 @@
 """Reads a YAML file into plain values, then applies `--set` overrides and `${env:...}`."""
 
-import contextlib
+import codecs
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from dbx_lib import storage
+from dbx_lib.compat.yaml import StrictLoader
 from dbx_lib.errors import InputError, StoreError
 
 _VARIABLE = re.compile(r"\$\{env:\s*(\w+)\s*(?:,([^}]*))?\}")
@@ -20,75 +21,10 @@ _UNSEEN = {
 }
 BARE_WORD = "<name or type>"  # the key of a bare word that an override has made a mapping
 MAX_BYTES = 4 * 2**20
-MAX_DEPTH = 50
-MAX_VALUES = 1_000_000  # with each alias counted as what it stands for
 
 
 class ShellText(str):
     """Text from the command line or the environment: its paths start at the working folder."""
-
-
-class _Loader(yaml.SafeLoader):
-    def __init__(self, text: str) -> None:
-        super().__init__(text)
-        self._depth = 0
-        self._extents: dict[int, tuple[int, int]] = {}  # by node: values, and levels of nesting
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        event = self.peek_event()
-
-        def refuse(problem: str) -> yaml.YAMLError:
-            return yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
-
-        too_deep = f"it nests more than {MAX_DEPTH} levels deep"
-        if self._depth > MAX_DEPTH:
-            raise refuse(too_deep)
-        self._depth += 1
-        node: Any = super().compose_node(parent, index)
-        self._depth -= 1
-        if not isinstance(event, yaml.AliasEvent):
-            children = [] if isinstance(node, yaml.ScalarNode) else node.value
-            if isinstance(node, yaml.MappingNode):
-                children = [part for pair in children for part in pair]
-            inner = [self._extents[id(child)] for child in children]
-            levels = max((levels + 1 for _, levels in inner), default=0)
-            self._extents[id(node)] = 1 + sum(values for values, _ in inner), levels
-        elif id(node) not in self._extents:
-            raise refuse(f"the alias *{event.anchor} contains itself")
-        values, levels = self._extents[id(node)]
-        if levels > MAX_DEPTH:
-            raise refuse(too_deep)
-        if values > MAX_VALUES:
-            raise refuse(f"it expands to more than {MAX_VALUES:,} values")
-        return node
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"the key '{key.value}' is given twice", problem_mark=key.start_mark
-                    )
-                seen.add(key.value)
-                if key.tag.endswith(":bool"):  # a class may be called yes or no
-                    key.tag = self.DEFAULT_SCALAR_TAG
-        return super().construct_mapping(node, deep)
-
-
-def _number(loader: _Loader, node: yaml.ScalarNode) -> Any:
-    """Text such as 007, 1.10 or 2024_01_05 may be a name, so it stays text until a key says."""
-    for kind in (int, float):
-        with contextlib.suppress(ValueError):
-            if str(number := kind(node.value)) == node.value:
-                return number
-    return node.value
-
-
-_Loader.add_constructor("tag:yaml.org,2002:int", _number)
-_Loader.add_constructor("tag:yaml.org,2002:float", _number)
-# No setting is a date, but runs and folders are often named after one.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
 def _parse(text: str) -> Any:
@@ -102,7 +38,7 @@ def _parse(text: str) -> Any:
     def show(value: str) -> str:
         return _PLACEHOLDER.sub(lambda match: variables[int(match[1])], value)
 
-    return map_text(yaml.load(_VARIABLE.sub(hide, text), _Loader), show)
+    return map_text(yaml.load(_VARIABLE.sub(hide, text), StrictLoader), show)
 
 
 def map_text(value: Any, change: Any) -> Any:
@@ -118,9 +54,9 @@ def map_text(value: Any, change: Any) -> Any:
 
 def read_document(path: str) -> dict[str, Any]:
     try:
-        # YAML's reader knows the encodings that editors save in.
-        reader = yaml.reader.Reader(storage.read_bytes(path, limit=MAX_BYTES))
-        text = reader.buffer.rstrip("\0").lstrip("\ufeff")
+        content = storage.read_bytes(path, limit=MAX_BYTES)
+        is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = content.decode("utf-16" if is_wide else "utf-8").lstrip("\ufeff")
         document = _parse(text)
     except OverflowError:
         raise InputError(
@@ -136,7 +72,7 @@ def read_document(path: str) -> dict[str, Any]:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         advice = "".join(fix for pattern, fix in _UNSEEN.items() if re.search(pattern, text))
         raise InputError(f"{path}{line} is not valid YAML: {error.problem}.{advice}") from None
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, UnicodeError) as error:
         raise InputError(f"{path} is not YAML text saved as UTF-8: {error}") from None
     if not isinstance(document, dict):
         raise InputError(f"{path} must hold `key: value` lines, such as `epochs: 10`.")

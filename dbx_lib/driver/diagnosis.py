@@ -6,8 +6,8 @@ import socket
 import subprocess
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
+from dbx_lib.compat import patching
 from dbx_lib.driver.versions import find_versions, judge
 from dbx_lib.errors import InputError, RunError
 from dbx_lib.launch import shipping, spark
@@ -58,7 +58,7 @@ def diagnose_setup(options: LaunchOptions) -> Diagnosis:
         with open_launcher(options) as (name, opened), contextlib.ExitStack() as stack:
             if len(gpus) == 1 and (name == "local" or opened.context is None):
                 warnings.append("Two ranks cannot share this machine's one GPU, so they took none.")
-                stack.enter_context(mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""))
+                stack.enter_context(patching.environment(CUDA_VISIBLE_DEVICES=""))
                 expects_gpus = False
             claim_slots(opened, wanted=2, least=2)
             ranks = supervise(opened, shipping.pack(_take_a_step), 2, options)

@@ -5,14 +5,17 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from dbx_lib import errors
+from dbx_lib.compat.tensorflow import is_peer_failure
 from dbx_lib.redaction import redact
 
 Backend = Literal["horovod", "tensorflow"]
 # The driver's answer to each heartbeat. `stop` asks for a checkpoint; `abort` ends the process.
 Order = Literal["go", "stop", "exit", "abort"]
 
-_OWN_ERRORS = ("InputError", "SupersededError", "RunError")
-_PEER_SYMPTOMS = ("Horovod has been shut down", "gloo/", "Collective ops is aborted", "NCCL")
+# The driver raises these again as they are. The more specific come first.
+_OWN_ERRORS = {
+    kind.__name__: kind for kind in (errors.InputError, errors.SupersededError, errors.RunError)
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,18 +81,16 @@ class Raised:
 
     @classmethod
     def of(cls, error: BaseException, rank: int) -> "Raised":
-        kind, text = type(error).__name__, str(error)
-        kind = {"UnreadableError": "InputError", "StoreError": "RunError"}.get(kind, kind)
-        if type(error).__module__ != errors.__name__ or kind not in _OWN_ERRORS:
-            from_backend = type(error).__module__.startswith(("tensorflow", "horovod"))
-            cut_off = kind == "UnavailableError" or any(s in text for s in _PEER_SYMPTOMS)
-            kind = "peer" if from_backend and cut_off else "other"
+        kind = "peer" if is_peer_failure(error) else "other"
+        is_ours = type(error).__module__.startswith("dbx_lib.")
+        if is_ours and not isinstance(error, errors.WorkerError):
+            kind = next((name for name, own in _OWN_ERRORS.items() if isinstance(error, own)), kind)
         trace = "".join(traceback.format_exception(error))
-        return cls(rank=rank, kind=kind, message=redact(text), traceback=redact(trace))
+        return cls(rank=rank, kind=kind, message=redact(str(error)), traceback=redact(trace))
 
     def to_error(self) -> Exception:
         if self.kind in _OWN_ERRORS:
-            return getattr(errors, self.kind)(f"{self.message} (rank {self.rank})")
+            return _OWN_ERRORS[self.kind](f"{self.message} (rank {self.rank})")
         if self.kind == "peer":
             text = f"Rank {self.rank} was cut off from its peers:\n{self.traceback}"
             return errors.WorkerLostError(text.rstrip(), self.rank)

@@ -1,4 +1,4 @@
-"""Finds the Spark session, or starts one for the length of a run, and counts its task slots."""
+"""Finds the Spark session, or starts one for the length of a run."""
 
 import contextlib
 import os
@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from dbx_lib import extras
+from dbx_lib.compat import patching
+from dbx_lib.compat.pyspark import active_context, start_detached_jvm
 from dbx_lib.errors import InputError, first_line
 from dbx_lib.launch.network import LOOPBACK
 
@@ -25,12 +27,6 @@ def on_databricks() -> bool:
 def has_java() -> bool:
     home = os.environ.get("JAVA_HOME")
     return shutil.which(f"{home}/bin/java" if home else "java") is not None
-
-
-def active_context() -> Any:
-    """The running SparkContext, or None. This never loads Spark."""
-    pyspark = sys.modules.get("pyspark")
-    return getattr(getattr(pyspark, "SparkContext", None), "_active_spark_context", None)
 
 
 def is_local(context: Any) -> bool:
@@ -49,12 +45,6 @@ def has_configured_master() -> bool:
     return defaults.is_file() and bool(
         re.search(rb"(?m)^\s*spark\.master\b", defaults.read_bytes())
     )
-
-
-def task_slots(context: Any) -> int:
-    scheduler = context._jsc.sc()
-    profile = scheduler.resourceProfileManager().defaultResourceProfile()
-    return int(scheduler.maxNumConcurrentTasks(profile))
 
 
 def driver_address(context: Any) -> str:
@@ -78,10 +68,11 @@ def spark_context(workers: int, *, otherwise: str = OR_LOCAL) -> Iterator[Any]:
         builder = builder.master(f"local[{workers}]").config("spark.ui.enabled", "false")
         builder = builder.config("spark.driver.host", LOOPBACK)
         defaults["SPARK_LOCAL_IP"] = LOOPBACK
-    with _environment_defaults(defaults), _keep_interrupt_handler():
+    unset = {name: value for name, value in defaults.items() if name not in os.environ}
+    with patching.environment(**unset), _keep_interrupt_handler():
         try:
             if not is_platforms:
-                _start_java_apart()
+                start_detached_jvm()
             session = builder.getOrCreate()
             context = session.sparkContext
         except Exception as error:
@@ -115,27 +106,6 @@ def find_session(stack: contextlib.ExitStack | None, required: bool) -> Any:
             raise
         return None
     return sys.modules["pyspark.sql"].SparkSession.builder.getOrCreate()
-
-
-def _start_java_apart() -> None:
-    """Or a SIGTERM to our process group, as `timeout` sends, ends the ranks before they save."""
-    from pyspark import SparkContext
-    from pyspark.java_gateway import launch_gateway
-
-    if SparkContext._gateway is None:
-        gateway = launch_gateway(popen_kwargs={"start_new_session": True})
-        SparkContext._ensure_initialized(gateway=gateway)
-
-
-@contextlib.contextmanager
-def _environment_defaults(defaults: dict[str, str]) -> Iterator[None]:
-    added = {name: value for name, value in defaults.items() if name not in os.environ}
-    os.environ.update(added)
-    try:
-        yield
-    finally:
-        for name in added:
-            del os.environ[name]
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from typing import Any
 import psutil
 
 from dbx_lib import console, storage
+from dbx_lib.compat.pyspark import is_missing_module
 from dbx_lib.errors import InputError, RunError, WorkerLostError
 from dbx_lib.launch import health, network
 from dbx_lib.launch.launchers.base import Launcher
@@ -154,7 +155,7 @@ class _Group:
         summary = f"{len(self._hellos)} of {self._workers} ranks reported to the driver"
         cause = "the rest did not in time" if timed_out else "then the launcher gave up"
         detail = redact(str(self._launch_error or ""))[:_LOG_TAIL]
-        if "No module named 'dbx_lib'" in detail + self._log.getvalue():
+        if is_missing_module(detail + self._log.getvalue(), "dbx_lib"):
             return RunError("The executors lack dbx-lib. Install it on the whole cluster.")
         return WorkerLostError(
             f"{summary}, and {cause}. {network.INTERFACE_ADVICE}\n{detail}".rstrip()

@@ -6,6 +6,7 @@ behave alike. Every rank must call the same collectives in the same order.
 
 import math
 import pickle
+import weakref
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,6 +21,8 @@ Sum = Callable[[tf.Tensor, str], tf.Tensor]
 
 BUCKET_ELEMENTS = 2**22
 _SMALL_ELEMENTS = 4096
+# By name, since the tensor itself would keep its graph alive.
+_last_sums: weakref.WeakKeyDictionary[tf.Graph, str] = weakref.WeakKeyDictionary()
 
 
 def sum_key(tensor: tf.Tensor, name: str) -> int:
@@ -109,9 +112,10 @@ class Worker:
             tensor += tf.cast(self._zero, tensor.dtype)
         # A graph runs independent operations in any order; NCCL hangs unless all ranks agree.
         graph = tensor.graph
-        with tf.control_dependencies(getattr(graph, "dbx_lib_last_sum", [])):
+        last = [graph.get_tensor_by_name(_last_sums[graph])] if graph in _last_sums else []
+        with tf.control_dependencies(last):
             total = self._add_up(tensor, name)
-        graph.dbx_lib_last_sum = [total]
+        _last_sums[graph] = total.name
         return total
 
 

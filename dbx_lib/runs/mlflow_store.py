@@ -4,13 +4,15 @@ import contextlib
 import functools
 import os
 import secrets
+import sqlite3
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 from dbx_lib import extras
+from dbx_lib.compat.mlflow import databricks_user, keep_log_handlers, served_artifacts
+from dbx_lib.errors import StoreError
 from dbx_lib.redaction import redact
 
 _SQLITE = "sqlite:///"
@@ -39,8 +41,7 @@ def _database_file(uri: str) -> Path | None:
 def open_client(uri: str, registry_uri: str | None = None) -> Any:
     from mlflow import MlflowClient
 
-    # Creating a database would replace the process's log handlers, and close their streams.
-    with mock.patch("logging.config.fileConfig"):
+    with keep_log_handlers():
         if (file := _database_file(uri)) and not file.exists():
             _create_database(file)
         return MlflowClient(uri, registry_uri)
@@ -62,13 +63,8 @@ def _create_database(file: Path) -> None:
 
 def experiment_path(uri: str, name: str) -> str:
     """Databricks takes only absolute names, so a bare one goes in the user's home folder."""
-    if not uri.startswith("databricks") or name.startswith("/"):
-        return name
-    from mlflow.utils.databricks_utils import get_databricks_host_creds
-    from mlflow.utils.rest_utils import http_request_safe
-
-    me = http_request_safe(get_databricks_host_creds(uri), "/api/2.0/preview/scim/v2/Me", "GET")
-    return f"/Users/{me.json()['userName']}/{name}"
+    is_bare = uri.startswith("databricks") and not name.startswith("/")
+    return f"/Users/{databricks_user(uri)}/{name}" if is_bare else name
 
 
 def find_experiment(client: Any, uri: str, name: str) -> str:
@@ -88,17 +84,11 @@ def find_experiment(client: Any, uri: str, name: str) -> str:
 
 def artifacts_of(client: Any, uri: str, run: Any) -> Any:
     """What has a run's `log_artifact(file)` and `log_artifacts(folder, path)`."""
-    if not (run.info.artifact_uri.startswith("mlflow-artifacts:") and uri.startswith("http")):
-        return SimpleNamespace(
-            log_artifact=functools.partial(client.log_artifact, run.info.run_id),
-            log_artifacts=functools.partial(client.log_artifacts, run.info.run_id),
-        )
-    # MLflow 2 resolves these addresses against its global setting, not the client's.
-    from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
-    from mlflow.store.artifact.mlflow_artifacts_repo import MlflowArtifactsRepository
-
-    return get_artifact_repository(
-        MlflowArtifactsRepository.resolve_uri(run.info.artifact_uri, uri)
+    if run.info.artifact_uri.startswith("mlflow-artifacts:") and uri.startswith("http"):
+        return served_artifacts(run.info.artifact_uri, uri)
+    return SimpleNamespace(
+        log_artifact=functools.partial(client.log_artifact, run.info.run_id),
+        log_artifacts=functools.partial(client.log_artifacts, run.info.run_id),
     )
 
 
@@ -115,7 +105,7 @@ def find_run(client: Any, run_id: str) -> Any:
     try:
         run = client.get_run(run_id)
     except MlflowException as error:
-        if error.error_code == "RESOURCE_DOES_NOT_EXIST" or "not found" in str(error):
+        if error.error_code in ("RESOURCE_DOES_NOT_EXIST", "NOT_FOUND"):
             return None
         raise
     return run if run.info.lifecycle_stage == "active" else None
@@ -126,14 +116,17 @@ def as_value(value: Any) -> str:
     return redact(str(value))[:_LONGEST_VALUE]
 
 
-def needs_upgrade(error: Exception) -> bool:
-    """A database that another version of MLflow made. Migrating it would lock that version out."""
-    return "out-of-date database schema" in str(error)
-
-
 def is_outage(error: Exception) -> bool:
-    """Whether trying again later may help."""
-    symptoms = ("Max retries", "timeout", "timed out", "Connection", "database is locked")
-    return isinstance(error, ConnectionError | TimeoutError) or any(
-        symptom in str(error) for symptom in symptoms
-    )
+    """Whether trying again later may help. MLflow wraps errors, so their causes count too."""
+    from requests import exceptions as http
+
+    transient = http.ConnectionError, http.ChunkedEncodingError, http.RetryError, http.Timeout
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, sqlite3.Error):  # MLflow calls a read-only file unavailable too
+            return getattr(cause, "sqlite_errorname", "").startswith("SQLITE_BUSY")
+        if isinstance(cause, (*transient, TimeoutError, StoreError)):
+            return True
+        cause = cause.__cause__ or cause.__context__
+    code = getattr(error, "error_code", None)
+    return isinstance(error, ConnectionError) or code == "TEMPORARILY_UNAVAILABLE"

@@ -99,7 +99,7 @@ class Registry:
         try:
             self._client.create_registered_model(self._name)
         except MlflowException as error:
-            if "ALREADY_EXISTS" not in str(error.error_code):
+            if error.error_code not in ("RESOURCE_ALREADY_EXISTS", "ALREADY_EXISTS"):
                 raise
         source = f"{run.run.info.artifact_uri}/{path}"
         tags = {_RUN_TAG: redact_setting(checkpoint.run_dir), _CHECKPOINT_TAG: checkpoint.name}

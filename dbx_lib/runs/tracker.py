@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dbx_lib import console, extras
+from dbx_lib.compat.mlflow import needs_upgrade
 from dbx_lib.errors import InputError, first_line
 from dbx_lib.redaction import redact
 from dbx_lib.runs import mlflow_store
@@ -73,7 +74,7 @@ class Tracker:
                 f"{_sentence(error)} ",
                 "Check mlflow.tracking_uri and mlflow.experiment.",
             )
-            if mlflow_store.needs_upgrade(error):
+            if needs_upgrade(error):
                 cause = (
                     "another version of MLflow made it. Keep a copy, and with the newer of the "
                     f"two run: mlflow db upgrade {shlex.quote(self.uri)}\n"

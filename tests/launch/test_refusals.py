@@ -81,7 +81,7 @@ def test_d23_a_host_name_that_does_not_resolve_is_named_before_horovod_crashes(m
     monkeypatch.setenv("HOROVOD_CONTROLLER", "gloo")
     monkeypatch.setattr(socket, "getaddrinfo", unknown)
     with pytest.raises(dbx_lib.InputError, match=r"does not resolve.*--network-interface"):
-        horovod_sum.connect(None)
+        horovod_sum.connect()
 
 
 def test_the_driver_hears_only_those_who_have_the_key():

@@ -11,8 +11,8 @@ import pyspark
 import pytest
 
 import dbx_lib
+from dbx_lib.compat.pyspark import task_slots
 from dbx_lib.launch import launchers
-from dbx_lib.launch.spark import task_slots
 from tests import runs, stack
 
 

@@ -4,16 +4,19 @@ import os
 
 import horovod.tensorflow as hvd
 import tensorflow as tf
-from horovod.tensorflow import mpi_ops
 
 from dbx_lib.launch import network
 from dbx_lib.launch.worker import Worker, sum_key
 
 
 def _add_up(tensor: tf.Tensor, name: str) -> tf.Tensor:
-    # `hvd.allreduce` prefixes the name scope, which differs between ranks that trace unevenly.
-    name = f"dbx_lib_{sum_key(tensor, name)}"
-    total = mpi_ops._allreduce(tensor, name=name, op=hvd.Sum, ignore_name_scope=True)
+    total = hvd.allreduce(
+        tensor,
+        op=hvd.Sum,
+        name=f"dbx_lib_{sum_key(tensor, name)}",
+        ignore_name_scope=True,  # it differs between ranks that trace unevenly
+        device_dense=tensor.device,  # the default would move an eager sum to the CPU
+    )
     return tf.ensure_shape(total, tensor.shape)
 
 

@@ -1,11 +1,12 @@
 """Sums through TensorFlow's own collectives: gRPC on CPUs, NCCL on GPUs. No Horovod is needed."""
 
 import json
-import os
 from collections.abc import Sequence
 
 import tensorflow as tf
 
+from dbx_lib.compat import patching
+from dbx_lib.compat.tensorflow import disable_health_check
 from dbx_lib.launch.worker import Worker, sum_key
 
 # Far from the keys that TensorFlow's strategies count up from 1.
@@ -15,19 +16,11 @@ _strategies: list[tf.distribute.Strategy] = []  # kept, because the servers end 
 
 def connect(*, peers: Sequence[str], rank: int, local_rank: int) -> Worker:
     """`peers` are every rank's `address:port`. Call this before TensorFlow runs anything."""
-    task = {"type": "worker", "index": rank}
-    os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": list(peers)}, "task": task})
-    try:
-        # The strategy only starts the servers; the driver already watches the ranks' health.
-        strategy = tf.distribute.MultiWorkerMirroredStrategy
-        from tensorflow.python.distribute.collective_all_reduce_strategy import (
-            CollectiveAllReduceExtended,
-        )
-
-        CollectiveAllReduceExtended._enable_check_health = False
-        _strategies.append(strategy())
-    finally:
-        del os.environ["TF_CONFIG"]
+    config = {"cluster": {"worker": list(peers)}, "task": {"type": "worker", "index": rank}}
+    # The strategy only starts the servers; the driver already watches the ranks' health.
+    disable_health_check()
+    with patching.environment(TF_CONFIG=json.dumps(config)):
+        _strategies.append(tf.distribute.MultiWorkerMirroredStrategy())
     has_gpu = bool(tf.config.get_visible_devices("GPU"))
 
     def add_up(tensor: tf.Tensor, name: str) -> tf.Tensor:

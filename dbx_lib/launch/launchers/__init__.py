@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from dbx_lib import console, extras
+from dbx_lib.compat.pyspark import active_context
 from dbx_lib.errors import InputError
 from dbx_lib.launch import network, spark
 from dbx_lib.launch.launchers.base import Launcher
@@ -42,7 +43,7 @@ def open_launcher(options: LaunchOptions) -> Iterator[tuple[str, Launcher]]:
         network.address_of(options.interface)  # a wrong name fails before Spark starts
     with contextlib.ExitStack() as stack:
         if name == "auto":
-            context = spark.active_context()
+            context = active_context()
             if context is None and extras.is_installed("pyspark") and spark.has_configured_master():
                 context = stack.enter_context(spark.spark_context(workers))
             name, reason = choose_launcher(
@@ -51,8 +52,10 @@ def open_launcher(options: LaunchOptions) -> Iterator[tuple[str, Launcher]]:
                 has_runner=spark.on_databricks() and find_runner() is not None,
             )
             console.say(f"Using the launcher {name}, because {reason}.")
-        LAUNCHERS[name].require()
-        yield name, stack.enter_context(LAUNCHERS[name].open(workers))
+        kind = LAUNCHERS[name]
+        kind.require()
+        context = stack.enter_context(spark.spark_context(workers)) if kind.uses_spark() else None
+        yield name, kind(context)
 
 
 def claim_slots(

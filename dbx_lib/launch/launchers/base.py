@@ -1,10 +1,9 @@
 """The Launcher seam: it starts one fresh process per rank, and does nothing else."""
 
-import contextlib
-from collections.abc import Iterator
-from typing import Any, ClassVar, Self, TextIO
+from typing import Any, ClassVar, TextIO
 
 from dbx_lib import extras
+from dbx_lib.compat.pyspark import task_slots
 from dbx_lib.launch import spark
 from dbx_lib.launch.messages import Backend, Ticket
 from dbx_lib.launch.network import LOOPBACK
@@ -13,7 +12,7 @@ from dbx_lib.launch.network import LOOPBACK
 class Launcher:
     backend: ClassVar[Backend]
 
-    def __init__(self, context: Any = None) -> None:
+    def __init__(self, context: Any) -> None:
         self.context = context  # the SparkContext, where there is one
 
     @classmethod
@@ -23,14 +22,12 @@ class Launcher:
         extras.require("pyspark", spark.OR_LOCAL)
 
     @classmethod
-    @contextlib.contextmanager
-    def open(cls, workers: int) -> Iterator[Self]:
-        with spark.spark_context(workers) as context:
-            yield cls(context)
+    def uses_spark(cls) -> bool:
+        return True
 
     def slots(self) -> int | None:
         """How many ranks can run now; None for any number."""
-        return spark.task_slots(self.context) if self.context else None
+        return task_slots(self.context) if self.context else None
 
     def driver_address(self) -> str:
         return spark.driver_address(self.context) if self.context else LOOPBACK

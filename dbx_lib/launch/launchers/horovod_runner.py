@@ -1,10 +1,9 @@
 """Databricks' HorovodRunner, with Horovod's sums."""
 
-import contextlib
 import importlib
-from collections.abc import Iterator
-from typing import Any, Self, TextIO
+from typing import Any, TextIO
 
+from dbx_lib.compat.pyspark import active_context
 from dbx_lib.errors import InputError
 from dbx_lib.launch import spark
 from dbx_lib.launch.launchers.base import Launcher
@@ -33,13 +32,8 @@ class HorovodRunner(Launcher):
         require_horovod()
 
     @classmethod
-    @contextlib.contextmanager
-    def open(cls, workers: int) -> Iterator[Self]:
-        if not (spark.on_databricks() or spark.active_context()):
-            yield cls()
-            return
-        with spark.spark_context(workers) as context:
-            yield cls(context)
+    def uses_spark(cls) -> bool:
+        return spark.on_databricks() or active_context() is not None
 
     def run(self, ticket: Ticket, workers: int, log: TextIO) -> None:
         # A negative count means processes on the driver, which is all that a single node has.

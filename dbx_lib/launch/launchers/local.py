@@ -1,9 +1,7 @@
 """Processes on this machine, with TensorFlow's collectives. It needs neither Spark nor Horovod."""
 
-import contextlib
 import threading
-from collections.abc import Iterator
-from typing import Self, TextIO
+from typing import TextIO
 
 from dbx_lib import extras
 from dbx_lib.launch.launchers.base import Launcher
@@ -20,9 +18,8 @@ class Local(Launcher):
         extras.require("tensorflow")
 
     @classmethod
-    @contextlib.contextmanager
-    def open(cls, workers: int) -> Iterator[Self]:
-        yield cls()
+    def uses_spark(cls) -> bool:
+        return False
 
     def run(self, ticket: Ticket, workers: int, log: TextIO) -> None:
         def keep(rank: int) -> None:

@@ -1,0 +1,32 @@
+"""PySpark's private parts. All of them are needed from 3.5.0 to 4.3."""
+
+import sys
+from typing import Any
+
+
+def active_context() -> Any:
+    """The running SparkContext, or None. The public `getOrCreate` would start one."""
+    context_class = getattr(sys.modules.get("pyspark"), "SparkContext", None)
+    return getattr(context_class, "_active_spark_context", None)
+
+
+def task_slots(context: Any) -> int:
+    """How many tasks can run at once. Only the JVM's scheduler counts GPUs as well as cores."""
+    scheduler = context._jsc.sc()
+    profile = scheduler.resourceProfileManager().defaultResourceProfile()
+    return int(scheduler.maxNumConcurrentTasks(profile))
+
+
+def start_detached_jvm() -> None:
+    """Or a SIGTERM to our process group, as `timeout` sends, ends the ranks before they save."""
+    from pyspark import SparkContext
+    from pyspark.java_gateway import launch_gateway
+
+    if SparkContext._gateway is None:
+        gateway = launch_gateway(popen_kwargs={"start_new_session": True})
+        SparkContext._ensure_initialized(gateway=gateway)
+
+
+def is_missing_module(failure: str, module: str) -> bool:
+    """An executor's exception reaches the driver only as the text of its traceback."""
+    return f"No module named '{module}'" in failure
