@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from dbx_lib import console, storage
 from dbx_lib.errors import InputError, RunError
 from dbx_lib.runs.record_files import DamagedError
-from dbx_lib.runs.records import Manifest
+from dbx_lib.runs.records import FileChecksum, Manifest
 from dbx_lib.runs.run_folder import ATTEMPT_PATTERN, Attempt
 
 MANIFEST = "manifest.json"
@@ -52,7 +52,7 @@ class Checkpoint:
             content = storage.read_bytes(_path(self.run_dir, self.name, file))
         except FileNotFoundError:
             raise DamagedError(f"{file} is missing") from None
-        if hashlib.sha256(content).hexdigest() != self.manifest.files[file]["sha256"]:
+        if hashlib.sha256(content).hexdigest() != self.manifest.files[file].sha256:
             raise DamagedError(f"{file} does not match its checksum")
         return content
 
@@ -61,7 +61,7 @@ def write_checkpoint(
     attempt: Attempt, name: str, files: Mapping[str, bytes], manifest: Manifest
 ) -> None:
     listing = {
-        file: {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
+        file: FileChecksum(len(content), hashlib.sha256(content).hexdigest())
         for file, content in files.items()
     }
     try:

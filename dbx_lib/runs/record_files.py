@@ -54,9 +54,14 @@ class StoredRecord:
 
 
 def _from_plain(value: Any, hint: Any) -> Any:
-    if get_origin(hint) is list:
-        return [_from_plain(item, get_args(hint)[0]) for item in value]
-    if not (isinstance(hint, type) and dataclasses.is_dataclass(hint)):
+    origin, inner = get_origin(hint), get_args(hint)
+    if origin is list:
+        return [_from_plain(item, inner[0]) for item in value]
+    if origin is dict:
+        return {key: _from_plain(item, inner[1]) for key, item in value.items()}
+    # Of a union, the record is meant if the value is a mapping.
+    record = next(filter(dataclasses.is_dataclass, (hint, *inner)), None)
+    if not (isinstance(record, type) and isinstance(value, dict)):
         return value
-    hints = get_type_hints(hint)
-    return hint(**{key: _from_plain(value[key], hints[key]) for key in hints if key in value})
+    hints = get_type_hints(record)
+    return record(**{key: _from_plain(value[key], hints[key]) for key in hints if key in value})

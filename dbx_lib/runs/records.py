@@ -2,15 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypedDict
 
 from dbx_lib.runs.record_files import StoredRecord
+
+# A callback's class, and the numbers that it needs to go on. `class` cannot name a field.
+CallbackState = TypedDict("CallbackState", {"class": str, "values": dict[str, float]})
+
+
+class Fingerprint(TypedDict):
+    """Recognises a split's data, wherever it has moved to."""
+
+    examples: int
+    names_and_sizes: str
+    content: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunDescription:
     experiment: dict[str, Any]  # as `to_record` gives it
-    data: dict[str, Any] = field(default_factory=dict)  # each split's fingerprint
+    data: dict[str, Fingerprint] = field(default_factory=dict)  # by split
     snapshots: dict[str, str] = field(default_factory=dict)  # by split
     class_names: list[str] = field(default_factory=list)
     stored_names: Sequence[str] | None = None  # of the training data's labels, before any mapping
@@ -49,7 +60,13 @@ class ProgressRecord:
     epoch_sums: list[float] = field(default_factory=lambda: [0.0] * 3)  # steps, loss, accuracy
     callback_factor: float = 1.0  # of the rate
     stopped_by_callback: bool = False
-    callback_memory: list[dict[str, Any]] = field(default_factory=list)
+    callback_memory: list[CallbackState] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class FileChecksum:
+    bytes: int
+    sha256: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +77,7 @@ class Manifest(StoredRecord):
     description: RunDescription
     needs_builder: bool = False
     weights_sha256: list[str] = field(default_factory=list)  # by rank
-    files: dict[str, dict[str, Any]] = field(default_factory=dict)  # each has `bytes`, `sha256`
+    files: dict[str, FileChecksum] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from dbx_lib.launch.worker import Worker
+from dbx_lib.runs.records import CallbackState
 from dbx_lib.training.jobs import TrainingJob
 from dbx_lib.training.progress import Progress
 from dbx_lib.training.state import TrainingState
@@ -38,7 +39,7 @@ def _settle_direction(callback: Any) -> None:
         callback._set_monitor_op()
 
 
-def _memory_of(callback: keras.callbacks.Callback) -> dict[str, Any]:
+def _memory_of(callback: keras.callbacks.Callback) -> CallbackState:
     values = {key: vars(callback).get(key) for key in _MEMORY}
     plain = {k: np.asarray(v).item() for k, v in values.items() if isinstance(v, numbers.Real)}
     return {"class": type(callback).__name__, "values": plain}
@@ -78,7 +79,7 @@ class Callbacks:
         """
         if not self._job.callbacks or (hook in _BATCH_HOOKS and not self._watches_batches):
             return progress
-        decisions, memory = np.zeros(3), list[dict[str, Any]]()
+        decisions, memory = np.zeros(3), list[CallbackState]()
         if self._own:
             # Without the warm-up, which would otherwise multiply whatever rate they set.
             unscaled = replace(progress, callback_factor=1.0)

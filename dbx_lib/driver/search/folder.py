@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from dbx_lib import storage
-from dbx_lib.config.schema import convert, flatten
+from dbx_lib.config.schema import convert, flatten, to_plain
 from dbx_lib.driver.search.space import Space
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.changes import list_differences
@@ -50,7 +50,8 @@ def _compared(record: dict[str, Any], space: Space) -> dict[str, Any]:
     """More than a resume compares: trials must be ranked on equal terms, and on the same data."""
     plain = to_record(convert(record, Experiment, ""))  # with keys that are newer than the record
     plain["loader"] = {"fast_decoding": plain["loader"]["fast_decoding"]}
-    return flatten({k: v for k, v in plain.items() if k not in _FREE_KEYS}) | {"search": space}
+    fixed = {key: value for key, value in plain.items() if key not in _FREE_KEYS}
+    return flatten(fixed) | {"search": to_plain(space)}
 
 
 class SearchFolder:

@@ -13,7 +13,6 @@ from dbx_lib.config import document
 from dbx_lib.config.schema import Positive, Settings, convert, to_plain
 from dbx_lib.errors import InputError
 
-Space = dict[str, Any]  # by dotted key: a list of choices, or a `Range`'s fields
 _EXAMPLE = "optimizer.learning_rate={low: 1e-4, high: 1e-1, log: true}"
 _RANDOM_TRIALS = 5
 
@@ -30,6 +29,14 @@ class Range(Settings):
             raise InputError(f"low ({self.low:g}) must be less than high ({self.high:g}).")
         if self.log and (self.low <= 0 or self.step):
             raise InputError("log needs a low that is more than 0, and takes no step.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredRange(Range):
+    whole: bool  # whether the key takes only whole numbers
+
+
+Space = dict[str, list[Any] | StoredRange]  # by dotted key, its choices or its range
 
 
 def as_overrides(settings: Mapping[str, Any]) -> list[str]:
@@ -59,7 +66,7 @@ def read_space(
             span = convert(values, Range, f"search.{key}")
             are_whole = all(n % 1 == 0 for n in (span.low, span.high, span.step or 1))
             is_whole = are_whole and refusal(key, span.low + 0.5) is not None
-            space[key], values = to_plain(span) | {"whole": is_whole}, [span.low, span.high]
+            space[key], values = StoredRange(**vars(span), whole=is_whole), [span.low, span.high]
         elif isinstance(values, list | tuple) and values:
             space[key] = json.loads(json.dumps(values, default=_refuse_object))
         else:
@@ -92,7 +99,7 @@ def _refuse_object(value: object) -> None:
 
 def settings_of(space: Space, point: Mapping[str, Any]) -> dict[str, Any]:
     """In a point, a choice is its place in the list, so that it may be any value."""
-    return {k: space[k][v] if isinstance(space[k], list) else v for k, v in point.items()}
+    return {k: own[v] if isinstance(own := space[k], list) else v for k, v in point.items()}
 
 
 def suggest_point(
@@ -131,17 +138,17 @@ def suggest_point(
         optuna.logging.set_verbosity(level)
 
 
-def _distribution(values: Any, kinds: Any) -> Any:
+def _distribution(values: list[Any] | StoredRange, kinds: Any) -> Any:
     if isinstance(values, list):
         return kinds.CategoricalDistribution(list(range(len(values))))
-    low, high, log, step = (values[key] for key in ("low", "high", "log", "step"))
-    if values["whole"]:
-        return kinds.IntDistribution(int(low), int(high), log, int(step or 1))
-    return kinds.FloatDistribution(low, high, log, step)
+    if values.whole:
+        step = int(values.step or 1)
+        return kinds.IntDistribution(int(values.low), int(values.high), values.log, step)
+    return kinds.FloatDistribution(values.low, values.high, values.log, values.step)
 
 
-def _count(values: Any) -> float:
+def _count(values: list[Any] | StoredRange) -> float:
     if isinstance(values, list):
         return len(values)
-    step = values["step"] or (1 if values["whole"] else 0)
-    return int((values["high"] - values["low"]) / step + 1e-9) + 1 if step else math.inf
+    step = values.step or (1 if values.whole else 0)
+    return int((values.high - values.low) / step + 1e-9) + 1 if step else math.inf
