@@ -12,9 +12,13 @@ import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
+import yaml
+
 import dbx_lib
 from dbx_lib.cli.arguments import make_parser
+from dbx_lib.config.document import map_text
 from dbx_lib.errors import InputError, RunError
+from dbx_lib.launch.membership import horovod_place
 from dbx_lib.redaction import redact, redact_setting
 
 
@@ -46,10 +50,6 @@ def _call(arguments: dict[str, Any]) -> Any:
 
 
 def _describe(result: Any, command: str, as_json: bool) -> str:
-    import yaml
-
-    from dbx_lib.config.document import map_text
-
     if command == "init":
         file = shlex.quote(redact_setting(result))
         return f"Wrote {file}. Read it, and then run: dbx-lib check {file}"
@@ -65,8 +65,6 @@ def _describe(result: Any, command: str, as_json: bool) -> str:
 
 
 def _show(result: Any, arguments: dict[str, Any]) -> None:
-    from dbx_lib.launch.membership import horovod_place
-
     if (horovod_place() or (0,))[0] == 0:  # under horovodrun, every rank is here
         text = _describe(result, arguments["command"], arguments.get("json", False))
         encoding = sys.stdout.encoding or "utf-8"  # a file's name may be in any

@@ -37,9 +37,8 @@ class Diagnosis(NotebookResult):
         lines += [f"  {name:20}{version or '-'}" for name, version in self.versions.items()]
         lines += [f"GPUs of this machine: {', '.join(self.gpus) or 'none'}", "Launchers"]
         lines += [f"  {name:20}{lack or 'usable'}" for name, lack in self.launchers.items()]
-        lines += [f"One step with {self.launcher}, which should give {_AVERAGED}"] * bool(
-            self.ranks
-        )
+        if self.ranks:
+            lines.append(f"One step with {self.launcher}, which should give {_AVERAGED}")
         lines += [
             f"  rank {n}: {rank['weight']:.6g}, on {rank['gpu'] or 'the CPU'} of {rank['host']}"
             for n, rank in enumerate(self.ranks)

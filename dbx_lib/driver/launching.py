@@ -6,16 +6,10 @@ from typing import Any
 from dbx_lib.driver import joined
 from dbx_lib.errors import InputError
 from dbx_lib.launch import membership, shipping
-from dbx_lib.launch.heartbeat import heartbeat
+from dbx_lib.launch.heartbeat import Listener, heartbeat, ignore
 from dbx_lib.launch.launchers import claim_slots, open_launcher
 from dbx_lib.launch.options import LaunchOptions
 from dbx_lib.launch.supervisor import supervise
-
-Listener = Callable[[Any], None]
-
-
-def _ignore(report: Any) -> None:
-    pass
 
 
 def refuse_in_group(command: str) -> None:
@@ -24,7 +18,7 @@ def refuse_in_group(command: str) -> None:
 
 
 def launch_unless_alone(
-    function: Callable[[], Any], options: LaunchOptions, command: str, on_report: Listener = _ignore
+    function: Callable[[], Any], options: LaunchOptions, command: str, on_report: Listener = ignore
 ) -> list[Any]:
     """A process that is a group of one does the work itself."""
     if not (membership.in_group() and joined.join(options).size == 1):
@@ -35,7 +29,7 @@ def launch_unless_alone(
 
 
 def launch(
-    function: Callable[[], Any], options: LaunchOptions, on_report: Listener = _ignore
+    function: Callable[[], Any], options: LaunchOptions, on_report: Listener = ignore
 ) -> list[Any]:
     payload, workers = shipping.pack(function), options.workers or 1
     with open_launcher(options) as (_, launcher):

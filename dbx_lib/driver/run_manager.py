@@ -24,7 +24,7 @@ from dbx_lib.reports.progress_bar import ProgressBar
 from dbx_lib.reports.result import Result, make_result
 from dbx_lib.runs import checkpoints, run_folder
 from dbx_lib.runs.records import RunDescription
-from dbx_lib.runs.tracker import RunLabels, Tracker, linked_run_id, read_metrics
+from dbx_lib.runs.tracker import Tracker, linked_run_id, read_metrics
 from dbx_lib.training.jobs import PRETRAINED_FILE, Outcome, TrainingJob
 from dbx_lib.training.progress import Progress, score_of
 
@@ -176,17 +176,12 @@ class RunManager:
 
     def _track(self, status: str, *, strict: bool) -> Tracker:
         if self._tracker is None:
-            record = self._description.experiment
-            flat = {key: value for key, value in flatten(record).items() if value is not None}
+            description = self._description
+            flat = {k: v for k, v in flatten(description.experiment).items() if v is not None}
             tags = {key: value for key, value in flat.items() if key.split(".")[0] in FREE_KEYS}
-            labels = RunLabels(
-                name=self.experiment.name,
-                experiment=record,
-                parameters={key: value for key, value in flat.items() if key not in tags},
-                tags=tags | self._tags | {"run_dir": self.run_dir},
-            )
-            history = self._description.history
-            tracker = Tracker(self.experiment.mlflow, self.run_dir, history, labels)
+            parameters = {key: value for key, value in flat.items() if key not in tags}
+            tags |= self._tags | {"run_dir": self.run_dir}
+            tracker = Tracker(self.experiment.mlflow, self.run_dir, description, parameters, tags)
             tracker.start(status, strict=strict)
             self._tracker = tracker
         return self._tracker
@@ -215,16 +210,11 @@ class RunManager:
 
     def best_scores(self) -> list[tuple[int, float]]:
         """For each epoch that was evaluated, the best score until then."""
-        curve = read_metrics(self.run_dir, self._description.history).get(
-            self.experiment.monitor, {}
-        )
-        steps = sorted(curve)
-        bests = itertools.accumulate(
-            (score_of(curve[step], self.experiment) for step in steps), max
-        )
-        return [
-            (step // self._steps_per_epoch, best) for step, best in zip(steps, bests, strict=True)
-        ]
+        metrics = read_metrics(self.run_dir, self._description.history)
+        curve = sorted(metrics.get(self.experiment.monitor, {}).items())
+        epochs = (step // self._steps_per_epoch for step, _ in curve)
+        scores = (score_of(value, self.experiment) for _, value in curve)
+        return list(zip(epochs, itertools.accumulate(scores, max), strict=True))
 
     def _standing(self) -> tuple[Progress, list[str]]:
         if self._outcome:

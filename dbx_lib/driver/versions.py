@@ -11,18 +11,13 @@ from dbx_lib import extras
 
 Versions = Mapping[str, str | None]
 
-# Each may be installed under any of these names.
-_DISTRIBUTIONS = {
-    "dbx-lib": ("dbx-lib",),
-    "tensorflow": ("tensorflow", "tensorflow-cpu", "tensorflow-aarch64", "tf-nightly"),
-    "mlflow": ("mlflow", "mlflow-skinny"),
-    **{
-        name: (name,)
-        for name in (
-            *("keras", "numpy", "protobuf", "pyarrow", "pyspark", "horovod", "petastorm"),
-            *("sqlalchemy", "alembic", "optuna", "tensorflow-datasets"),
-        )
-    },
+_PACKAGES = (
+    *("dbx-lib", "tensorflow", "mlflow", "keras", "numpy", "protobuf", "pyarrow", "pyspark"),
+    *("horovod", "petastorm", "sqlalchemy", "alembic", "optuna", "tensorflow-datasets"),
+)
+_OTHER_NAMES = {
+    "tensorflow": ("tensorflow-cpu", "tensorflow-aarch64", "tf-nightly"),
+    "mlflow": ("mlflow-skinny",),
 }
 
 
@@ -31,7 +26,8 @@ def find_versions() -> dict[str, str | None]:
         "python": platform.python_version(),
         "databricks runtime": os.environ.get("DATABRICKS_RUNTIME_VERSION"),
     }
-    for title, names in _DISTRIBUTIONS.items():
+    for title in _PACKAGES:
+        names = (title, *_OTHER_NAMES.get(title, ()))
         installed = (d.version for name in names for d in metadata.distributions(name=name))
         found[title] = next(installed, None)
     if found["pyspark"] is None and extras.is_installed("pyspark"):

@@ -32,13 +32,11 @@ def diagnose(ranks: Sequence[RankState], *, now: float, stall_seconds: float) ->
                 "memory, or its machine went away.",
                 number,
             )
-    if failed := [
-        (r.raised.kind == "peer", r.ended_at, n) for n, r in enumerate(ranks) if r.raised
-    ]:
-        if now - min(ended for _, ended, _ in failed) < BLAME_SECONDS:
+    if failed := [(rank.raised, rank.ended_at) for rank in ranks if rank.raised]:
+        if now - min(ended for _, ended in failed) < BLAME_SECONDS:
             return None
-        raised = ranks[min(failed)[2]].raised
-        return raised.to_error() if raised else None
+        cause, _ = min(failed, key=lambda failure: (failure[0].kind == "peer", failure[1]))
+        return cause.to_error()
     return _find_stall(ranks, now, stall_seconds)
 
 
@@ -76,7 +74,5 @@ def _find_stall(ranks: Sequence[RankState], now: float, stall_seconds: float) ->
     )
     rank = working[number]
     last_seen = f"\nIt was last at:\n{rank.beat.stack}" if rank.beat.stack else ""
-    return WorkerLostError(
-        f"Rank {number} on {rank.host} has stalled: {advice}{last_seen}".rstrip(),
-        number,
-    )
+    message = f"Rank {number} on {rank.host} has stalled: {advice}{last_seen}"
+    return WorkerLostError(message.rstrip(), number)

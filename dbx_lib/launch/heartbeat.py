@@ -6,13 +6,19 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+Listener = Callable[[Any], None]
+
+
+def ignore(report: Any) -> None:
+    pass
+
 
 class Heartbeat:
     """A `DriverConnection` carries it to the driver. Without one, nobody listens."""
 
     def __init__(self) -> None:
         self.stop = threading.Event()
-        self.report: Callable[[Any], None] = lambda message: None
+        self.report: Listener = ignore
         self.announce: Callable[[], None] = lambda: None
         self.last_tick = time.monotonic()
         self.patient = True
@@ -48,7 +54,7 @@ class Heartbeat:
             self.watched = False
 
     @contextlib.contextmanager
-    def reporting_to(self, listener: Callable[[Any], None]) -> Iterator[None]:
+    def reporting_to(self, listener: Listener) -> Iterator[None]:
         """For a process that is its own driver."""
         before, self.report = self.report, listener
         try:

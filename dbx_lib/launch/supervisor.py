@@ -19,6 +19,7 @@ from dbx_lib import console, storage
 from dbx_lib.compat.pyspark import is_missing_module
 from dbx_lib.errors import InputError, RunError, WorkerLostError
 from dbx_lib.launch import health, network
+from dbx_lib.launch.heartbeat import Listener, ignore
 from dbx_lib.launch.launchers.base import Launcher
 from dbx_lib.launch.messages import Assignment, Beat, Hello, Output, Raised, Report, Returned
 from dbx_lib.launch.options import LaunchOptions
@@ -39,15 +40,15 @@ def supervise(
     workers: int,
     options: LaunchOptions,
     *,
-    on_report: Callable[[Any], None] = lambda message: None,
+    on_report: Listener = ignore,
     should_stop: Callable[[], bool] = lambda: False,
 ) -> list[Any]:
     """Each rank's result. Once `should_stop` says so, each rank's `heartbeat.stop` is set."""
     interface = options.interface
     address = network.address_of(interface) if interface else launcher.driver_address()
-    group = _Group(launcher, RankServer(address, interface), workers)
+    group = _Group(launcher, RankServer(address, interface), workers, on_report)
     try:
-        results = group.watch(payload, options.stall_seconds, on_report, should_stop)
+        results = group.watch(payload, options.stall_seconds, should_stop)
     except BaseException as error:
         group.end(gently=False)
         if isinstance(error, WorkerLostError) and (log := group.log_tail()):
@@ -58,8 +59,11 @@ def supervise(
 
 
 class _Group:
-    def __init__(self, launcher: Launcher, board: RankServer, workers: int) -> None:
-        self._launcher, self._server, self._workers = launcher, board, workers
+    def __init__(
+        self, launcher: Launcher, server: RankServer, workers: int, on_report: Listener
+    ) -> None:
+        self._launcher, self._server, self._workers = launcher, server, workers
+        self._on_report = on_report
         self._hellos: dict[int, Hello] = {}
         self._states: dict[int, health.RankState] = {}
         self._log = io.StringIO()
@@ -75,17 +79,13 @@ class _Group:
             self._launch_error = error
 
     def watch(
-        self,
-        payload: bytes,
-        stall_seconds: float,
-        on_report: Callable[[Any], None],
-        should_stop: Callable[[], bool],
+        self, payload: bytes, stall_seconds: float, should_stop: Callable[[], bool]
     ) -> list[bytes]:
         patience = max(stall_seconds, health.START_SECONDS)
         began, assigned = time.monotonic(), False
         while True:
             launcher_ended = not self._thread.is_alive() or self._launcher.has_lost_a_rank()
-            self._read_inbox(on_report)
+            self._read_inbox()
             if should_stop():
                 self._server.order = "stop"
             now, states = time.monotonic(), self._states
@@ -106,7 +106,7 @@ class _Group:
     def _absent(now: float) -> health.RankState:
         return health.RankState(host="an unknown host", heard_at=now)
 
-    def _read_inbox(self, on_report: Callable[[Any], None]) -> None:
+    def _read_inbox(self) -> None:
         deadline = time.monotonic() + 0.1
         with contextlib.suppress(queue.Empty):
             # A backlog is read to its end, or the time spent here would look like silence.
@@ -125,7 +125,7 @@ class _Group:
                     case Output():
                         console.say(f"[rank {rank}] {message.line}")
                     case Report():
-                        on_report(message.message)
+                        self._on_report(message.message)
                     case Returned():
                         state.result, state.ended_at = message.content, heard_at
                     case Raised():

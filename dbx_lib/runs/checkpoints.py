@@ -80,25 +80,18 @@ def _remove(run_dir: str, name: str) -> None:
     storage.remove(_path(run_dir, name))
 
 
-def choose_for_removal(
-    names: Sequence[str], whole: Collection[str], *, keep: int, protected: Collection[str | None]
-) -> list[str]:
-    """Whatever is older than the newest `keep` whole ones, unless protected. Oldest first."""
-    kept = [name for name in names if name in whole][-keep:]
-    older = names[: names.index(kept[0])] if kept else []
-    return [name for name in older if name not in protected]
-
-
 def prune(attempt: Attempt, *, keep: int, damaged: Collection[str] = ()) -> None:
+    """Remove whatever is older than the newest `keep` whole checkpoints, except the best."""
     run_dir = attempt.run_dir
     names = list_checkpoints(run_dir)
     manifests = _manifests(run_dir, [name for name in names if name not in damaged])
     if not manifests:
         return
-    protected = _best_first(manifests)[:1]
-    for name in choose_for_removal(names, manifests, keep=keep, protected=protected):
-        attempt.check_current()
-        _remove(run_dir, name)
+    oldest_kept, best = list(manifests)[-keep:][0], _best_first(manifests)[0]
+    for name in names[: names.index(oldest_kept)]:
+        if name != best:
+            attempt.check_current()
+            _remove(run_dir, name)
 
 
 def _manifests(run_dir: str, names: Sequence[str]) -> dict[str, Manifest]:

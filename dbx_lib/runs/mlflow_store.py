@@ -14,12 +14,14 @@ from dbx_lib import extras
 from dbx_lib.compat.mlflow import databricks_user, keep_log_handlers, served_artifacts
 from dbx_lib.errors import StoreError
 from dbx_lib.redaction import redact
+from dbx_lib.runs.records import MlflowLink
 
+PARENT_TAG = "mlflow.parentRunId"
 _SQLITE = "sqlite:///"
 _LONGEST_VALUE = 500
 
 
-def resolve_tracking_uri(configured: str | None, earlier: str | None) -> str:
+def resolve_tracking_uri(configured: str | None, earlier: MlflowLink | None) -> str:
     """The experiment's, else MLflow's own setting, else this run's or a new embedded store."""
     extras.require("mlflow")
     import mlflow
@@ -28,9 +30,15 @@ def resolve_tracking_uri(configured: str | None, earlier: str | None) -> str:
         return configured
     if mlflow.is_tracking_uri_set() or "DATABRICKS_RUNTIME_VERSION" in os.environ:
         return str(mlflow.get_tracking_uri())
-    if earlier and (file := _database_file(earlier)) and file.exists():
-        return earlier
+    if earlier and (file := _database_file(earlier.tracking_uri)) and file.exists():
+        return earlier.tracking_uri
     return _SQLITE + os.path.abspath("mlflow.db")
+
+
+def active_run_id() -> str | None:
+    import mlflow
+
+    return str(run.info.run_id) if (run := mlflow.active_run()) else None
 
 
 def _database_file(uri: str) -> Path | None:

@@ -50,9 +50,7 @@ class RunHandle:
 
 
 def _connect(settings: MlflowSettings, link: MlflowLink | None) -> tuple[Any, str]:
-    uri = mlflow_store.resolve_tracking_uri(
-        settings.tracking_uri, link.tracking_uri if link else None
-    )
+    uri = mlflow_store.resolve_tracking_uri(settings.tracking_uri, link)
     return mlflow_store.open_client(uri), uri
 
 
@@ -67,21 +65,14 @@ def linked(settings: MlflowSettings, link: MlflowLink | None) -> RunHandle | Non
 def _create(
     settings: MlflowSettings, name: str, purpose: str, parent: MlflowLink | None
 ) -> RunHandle:
-    import mlflow
-
     client, uri = _connect(settings, parent)
-    active = mlflow.active_run()
-    parent_id = parent.run_id if parent else active and active.info.run_id
+    parent_id, tags = parent.run_id if parent else mlflow_store.active_run_id(), {}
     if above := parent_id and mlflow_store.find_run(client, parent_id):
-        experiment_id, tags = above.info.experiment_id, {"mlflow.parentRunId": parent_id}
+        experiment_id, tags = above.info.experiment_id, {mlflow_store.PARENT_TAG: parent_id}
     else:
-        experiment_id, tags = (
-            mlflow_store.find_experiment(client, uri, settings.experiment or name),
-            {},
-        )
-    return RunHandle(
-        client, uri, client.create_run(experiment_id, None, tags, f"{name}: {purpose}")
-    )
+        experiment_id = mlflow_store.find_experiment(client, uri, settings.experiment or name)
+    run = client.create_run(experiment_id, tags=tags, run_name=f"{name}: {purpose}")
+    return RunHandle(client, uri, run)
 
 
 @contextlib.contextmanager

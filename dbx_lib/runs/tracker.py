@@ -7,54 +7,47 @@ that is run again is logged once.
 import shlex
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from dbx_lib import console, extras
+from dbx_lib import console
 from dbx_lib.compat.mlflow import needs_upgrade
 from dbx_lib.errors import InputError, first_line
-from dbx_lib.redaction import redact
 from dbx_lib.runs import mlflow_store
+from dbx_lib.runs.mlflow_store import PARENT_TAG
 from dbx_lib.runs.recorder import METRICS_PREFIX
-from dbx_lib.runs.records import MetricRows, MlflowLink
+from dbx_lib.runs.records import MetricRows, MlflowLink, RunDescription
 from dbx_lib.runs.run_folder import Attempt, experiment_text, list_attempts
 from dbx_lib.runs.settings import MlflowSettings
+from dbx_lib.runs.side_run import RunHandle
 
 _HISTORY_TAG = "dbx_lib.history"
-_PARENT_TAG = "mlflow.parentRunId"
 _LINK_PREFIX = "mlflow-"
 _POLL_SECONDS = 3.0
 _OPEN_SECONDS = 10.0
 _CLOSE_SECONDS = {"FINISHED": 90.0, "KILLED": 15.0, "FAILED": 10.0, "unchanged": 15.0}
 
 
-@dataclass(frozen=True, kw_only=True)
-class RunLabels:
-    name: str
-    experiment: dict[str, Any]
-    parameters: Mapping[str, Any]
-    tags: Mapping[str, Any]  # what may change on a resume, since a parameter cannot
-
-
 class Tracker:
     def __init__(
-        self, settings: MlflowSettings, run_dir: str, history: str, labels: RunLabels
+        self,
+        settings: MlflowSettings,
+        run_dir: str,
+        description: RunDescription,
+        parameters: Mapping[str, Any],
+        tags: Mapping[str, Any],  # what may change on a resume, since a parameter cannot
     ) -> None:
-        extras.require("mlflow")
-        import mlflow
-
-        self._settings, self._run_dir, self._history = settings, run_dir, history
-        self._labels, self._tags = labels, dict(labels.tags)
+        link = find_link(run_dir, description.history)
+        self.run_id = link.run_id if link else None
+        self.uri = mlflow_store.resolve_tracking_uri(settings.tracking_uri, link)
+        self._settings, self._run_dir, self._history = settings, run_dir, description.history
+        self._name = description.experiment["name"]
+        self._parameters, self._tags = parameters, dict(tags)
         self._belongs: dict[str, bool] = {}
-        links = _links(self._attempts())
-        self.run_id: str | None = links[-1].run_id if links else None
-        earlier = links[-1].tracking_uri if links else None
-        self.uri = mlflow_store.resolve_tracking_uri(settings.tracking_uri, earlier)
-        active = mlflow.active_run()  # it belongs to the caller's thread
-        self._parent_id = labels.tags.get(_PARENT_TAG)
-        self._active_id = active.info.run_id if active and not self._parent_id else None
+        self._parent_id = tags.get(PARENT_TAG)
+        # Now, because the active run belongs to the caller's thread.
+        self._active_id = None if self._parent_id else mlflow_store.active_run_id()
         self._client: Any = None
-        self._files = [("experiment.yaml", experiment_text(labels.experiment).encode())]
+        self._files = [("experiment.yaml", experiment_text(description.experiment).encode())]
         self._logged: dict[str, set[int]] = {}
         self._copied: set[str] = set()
         self._status: str | None = "RUNNING"
@@ -68,25 +61,21 @@ class Tracker:
         self._status = status
         threading.Thread(target=self._work, name="tracker", daemon=True).start()
         self._tried.wait(_OPEN_SECONDS)
-        if (error := self._error) and not mlflow_store.is_outage(error):
-            self._done.set()
-            cause, fix = (
-                f"{_sentence(error)} ",
-                "Check mlflow.tracking_uri and mlflow.experiment.",
+        if (error := self._error) is None or mlflow_store.is_outage(error):
+            return
+        self._done.set()
+        cause, fix = f"{_sentence(error)} ", "Check mlflow.tracking_uri and mlflow.experiment."
+        if needs_upgrade(error):
+            cause = (
+                "another version of MLflow made it. Keep a copy, and with the newer of the "
+                f"two run: mlflow db upgrade {shlex.quote(self.uri)}\n"
             )
-            if needs_upgrade(error):
-                cause = (
-                    "another version of MLflow made it. Keep a copy, and with the newer of the "
-                    f"two run: mlflow db upgrade {shlex.quote(self.uri)}\n"
-                )
-                fix = "Or give another mlflow.tracking_uri."
-                strict = (
-                    strict and self.run_id is None
-                )  # a run that has moved to a new stack goes on
-            problem = f"Cannot log to MLflow at {self.uri}: {cause}"
-            if strict:
-                raise InputError(problem + fix)
-            console.warn(f"{problem}Call train again where it can, to send the metrics.")
+            fix = "Or give another mlflow.tracking_uri."
+            strict &= self.run_id is None  # a run that has moved to a new stack goes on
+        problem = f"Cannot log to MLflow at {self.uri}: {cause}"
+        if strict:
+            raise InputError(problem + fix)
+        console.warn(f"{problem}Call train again where it can, to send the metrics.")
 
     def tag(self, **tags: Any) -> None:
         self._tags = self._tags | tags
@@ -157,22 +146,16 @@ class Tracker:
         return [attempt for attempt in attempts if self._belongs.get(attempt.name)]
 
     def _connect(self) -> None:
-        from mlflow.entities import Param
-
         client = mlflow_store.open_client(self.uri)
         known = [link.run_id for link in _links(self._attempts())]
-        run = next(
-            filter(None, (mlflow_store.find_run(client, run_id) for run_id in known[::-1])), None
-        )
-        run = run or self._adopt_or_create(client)
-        self.run_id, self._sent_status = run.info.run_id, run.info.status
-        if self.run_id not in known and (attempts := self._attempts()):
-            link = MlflowLink(run_id=run.info.run_id, tracking_uri=redact(self.uri))
-            link.write(attempts[-1].path(f"{_LINK_PREFIX}{self.run_id}.json"))
-        new = {k: v for k, v in self._labels.parameters.items() if k not in run.data.params}
-        client.log_batch(
-            self.run_id, params=[Param(k, mlflow_store.as_value(v)) for k, v in new.items()]
-        )
+        found = (mlflow_store.find_run(client, run_id) for run_id in reversed(known))
+        run = next(filter(None, found), None) or self._adopt_or_create(client)
+        handle = RunHandle(client, self.uri, run)
+        self.run_id, self._sent_status = handle.id, run.info.status
+        if handle.id not in known and (attempts := self._attempts()):
+            handle.link.write(attempts[-1].path(f"{_LINK_PREFIX}{handle.id}.json"))
+        new = {key: value for key, value in self._parameters.items() if key not in run.data.params}
+        handle.log(parameters=new)
         self._client, self._run = client, run
 
     def _send_files(self) -> None:
@@ -194,17 +177,17 @@ class Tracker:
             return active
         if active:  # it holds another run folder's curves already
             experiment_id = active.info.experiment_id
-            tags[_PARENT_TAG] = active.info.run_id
+            tags[PARENT_TAG] = active.info.run_id
         elif self._parent_id:
             experiment_id = client.get_run(self._parent_id).info.experiment_id
         else:
-            name = self._settings.experiment or self._labels.name
+            name = self._settings.experiment or self._name
             experiment_id = mlflow_store.find_experiment(client, self.uri, name)
         # A driver may have been killed between creating the run and noting its id.
         found = client.search_runs([experiment_id], f"tags.`{_HISTORY_TAG}` = '{self._history}'")
         if found:
             return found[0]
-        return client.create_run(experiment_id, tags=tags, run_name=self._labels.name)
+        return client.create_run(experiment_id, tags=tags, run_name=self._name)
 
     def _copy_metrics(self) -> None:
         from mlflow.entities import Metric
@@ -244,9 +227,8 @@ def _attempts_of(run_dir: str, history: str) -> list[Attempt]:
 def read_metrics(run_dir: str, history: str) -> dict[str, dict[int, float]]:
     """By metric and step. A step that was made again has its later value."""
     metrics: dict[str, dict[int, float]] = {}
-    paths = [
-        p for attempt in _attempts_of(run_dir, history) for p in attempt.records(METRICS_PREFIX)
-    ]
+    attempts = _attempts_of(run_dir, history)
+    paths = [path for attempt in attempts for path in attempt.records(METRICS_PREFIX)]
     records = filter(None, map(MetricRows.read_if_whole, paths))
     for row in (row for record in records for row in record.rows):
         for key, value in row.values.items():

@@ -3,6 +3,7 @@
 A file is only ever written whole, in one sequential pass, and never renamed, because that is all
 that DBFS, Volumes and object stores can be trusted to do.
 """
+# ruff: noqa: F401
 
 from dbx_lib.storage.listing import FileInfo, exists, is_folder, list_names, stat, walk_files
 from dbx_lib.storage.paths import absolute, is_absolute, is_own_disk, join, local_path
@@ -16,28 +17,3 @@ from dbx_lib.storage.writing import (
     write_file,
     writing_to,
 )
-
-__all__ = [
-    "SETTING_VARIABLES",
-    "FileInfo",
-    "absolute",
-    "current_settings",
-    "exists",
-    "is_absolute",
-    "is_folder",
-    "is_own_disk",
-    "join",
-    "list_names",
-    "local_path",
-    "open_reader",
-    "read_bytes",
-    "read_range",
-    "refuse_file",
-    "remove",
-    "replace_files",
-    "stat",
-    "walk_files",
-    "write_bytes",
-    "write_file",
-    "writing_to",
-]

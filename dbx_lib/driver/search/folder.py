@@ -46,17 +46,17 @@ class _TrialRecord(StoredRecord):
     trial: Trial
 
 
-def _compared(record: dict[str, Any], space: Space) -> dict[str, Any]:
+def _compared(search: _SearchRecord) -> dict[str, Any]:
     """More than a resume compares: trials must be ranked on equal terms, and on the same data."""
-    plain = to_record(convert(record, Experiment, ""))  # with keys that are newer than the record
+    plain = to_record(convert(search.experiment, Experiment, ""))  # fills in newer keys
     plain["loader"] = {"fast_decoding": plain["loader"]["fast_decoding"]}
     fixed = {key: value for key, value in plain.items() if key not in _FREE_KEYS}
-    return flatten(fixed) | {"search": to_plain(space)}
+    return flatten(fixed) | {"search": to_plain(search.space)}
 
 
 class SearchFolder:
     def __init__(self, path: str, experiment: dict[str, Any], space: Space) -> None:
-        self.path, self._experiment, self._space = path, experiment, space
+        self.path, self._search = path, _SearchRecord(experiment=experiment, space=space)
         linked = _LinkRecord.read_if_whole(self._file("mlflow.json"))
         self.link = linked.link if linked else None
         self.trials: list[Trial] = []
@@ -68,22 +68,20 @@ class SearchFolder:
                     f"{path} has {min(foreign)}, but is no search's folder. Give a new one."
                 )
             return
-        old, new = _compared(stored.experiment, stored.space), _compared(experiment, space)
-        if changes := list_differences(old, new):
+        if changes := list_differences(_compared(stored), _compared(self._search)):
             lines = "".join(f"\n  {line}" for line in changes)
             raise InputError(
                 f"{path} holds another search:{lines}\nUndo the change, or use a new folder."
             )
-        while record := self._read(len(self.trials), "ended") or self._read(
-            len(self.trials), "begun"
-        ):
+        while record := self._read_trial(len(self.trials)):
             self.trials.append(record.trial)
 
     def _file(self, *names: str) -> str:
         return storage.join(self.path, *names)
 
-    def _read(self, number: int, stage: str) -> _TrialRecord | None:
-        return _TrialRecord.read_if_whole(self._file("trials", f"{number:04d}-{stage}.json"))
+    def _read_trial(self, number: int) -> _TrialRecord | None:
+        read, stem = _TrialRecord.read_if_whole, self.run_dir(number)
+        return read(f"{stem}-ended.json") or read(f"{stem}-begun.json")
 
     def _write(self, path: str, record: StoredRecord) -> None:
         with storage.writing_to(self.path):
@@ -92,10 +90,7 @@ class SearchFolder:
 
     def begin(self, link: MlflowLink) -> None:
         if not self._is_begun:
-            self._write(
-                self._file("search.json"),
-                _SearchRecord(experiment=self._experiment, space=self._space),
-            )
+            self._write(self._file("search.json"), self._search)
         if link != self.link:  # also where the MLflow run has been deleted
             self._write(self._file("mlflow.json"), _LinkRecord(link=link))
 

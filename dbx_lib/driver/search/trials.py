@@ -18,16 +18,18 @@ from dbx_lib.experiment.definition import Experiment, to_record
 from dbx_lib.launch.options import LaunchOptions
 from dbx_lib.reports.search_report import Search
 from dbx_lib.runs import side_run
+from dbx_lib.runs.mlflow_store import PARENT_TAG
 from dbx_lib.training.progress import score_of
 
 _LEAST_TO_COMPARE = 3
 
 
-def median_thresholds(trials: Sequence[Trial]) -> dict[int, float]:
+def median_thresholds(trials: Sequence[Trial], first_epoch: int = 0) -> dict[int, float]:
     """By epoch, the median of the earlier trials' best scores until then."""
     by_epoch: dict[int, list[float]] = {}
     for epoch, score in (pair for trial in trials for pair in trial.scores):
-        by_epoch.setdefault(epoch, []).append(score)
+        if epoch >= first_epoch:
+            by_epoch.setdefault(epoch, []).append(score)
     return {e: statistics.median(s) for e, s in by_epoch.items() if len(s) >= _LEAST_TO_COMPARE}
 
 
@@ -93,13 +95,9 @@ class _Runner:
 
     def _try(self, trial: Trial, experiment: Experiment) -> Trial:
         check_worker_count(experiment, self.options.workers or 1)
-        thresholds = median_thresholds(self.folder.trials[: trial.number])
-        thresholds = {
-            e: threshold
-            for e, threshold in thresholds.items()
-            if self.prune_after and e >= self.prune_after
-        }
-        tags = {"mlflow.parentRunId": self.parent.id, "mlflow.runName": f"trial {trial.number}"}
+        earlier = self.folder.trials[: trial.number]
+        thresholds = median_thresholds(earlier, self.prune_after) if self.prune_after else {}
+        tags = {PARENT_TAG: self.parent.id, "mlflow.runName": f"trial {trial.number}"}
         manager = RunManager(
             experiment, self.folder.run_dir(trial.number), thresholds=thresholds, tags=tags
         )
@@ -149,14 +147,10 @@ class _Runner:
         parent = self.parent
         try:
             logged = {point.step for point in parent.client.get_metric_history(parent.id, monitor)}
-            ended = [
-                row for row in rows if row["value"] is not None and row["number"] not in logged
-            ]
-            metrics = [(monitor, row["value"], row["number"]) for row in ended]
-            parent.log(metrics=metrics, files=files)
-            for key, value in (
-                ({"trial": best["number"]} | best["settings"]).items() if best else ()
-            ):
+            new = [row for row in rows if row["value"] is not None and row["number"] not in logged]
+            parent.log(metrics=[(monitor, row["value"], row["number"]) for row in new], files=files)
+            tags = {"trial": best["number"]} | best["settings"] if best else {}
+            for key, value in tags.items():
                 parent.client.set_tag(parent.id, f"best.{key}", str(value))
             for trial in self.folder.trials:
                 if trial.mlflow_run_id:
