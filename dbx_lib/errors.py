@@ -9,7 +9,14 @@ class _Redacted(Exception):
 
 
 class InputError(_Redacted, ValueError):
-    """The experiment, the data or an argument is wrong. The command exits with status 2."""
+    """The experiment, the data or an argument is wrong. The command exits with status 2.
+
+    It is a `ValueError`. Its message names the cause and the fix, with credentials masked.
+
+    Example:
+        with contextlib.suppress(dbx_lib.InputError):  # there may be no checkpoint yet
+            print(dbx_lib.evaluate("runs/pets"))
+    """
 
 
 class UnreadableError(InputError):
@@ -17,7 +24,16 @@ class UnreadableError(InputError):
 
 
 class RunError(_Redacted, RuntimeError):
-    """A run could not go on. The command exits with status 1."""
+    """A run could not go on, as when a disk is full. The command exits with status 1.
+
+    It is a `RuntimeError`. The checkpoints are unharmed, so the same call goes on from the last.
+
+    Example:
+        try:
+            dbx_lib.train("pets.yaml", "runs/pets")
+        except dbx_lib.RunError as error:
+            print("Training has stopped:", error)
+    """
 
 
 class StoreError(RunError, OSError):
@@ -25,7 +41,18 @@ class StoreError(RunError, OSError):
 
 
 class WorkerError(RunError):
-    """A rank raised an exception; the message holds the rank's own traceback."""
+    """A rank raised an exception, died or stalled. It is a `RunError`.
+
+    Example:
+        try:
+            dbx_lib.run(main, workers=2)
+        except dbx_lib.WorkerError as error:
+            print("The first rank to fail was", error.rank)
+
+    Args:
+        message: What happened, with the rank's own traceback if it raised an exception.
+        rank: The rank that is to blame, or None if no single rank is.
+    """
 
     def __init__(self, message: str, rank: int | None = None) -> None:
         super().__init__(message)

@@ -16,51 +16,11 @@ def _size(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2] or match[1])
 
 
-def _command(commands: Any, name: str, summary: str, *groups: Callable[[Add], None]) -> Add:
-    # An abbreviation that works today would break when a flag is added.
-    parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-    for group in groups:
-        group(parser.add_argument)
-    return parser.add_argument
-
-
-def _experiment(add: Add) -> None:
-    add("experiment", metavar="EXPERIMENT", help="a YAML file, or recipe:NAME")
-    _overrides(add)
-
-
-def _run(add: Add) -> None:
-    add("run_dir", metavar="RUN_DIR")
-    add("--checkpoint", default="best", metavar="best|last|NAME", help="default: best")
-    _overrides(add)
-
-
 def _scales(text: str) -> list[float]:
     try:
         return [float(part) for part in text.split(",")]
     except ValueError:
         raise argparse.ArgumentTypeError(f"'{text}' is not a list such as 0.75,1,1.25") from None
-
-
-def _test_time_augmentation(add: Add) -> None:
-    add("--sliding-window", action="store_true", help="segment at the picture's own resolution")
-    add("--flip", action="store_true", help="average with the mirror image")
-    add("--scales", type=_scales, default=[1.0], metavar="A,B", help="average over these zooms")
-
-
-def _overrides(add: Add) -> None:
-    add(
-        "--set",
-        dest="overrides",
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="change the experiment, such as optimizer.learning_rate=0.1; may be repeated",
-    )
-
-
-def _json(add: Add) -> None:
-    add("--json", action="store_true", help="print the result as one JSON object")
 
 
 def _threshold(text: str) -> float | None:
@@ -71,90 +31,132 @@ def _threshold(text: str) -> float | None:
         raise argparse.ArgumentTypeError(f"'{text}' is not a number such as 0.7") from None
 
 
+def _command(commands: Any, name: str, summary: str, *groups: Callable[[Add], None]) -> Add:
+    """Gives `add(usage, text, **options)`. A usage is `--flag`, `--flag VALUE` or `ARGUMENT`."""
+    # An abbreviation that works today would break when a flag is added.
+    parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    def add(usage: str, text: str, **options: Any) -> None:
+        flag, _, value = usage.partition(" ")
+        if value or flag.isupper():
+            options["metavar"] = value or flag
+        elif "choices" not in options:
+            options.setdefault("action", "store_true")
+        if isinstance(default := options.get("default"), str | int):
+            text += f" The default is {default}."
+        parser.add_argument(flag.lower(), help=text, **options)
+
+    for group in groups:
+        group(add)
+    return add
+
+
+def _experiment(add: Add) -> None:
+    add("EXPERIMENT", "The experiment's YAML file, or recipe:NAME.")
+    _overrides(add)
+
+
+def _run(add: Add) -> None:
+    add("RUN_DIR", "The run's folder.")
+    add("--checkpoint best|last|NAME", "Which of the run's checkpoints to use.", default="best")
+    _overrides(add)
+
+
+def _overrides(add: Add) -> None:
+    text = "Change a key of the experiment, such as optimizer.learning_rate=0.1. Repeat for more."
+    add("--set KEY=VALUE", text, dest="overrides", action="append", default=[])
+
+
+def _test_time_augmentation(add: Add) -> None:
+    add("--sliding-window", "Segment each picture at its own resolution, in overlapping windows.")
+    add("--flip", "Average each prediction with that of the mirror image.")
+    add("--scales A,B", "Average the predictions at these zooms.", type=_scales, default=[1.0])
+
+
+def _json(add: Add) -> None:
+    add("--json", "Print the result as one JSON object.")
+
+
 def _launch(add: Add) -> None:
-    add("--workers", type=int, metavar="N", help="default: 1")
+    add("--workers N", "How many ranks to start. The default is 1.", type=int)
     _launcher(add)
+    _supervision(add)
 
 
 def _launcher(add: Add) -> None:
-    add("--launcher", default="auto", choices=get_args(LauncherName), help="default: auto")
-    add(
-        "--stall-timeout-seconds",
-        type=float,
-        metavar="S",
-        help=f"fail after so long without progress (default: {DEFAULT_STALL_SECONDS:g})",
-    )
-    add("--network-interface", metavar="NAME", help="the one that ranks talk on, such as eth0")
+    add("--launcher", "What starts the ranks.", choices=get_args(LauncherName), default="auto")
+
+
+def _supervision(add: Add) -> None:
+    text = f"Fail after this long without progress. The default is {DEFAULT_STALL_SECONDS:g}."
+    add("--stall-timeout-seconds S", text, type=float)
+    add("--network-interface NAME", "The interface on which the ranks talk, such as eth0.")
+
+
+def _restarts(add: Add) -> None:
+    add("--max-restarts N", "How often to relaunch after a worker is lost.", type=int, default=0)
 
 
 def _training(commands: Any) -> None:
     summary = "Train an experiment, or go on from its last checkpoint."
-    add = _command(commands, "train", summary, _experiment, _launch, _json)
-    add("--run-dir", required=True, metavar="DIR", help="local, /Volumes/..., dbfs:/... or a URL")
-    add("--max-steps", type=int, metavar="N", help="pause once the run has made N steps in all")
-    add("--max-minutes", type=float, metavar="M", help="pause M minutes from now")
-    add("--max-restarts", type=int, default=0, metavar="N", help="relaunches after a lost worker")
-    add("--min-workers", type=int, metavar="N", help="go on with as few, if the cluster shrinks")
+    add = _command(commands, "train", summary, _experiment, _launch, _restarts, _json)
+    add("--run-dir DIR", "The run's folder. Every worker must be able to reach it.", required=True)
+    add("--max-steps N", "Pause once the run has made this many steps since its start.", type=int)
+    add("--max-minutes M", "Pause this many minutes from now.", type=float)
+    add("--min-workers N", "Go on with as few workers as this, if the cluster shrinks.", type=int)
 
     summary = "Score a run's checkpoint."
     add = _command(commands, "evaluate", summary, _run, _test_time_augmentation, _launch, _json)
-    add("--split", default="validation", choices=("validation", "test"))
-    add("--full-resolution", action="store_true", help="score masks at their own size")
-    add("--output", metavar="DIR", help="write a report there: classes, confusion, worst examples")
-    add("--mlflow", action="store_true", help="log that report, as a child of the run")
+    add("--split", "Which data to score.", choices=("validation", "test"), default="validation")
+    add("--full-resolution", "Compare masks at their own size, and not at image_size.")
+    add("--output DIR", "The folder for a report on each class and on the worst examples.")
+    add("--mlflow", "Log that report to MLflow, as a child of the run.")
 
     summary = "Search an experiment's keys with Optuna, or go on with a search."
-    add = _command(commands, "tune", summary, _experiment, _launch, _json)
-    add("--run-dir", required=True, metavar="DIR", help="gets each trial's run, and best.yaml")
-    add(
-        "--search",
-        action="append",
-        required=True,
-        metavar="KEY=VALUES",
-        help="such as [16, 32], or {low: 1e-4, high: 0.1, log: true}; may be repeated",
-    )
-    add("--trials", type=int, default=20, metavar="N", help="in all; default: 20")
-    add("--prune-after", type=int, default=1, metavar="EPOCHS", help="default: 1; 0 prunes none")
-    add("--max-restarts", type=int, default=0, metavar="N", help="relaunches after a lost worker")
+    add = _command(commands, "tune", summary, _experiment, _launch, _restarts, _json)
+    add("--run-dir DIR", "The folder for each trial's run, and for best.yaml.", required=True)
+    text = "Try values such as [16, 32] or {low: 1e-4, high: 0.1, log: true}. Repeat for more keys."
+    add("--search KEY=VALUES", text, action="append", required=True)
+    add("--trials N", "How many trials the search has in all.", type=int, default=20)
+    text = "From this epoch on, stop a trial that is behind the median. With 0, none is stopped."
+    add("--prune-after EPOCHS", text, type=int, default=1)
 
 
 def _using(commands: Any) -> None:
     summary = "Predict the classes or masks of pictures."
     add = _command(commands, "predict", summary, _run, _test_time_augmentation, _launch, _json)
-    add("input", metavar="INPUT", help="a file, a folder, or a source as YAML or a YAML file")
-    add("--output", required=True, metavar="DIR", help="gets predictions.csv, and any masks")
-    add("--top-k", type=int, default=5, metavar="K", help="classes in the table; default: 5")
-    add("--overlay", action="store_true", help="also draw each mask over its picture")
-    add("--batch-size", type=int, default=32, metavar="N", help="of each worker; default: 32")
+    add("INPUT", "A picture, a folder, or a source as YAML text or a YAML file.")
+    add("--output DIR", "The folder for predictions.csv and any masks.", required=True)
+    add("--top-k K", "How many of the likeliest classes a classifier lists.", type=int, default=5)
+    add("--overlay", "Also draw each mask over its picture.")
+    add("--batch-size N", "How many pictures a worker predicts at once.", type=int, default=32)
 
     summary = "Write a SavedModel, a Keras file and an MLflow model."
     add = _command(commands, "export", summary, _run, _json)
-    add("--output", required=True, metavar="DIR", help="each export there gets the next number")
+    add("--output DIR", "The folder in which each export gets the next number.", required=True)
 
     summary = "Register a finished run's best model with MLflow."
     add = _command(commands, "register", summary, _overrides, _json)
-    add("run_dir", metavar="RUN_DIR")
-    add("--name", required=True, help="for Unity Catalog, catalog.schema.model")
-    add("--alias", help="point this at the new version, such as champion")
-    add(
-        "--threshold", type=_threshold, metavar="X", help="the least to pass; of val_loss, the most"
-    )
-    add("--metric", metavar="NAME", help="that the threshold is for; default: the run's monitor")
+    add("RUN_DIR", "The run's folder.")
+    add("--name NAME", "The model's name; in Unity Catalog, catalog.schema.model.", required=True)
+    add("--alias ALIAS", "An alias to point at the new version, such as champion.")
+    add("--threshold X", "The lowest score to accept; of val_loss, the highest.", type=_threshold)
+    add("--metric NAME", "The metric that the threshold is for. The default is the run's monitor.")
 
 
 def _data(commands: Any) -> None:
     summary = "Read all the data, and say whether training would fail."
     add = _command(commands, "check", summary, _experiment, _json)
-    add("--output", default="runs/check", metavar="DIR", help="default: runs/check")
+    add("--output DIR", "The folder for a sheet of augmented examples.", default="runs/check")
 
     summary = "Rewrite the data as evenly sized, shuffled shards."
     add = _command(commands, "pack", summary, _experiment, _json)
-    add("--output", required=True, metavar="DIR", help="gets a folder for each split")
-    add("--format", default="parquet", choices=("parquet", "tfrecord"), help="default: parquet")
-    add("--shards", type=int, metavar="N", help="for each split; default: one per 128 MiB")
-    add("--resize", type=_size, metavar="SIZE", help="to exactly 224, or HEIGHTxWIDTH")
-    add("--shorter-side", type=int, metavar="N", help="shrink larger pictures, in proportion")
-    add("--lossless", action="store_true", help="save resized JPEGs as PNG")
+    add("--output DIR", "The folder that gets a new folder for each split.", required=True)
+    add("--format", "The shards' file format.", choices=("parquet", "tfrecord"), default="parquet")
+    add("--shards N", "How many files each split gets. The default is one per 128 MiB.", type=int)
+    add("--resize SIZE", "Resize every picture to this size, such as 224 or 240x320.", type=_size)
+    add("--shorter-side N", "Shrink larger pictures until the shorter side is this long.", type=int)
+    add("--lossless", "Save a resized JPEG as a PNG, and not as a JPEG again.")
 
 
 def _benchmarks(commands: Any) -> None:
@@ -162,41 +164,43 @@ def _benchmarks(commands: Any) -> None:
     kinds = parser.add_subparsers(dest="kind", required=True)
 
     def output(add: Add) -> None:
-        add("--output", default="runs/benchmark", metavar="DIR", help="default: runs/benchmark")
+        add("--output DIR", "The folder for the figures and their chart.", default="runs/benchmark")
 
     summary = "Time the training data's loader alone."
     add = _command(kinds, "input", summary, _experiment, _launch, output, _json)
-    add("--epochs", type=int, metavar="N", help="default: 2; of a pipe, 1")
-    add("--max-steps", type=int, metavar="N", help="read only N batches of each epoch")
-    add("--no-shuffle", dest="shuffle", action="store_false", help="read in the stored order")
-    add("--sweep", action="store_true", help="try the loader's settings, and print the best")
+    add("--epochs N", "How many epochs to read. The default is 2, and 1 for a pipe.", type=int)
+    add("--max-steps N", "Read only this many batches of each epoch.", type=int)
+    add("--no-shuffle", "Read in the stored order.", dest="shuffle", action="store_false")
+    add("--sweep", "Try the loader's settings, and print the quickest.")
 
     summary = "Say whether input, computing or communication limits the step."
     add = _command(kinds, "train", summary, _experiment, _launch, output, _json)
-    add("--steps", type=int, metavar="N", help="in a round; default: about 2 seconds' worth")
-    add("--rounds", type=int, default=3, metavar="N", help="default: 3")
+    add("--steps N", "How many steps a round has. The default is about 2 seconds' worth.", type=int)
+    add("--rounds N", "How often each measurement is repeated.", type=int, default=3)
 
     summary = "Time a trained model's throughput and latency."
     add = _command(kinds, "predict", summary, _run, _test_time_augmentation, output, _json)
-    add("input", nargs="?", metavar="INPUT", help="as for predict; default: a JPEG of noise")
-    add("--batch-sizes", type=int, nargs="+", default=[1, 16], metavar="N", help="default: 1 16")
-    add("--calls", type=int, default=100, metavar="N", help="for each size; default: 100")
-    add("--warmup", type=int, default=5, metavar="N", help="calls that do not count; default: 5")
-    add("--launcher", default="auto", choices=get_args(LauncherName), help="default: auto")
+    _launcher(add)
+    add("INPUT", "The pictures, as for predict. The default is a JPEG of noise.", nargs="?")
+    text = "The numbers of pictures in a call to try. The default is 1 and 16."
+    add("--batch-sizes N", text, type=int, nargs="+", default=[1, 16])
+    add("--calls N", "How many calls are timed for each size.", type=int, default=100)
+    add("--warmup N", "How many calls come first, and do not count.", type=int, default=5)
 
 
 def _starting(commands: Any) -> None:
     add = _command(commands, "demo", "Train a small PSPNet on scenes of handwritten digits.")
-    add("--output", default="runs/demo", metavar="DIR", help="default: runs/demo")
-    add("--launcher", choices=get_args(LauncherName), help="default: on Spark, if it is installed")
+    add("--output DIR", "The folder for the data, the run and a picture.", default="runs/demo")
+    text = "What starts the ranks. By default they run on Spark, if it is installed."
+    add("--launcher", text, choices=get_args(LauncherName))
 
     summary = "Report versions, GPUs and launchers, and check that two ranks average."
-    _command(commands, "doctor", summary, _launcher, _json)
+    _command(commands, "doctor", summary, _launcher, _supervision, _json)
 
     add = _command(commands, "init", "Write a commented starter experiment for your data.")
-    add("data", metavar="DATA", help="a folder, a file, a source as YAML, or recipe:NAME")
-    add("--masks", metavar="DIR", help="the masks of the pictures in DATA")
-    add("--output", default="experiment.yaml", metavar="FILE", help="default: experiment.yaml")
+    add("DATA", "A folder, a file, a source as YAML text, or recipe:NAME to copy a recipe.")
+    add("--masks DIR", "The folder of the masks, if DATA is the folder of their pictures.")
+    add("--output FILE", "The file to write. It must not exist yet.", default="experiment.yaml")
 
 
 def make_parser(

@@ -41,7 +41,21 @@ def enter(worker: "Worker") -> None:
 
 
 def current_worker() -> "Worker":
-    """This process's rank, with its GPU pinned. Outside any group it is rank 0 of 1."""
+    """Join the group that this process belongs to, and pin the process to its own GPU.
+
+    Call it before any other TensorFlow code. It works under `dbx_lib.run` and under Horovod's
+    own launchers. Outside any group, the process is rank 0 of 1.
+
+    Example:
+        worker = dbx_lib.current_worker()
+        own_files = files[worker.rank :: worker.size]
+
+    Returns:
+        This process's `Worker`. Every call returns the same one.
+
+    Raises:
+        InputError: This rank cannot have a GPU of its own, or TensorFlow is not installed.
+    """
     global _worker
     if _worker is None:
         place = horovod_place()

@@ -14,10 +14,10 @@ _STALL_VARIABLE = "DBX_LIB_STALL_TIMEOUT_SECONDS"
 
 @dataclass(frozen=True, kw_only=True)
 class LaunchOptions(Settings):
-    workers: Count | None = None  # 1, or the size of the group that is joined
-    launcher: LauncherName = "auto"
-    stall_timeout_seconds: Positive | None = None
-    network_interface: str | None = None
+    workers: Count | None = None  # how many ranks: by default 1, or the size of a joined group
+    launcher: LauncherName = "auto"  # what starts the ranks; `auto` chooses by the cluster
+    stall_timeout_seconds: Positive | None = None  # fail after this long without progress
+    network_interface: str | None = None  # the interface on which the ranks talk, such as `eth0`
 
     @property
     def stall_seconds(self) -> float:

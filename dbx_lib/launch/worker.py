@@ -1,7 +1,7 @@
 """The Worker: a rank's place in its group, and the collectives that every back end offers.
 
 A back end supplies one operation, a sum. Everything else is built on it here, so all launchers
-behave alike. Every rank must call the same collectives in the same order.
+behave alike.
 """
 
 import math
@@ -45,6 +45,20 @@ def plan_buckets(shapes: Sequence[tuple[str, int]], limit: int) -> list[list[int
 
 
 class Worker:
+    """One process of a group, as `dbx_lib.current_worker()` returns it.
+
+    Every rank must call the same methods in the same order, or the others wait for it.
+
+    Example:
+        if dbx_lib.current_worker().rank == 0:
+            model.save("model.keras")
+
+    Attributes:
+        rank: This process's number in the group, counted from 0.
+        size: How many processes the group has.
+        local_rank: This process's number among those on its own machine.
+    """
+
     def __init__(
         self, *, rank: int = 0, size: int = 1, local_rank: int = 0, add_up: Sum | None = None
     ) -> None:
@@ -56,9 +70,20 @@ class Worker:
         return f"Worker(rank={self.rank}, size={self.size}, local_rank={self.local_rank})"
 
     def all_reduce(self, tensors: Any, *, name: str = "sum") -> Any:
-        """Each tensor of a nested structure, summed over all ranks. `None` stays `None`.
+        """Add up tensors over all ranks. It works eagerly and in a `tf.function`, but not in XLA.
 
-        It works eagerly and in a `tf.function`, but not under XLA. Shapes must be static.
+        Example:
+            total, count = worker.all_reduce((tf.reduce_sum(losses), tf.size(losses)))
+
+        Args:
+            tensors: A tensor, or nested lists, tuples and dicts of them. `None` stays `None`.
+            name: A label by which the ranks match this sum. It must be the same on all of them.
+
+        Returns:
+            The same structure, with each tensor's sum, on every rank.
+
+        Raises:
+            ValueError: A tensor's shape is not static, so it may differ between the ranks.
         """
         flat: list[Any] = [
             t if t is None else tf.convert_to_tensor(t) for t in tf.nest.flatten(tensors)
@@ -76,7 +101,18 @@ class Worker:
         return tf.nest.pack_sequence_as(tensors, flat)
 
     def broadcast(self, value: Any, *, root: int = 0) -> Any:
-        """The `root` rank's Python value, on every rank. Not for use in a `tf.function`."""
+        """Send one rank's Python value to all ranks. It does not work in a `tf.function`.
+
+        Example:
+            seed = worker.broadcast(random.randrange(1000))
+
+        Args:
+            value: Anything that can be pickled. Only the root's value is used.
+            root: The rank that sends.
+
+        Returns:
+            The root's value, on every rank.
+        """
         if self.size == 1:
             return value
         content = cloudpickle.dumps(value) if self.rank == root else b""
@@ -89,7 +125,17 @@ class Worker:
         return value if self.rank == root else pickle.loads(words.data)
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's small Python value, by rank, on every rank. Not for a `tf.function`."""
+        """Collect a Python value from each rank. It does not work in a `tf.function`.
+
+        Example:
+            hosts = worker.gather(socket.gethostname())
+
+        Args:
+            value: Anything small that can be pickled.
+
+        Returns:
+            The values in the order of the ranks, on every rank.
+        """
         if self.size == 1:
             return [value]
         content = cloudpickle.dumps(value)

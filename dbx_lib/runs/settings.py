@@ -12,17 +12,17 @@ from dbx_lib.errors import InputError
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointSettings(Settings):
-    every_steps: Count | None = None
-    every_minutes: Positive | None = None
-    every_epochs: Count = 1
-    keep: Count = 3  # the newest ones; the best is kept beside them
+    every_steps: Count | None = None  # also save after every this many steps
+    every_minutes: Positive | None = None  # also save when the last checkpoint is this old
+    every_epochs: Count = 1  # save after every this many epochs, and after any best epoch
+    keep: Count = 3  # how many of the newest checkpoints to keep, beside the best one
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReportSettings(Settings):
-    tensorboard: bool = True
-    histograms: bool = False
-    pictures: bool = True
+    tensorboard: bool = True  # write the metrics to the run folder's `tensorboard/`
+    histograms: bool = False  # add a histogram of each weight there, after every epoch
+    pictures: bool = True  # draw curves, samples and a confusion matrix when the run ends
 
     def check(self) -> None:
         if self.histograms and not self.tensorboard:
@@ -40,5 +40,6 @@ def _anchor_tracking_uri(uri: str, base: str | None) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class MlflowSettings(Settings):
-    experiment: str | None = None
+    experiment: str | None = None  # the MLflow experiment to log to; without it, `name` is used
+    # the store to log to; without it, MLflow's own setting is used, or else `sqlite:///mlflow.db`
     tracking_uri: Annotated[str, Anchor(_anchor_tracking_uri)] | None = None
