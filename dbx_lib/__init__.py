@@ -58,7 +58,7 @@ __all__ = [
     "train",
     "tune",
 ]
-_HOMES = {  # of what is no command
+_MODULES = {  # of what is no command
     "Experiment": "experiment.definition",
     "Result": "reports.result",
     "current_worker": "launch.membership",
@@ -72,7 +72,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"{__name__}.{name}")
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    home = _HOMES.get(name, f"commands.{name}")
+    home = _MODULES.get(name, f"commands.{name}")
     return getattr(importlib.import_module(f"{__name__}.{home}"), name)
 
 

@@ -15,7 +15,7 @@ from dbx_lib.errors import InputError, StoreError
 _VARIABLE = re.compile(r"\$\{env:\s*(\w+)\s*(?:,([^}]*))?\}")
 _PLACEHOLDER = re.compile(r"__dbx_lib_variable_(\d+)__")
 
-_UNSEEN = {
+_SPACE_ADVICE = {
     r"(?m)^ *\t": " Indent with spaces, not tabs.",
     "\u00a0": " Replace its no-break spaces, which come with text pasted from a web page.",
 }
@@ -70,7 +70,7 @@ def read_document(path: str) -> dict[str, Any]:
         ) from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        advice = "".join(fix for pattern, fix in _UNSEEN.items() if re.search(pattern, text))
+        advice = "".join(fix for pattern, fix in _SPACE_ADVICE.items() if re.search(pattern, text))
         raise InputError(f"{path}{line} is not valid YAML: {error.problem}.{advice}") from None
     except (yaml.YAMLError, UnicodeError) as error:
         raise InputError(f"{path} is not YAML text saved as UTF-8: {error}") from None

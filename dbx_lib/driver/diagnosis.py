@@ -76,13 +76,13 @@ def diagnose_setup(options: LaunchOptions) -> Diagnosis:
         warnings=warnings,
         versions=versions,
         gpus=gpus,
-        launchers={title: _find_lack(title) for title in LAUNCHERS},
+        launchers={title: _missing_requirement(title) for title in LAUNCHERS},
         launcher=name,
         ranks=ranks,
     )
 
 
-def _find_lack(name: str) -> str | None:
+def _missing_requirement(name: str) -> str | None:
     try:
         LAUNCHERS[name].require()
     except InputError as error:

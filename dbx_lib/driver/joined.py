@@ -68,7 +68,7 @@ def train_in_group(make_manager: Callable[[int], RunManager], options: LaunchOpt
         def begin() -> TrainingJob | None:
             manager = make_manager(worker.size)
             managers.append(manager)
-            stack.enter_context(manager.keeping())
+            stack.enter_context(manager.tracking())
             stack.enter_context(heartbeat.reporting_to(manager.bar))
             if not manager.has_work():
                 return None

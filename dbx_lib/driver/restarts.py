@@ -30,7 +30,7 @@ class _StoppedBeforeTraining(Exception):
 
 
 def train_with_restarts(manager: RunManager, options: LaunchOptions, limits: Limits) -> Result:
-    with manager.keeping():
+    with manager.tracking():
         if manager.has_work():
             # Code that cannot travel fails early.
             shipping.pack((manager.experiment.model, manager.experiment.augment, manager.callbacks))

@@ -206,7 +206,7 @@ class RunManager:
             console.warn(f"The run is saved, but its pictures are not: {error}")
 
     def is_pruned(self) -> bool:
-        return self._standing()[0].is_behind(self._thresholds, self.experiment)
+        return self._latest_progress()[0].is_behind(self._thresholds, self.experiment)
 
     def best_scores(self) -> list[tuple[int, float]]:
         """For each epoch that was evaluated, the best score until then."""
@@ -216,19 +216,20 @@ class RunManager:
         scores = (score_of(value, self.experiment) for _, value in curve)
         return list(zip(epochs, itertools.accumulate(scores, max), strict=True))
 
-    def _standing(self) -> tuple[Progress, list[str]]:
+    def _latest_progress(self) -> tuple[Progress, list[str]]:
         if self._outcome:
             return self._outcome.progress, self._outcome.digests
         return self._progress, self._last.manifest.weights_sha256 if self._last else []
 
     @contextlib.contextmanager
-    def keeping(self) -> Iterator[None]:
+    def tracking(self) -> Iterator[None]:
         """Close the MLflow run in a way that tells how the block ended."""
         status = None
         try:
             yield
             # MLflow has no status for a pause.
-            status = "FINISHED" if self._standing()[0].is_finished(self.experiment) else "KILLED"
+            progress, _ = self._latest_progress()
+            status = "FINISHED" if progress.is_finished(self.experiment) else "KILLED"
         except SupersededError:
             raise
         except BaseException as error:
@@ -251,7 +252,7 @@ class RunManager:
             self._track(status, strict=False).close(status)
 
     def result(self) -> Result:
-        progress, digests = self._standing()
+        progress, digests = self._latest_progress()
         history = self._description.history
         run_id = self._tracker.run_id if self._tracker else linked_run_id(self.run_dir, history)
         finished = progress.is_finished(self.experiment)

@@ -14,35 +14,35 @@ from typing import Any
 from dbx_lib.errors import RunError
 from dbx_lib.launch import network
 from dbx_lib.launch.heartbeat import heartbeat
-from dbx_lib.launch.messages import Beat, Output, Report, Ticket
+from dbx_lib.launch.messages import Beat, Output, Rendezvous, Report
 
 BEAT_SECONDS = 0.2
 _CONNECT_SECONDS = 20
 
 
 class DriverConnection:
-    def __init__(self, ticket: Ticket) -> None:
+    def __init__(self, rendezvous: Rendezvous) -> None:
         try:
-            connection = socket.create_connection(ticket.address, _CONNECT_SECONDS)
+            connection = socket.create_connection(rendezvous.address, _CONNECT_SECONDS)
         except OSError as error:
             raise RunError(
-                f"{socket.gethostname()} cannot reach the driver at {ticket.address[0]} "
+                f"{socket.gethostname()} cannot reach the driver at {rendezvous.address[0]} "
                 f"({error}). {network.INTERFACE_ADVICE}"
             ) from None
         connection.setblocking(True)
-        network.keep_watch(connection)
+        network.enable_keepalive(connection)
         # The route to the driver is the best guess at the one that peers can use too.
         self.own_address: str = connection.getsockname()[0]
         self._connection = Connection(connection.detach())
-        answer_challenge(self._connection, ticket.key)
-        deliver_challenge(self._connection, ticket.key)
+        answer_challenge(self._connection, rendezvous.key)
+        deliver_challenge(self._connection, rendezvous.key)
         self._sending = threading.RLock()
-        self.dismissed = threading.Event()
+        self.may_exit = threading.Event()
         heartbeat.report = lambda message: self.send(Report(message))
         self.is_forked = False
-        os.register_at_fork(after_in_child=self._let_go)
+        os.register_at_fork(after_in_child=self._close_in_child)
 
-    def _let_go(self) -> None:
+    def _close_in_child(self) -> None:
         """A forked child that kept the connection open would hide this rank's death."""
         self.is_forked = True
         self._connection.close()
@@ -52,7 +52,7 @@ class DriverConnection:
             with self._sending:
                 self._connection.send(message)
         except OSError:
-            if not self.dismissed.is_set():
+            if not self.may_exit.is_set():
                 os._exit(1)
 
     def receive(self) -> Any:
@@ -61,12 +61,12 @@ class DriverConnection:
         except (EOFError, OSError):
             os._exit(1)
 
-    def start_beating(self, patience_seconds: float) -> None:
+    def start_beating(self, timeout_seconds: float) -> None:
         self._watched_thread = threading.get_ident()
-        heartbeat.announce = lambda: self._send_beat(wants_order=False)
-        threading.Thread(target=self._keep_beating, args=(patience_seconds,), daemon=True).start()
+        heartbeat.announce = lambda: self._send_beat(wants_command=False)
+        threading.Thread(target=self._keep_beating, args=(timeout_seconds,), daemon=True).start()
 
-    def _send_beat(self, *, wants_order: bool) -> None:
+    def _send_beat(self, *, wants_command: bool) -> None:
         with self._sending:  # so that an older state cannot arrive after a newer
             idle = time.monotonic() - heartbeat.last_tick
             frame = sys._current_frames().get(self._watched_thread) if idle > 1 else None
@@ -75,20 +75,20 @@ class DriverConnection:
                 waiting=heartbeat.waiting,
                 patient=heartbeat.patient,
                 stack="".join(traceback.format_stack(frame, limit=12)) if frame else "",
-                wants_order=wants_order,
+                wants_command=wants_command,
             )
             self.send(beat)
 
-    def _keep_beating(self, patience_seconds: float) -> None:
+    def _keep_beating(self, timeout_seconds: float) -> None:
         while True:
-            self._send_beat(wants_order=True)
-            order = self.receive() if self._connection.poll(patience_seconds) else "abort"
-            if order == "abort":
+            self._send_beat(wants_command=True)
+            command = self.receive() if self._connection.poll(timeout_seconds) else "abort"
+            if command == "abort":
                 os._exit(1)  # nothing gentler ends a thread that waits in a collective
-            if order == "exit":
-                self.dismissed.set()
+            if command == "exit":
+                self.may_exit.set()
                 return
-            if order == "stop":
+            if command == "stop":
                 heartbeat.stop.set()
             time.sleep(BEAT_SECONDS)
 

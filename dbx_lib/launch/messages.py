@@ -10,7 +10,7 @@ from dbx_lib.redaction import redact
 
 Backend = Literal["horovod", "tensorflow"]
 # The driver's answer to each heartbeat. `stop` asks for a checkpoint; `abort` ends the process.
-Order = Literal["go", "stop", "exit", "abort"]
+Command = Literal["go", "stop", "exit", "abort"]
 
 # The driver raises these again as they are. The more specific come first.
 _OWN_ERRORS = {
@@ -19,7 +19,7 @@ _OWN_ERRORS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ticket:
+class Rendezvous:
     """All that a launcher hands to a rank. The rest comes from the driver itself."""
 
     address: tuple[str, int]
@@ -45,7 +45,7 @@ class Assignment:
     peers: list[Hello]
     environment: dict[str, str]
     import_paths: list[str]
-    patience_seconds: float
+    timeout_seconds: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +54,7 @@ class Beat:
     waiting: bool = False
     patient: bool = True
     stack: str = ""
-    wants_order: bool = True
+    wants_command: bool = True
 
 
 @dataclass(frozen=True)

@@ -49,14 +49,14 @@ def check_name_for_gloo() -> None:
         ) from None
 
 
-def keep_watch(line: socket.socket) -> None:
+def enable_keepalive(connection: socket.socket) -> None:
     """Have the kernel close the connection some 20 s after the other machine stops answering."""
-    line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     timers = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 5, "TCP_USER_TIMEOUT": 20_000}
     for name, value in timers.items():
         if hasattr(socket, name):  # macOS lacks some
-            line.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 def reserve_port() -> socket.socket:

@@ -7,18 +7,18 @@ import sys
 import tempfile
 from collections.abc import Sequence
 
-from dbx_lib.launch.messages import Ticket
+from dbx_lib.launch.messages import Rendezvous
 
 _LOG_TAIL_BYTES = 20_000
 
 
-def run_rank(ticket: Ticket, rank: int, gpus: Sequence[str] = ()) -> str:
+def run_rank(rendezvous: Rendezvous, rank: int, gpus: Sequence[str] = ()) -> str:
     """Wait for the rank to end. If it ends badly, return how, with its last native output."""
     paths = os.pathsep.join(os.path.abspath(path) for path in sys.path)
     with tempfile.TemporaryFile() as log:
         code = subprocess.run(
             [sys.executable, "-P", "-c", "from dbx_lib.launch.rank import main; main()"],
-            input=pickle.dumps((ticket, rank, list(gpus))),
+            input=pickle.dumps((rendezvous, rank, list(gpus))),
             stdout=log,
             stderr=log,
             env=os.environ | {"PYTHONPATH": paths},

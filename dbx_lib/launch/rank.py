@@ -18,7 +18,7 @@ from dbx_lib.errors import InputError
 from dbx_lib.launch import devices, membership, network, shipping
 from dbx_lib.launch.driver_connection import DriverConnection, ForwardedText
 from dbx_lib.launch.heartbeat import heartbeat
-from dbx_lib.launch.messages import Assignment, Hello, Raised, Returned, Ticket
+from dbx_lib.launch.messages import Assignment, Hello, Raised, Rendezvous, Returned
 
 if TYPE_CHECKING:
     from dbx_lib.launch.worker import Worker
@@ -26,27 +26,27 @@ if TYPE_CHECKING:
 _PR_SET_PDEATHSIG = 1
 
 
-def serve_in_horovod(ticket: Ticket) -> None:
+def serve_in_horovod(rendezvous: Rendezvous) -> None:
     place = membership.horovod_place()
-    if place is None or (socket.gethostname(), os.getpid()) == ticket.driver:
+    if place is None or (socket.gethostname(), os.getpid()) == rendezvous.driver:
         raise InputError(
             "The launcher started no Horovod process: the real HorovodRunner exists only on "
             "Databricks Runtime 15.4 ML and earlier. Use the launcher spark-barrier or local."
         )
-    serve(ticket, place[0], devices.horovod_task_gpus())
+    serve(rendezvous, place[0], devices.horovod_task_gpus())
 
 
-def serve(ticket: Ticket, rank: int, gpus: Sequence[str]) -> None:
+def serve(rendezvous: Rendezvous, rank: int, gpus: Sequence[str]) -> None:
     """Return only when the driver says so: a rank that left early would fail its peers too."""
     faulthandler.enable(2, all_threads=False)
-    _take_children_along()
-    driver = DriverConnection(ticket)
+    _kill_children_on_exit()
+    driver = DriverConnection(rendezvous)
     streams = ForwardedText(driver, 1), ForwardedText(driver, 2)
     outcome: Returned | Raised
     beating = False
     try:
-        assignment = _check_in(driver, ticket, rank)
-        driver.start_beating(assignment.patience_seconds)
+        assignment = _register(driver, rendezvous, rank)
+        driver.start_beating(assignment.timeout_seconds)
         beating = True
         with contextlib.redirect_stdout(streams[0]), contextlib.redirect_stderr(streams[1]):
             membership.enter(_join(assignment, rank, gpus))
@@ -60,10 +60,10 @@ def serve(ticket: Ticket, rank: int, gpus: Sequence[str]) -> None:
     driver.send(outcome)
     if not beating:
         driver.receive()
-    driver.dismissed.wait()
+    driver.may_exit.wait()
 
 
-def _take_children_along() -> None:
+def _kill_children_on_exit() -> None:
     """However this process ends, end what it started: that would hold its Spark task's slot."""
     if os.getpgrp() != os.getpid():
         os.setpgid(0, 0)
@@ -76,8 +76,9 @@ def _take_children_along() -> None:
     os.register_at_fork(after_in_child=lambda: os.dup2(reading, writing, inheritable=False))
 
 
-def _check_in(driver: DriverConnection, ticket: Ticket, rank: int) -> Assignment:
-    address = network.address_of(ticket.interface) if ticket.interface else driver.own_address
+def _register(driver: DriverConnection, rendezvous: Rendezvous, rank: int) -> Assignment:
+    interface = rendezvous.interface
+    address = network.address_of(interface) if interface else driver.own_address
     with network.reserve_port() as holder:
         hello = Hello(
             rank=rank,
@@ -99,10 +100,10 @@ def _check_in(driver: DriverConnection, ticket: Ticket, rank: int) -> Assignment
 def _join(assignment: Assignment, rank: int, gpus: Sequence[str]) -> "Worker":
     own = assignment.peers[rank]
     neighbours = [peer for peer in assignment.peers if peer.host == own.host]
-    rivals = [peer for peer in neighbours if peer.gpu_mask == own.gpu_mask]
+    same_gpus = [peer for peer in neighbours if peer.gpu_mask == own.gpu_mask]
     local_rank = neighbours.index(own)
     devices.configure_process(len(neighbours))
-    devices.pin_gpu(assigned=gpus, place=rivals.index(own), local_rank=local_rank)
+    devices.pin_gpu(assigned=gpus, place=same_gpus.index(own), local_rank=local_rank)
     with heartbeat.with_peers():
         if assignment.backend == "horovod":
             from dbx_lib.launch.backends import horovod_sum

@@ -1,4 +1,4 @@
-"""The driver's end of the ranks' lifelines. Only those who hold this launch's key are heard."""
+"""The driver's end of the ranks' connections. It hears only those who hold this launch's key."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ from typing import Any
 
 from dbx_lib.errors import InputError
 from dbx_lib.launch import network
-from dbx_lib.launch.messages import Assignment, Beat, Hello, Order, Raised, Ticket
+from dbx_lib.launch.messages import Assignment, Beat, Command, Hello, Raised, Rendezvous
 
 
 class RankServer:
@@ -26,7 +26,7 @@ class RankServer:
             raise InputError(
                 f"The driver cannot listen on {address} ({error}). {network.INTERFACE_ADVICE}"
             ) from None
-        self.ticket = Ticket(
+        self.rendezvous = Rendezvous(
             address=(address, self._listener.getsockname()[1]),
             key=secrets.token_bytes(32),
             interface=interface,
@@ -34,7 +34,7 @@ class RankServer:
         )
         # (rank, time, message); the message is None once the rank's connection has closed.
         self.inbox: queue.SimpleQueue[tuple[int, float, Any]] = queue.SimpleQueue()
-        self.order: Order = "go"
+        self.command: Command = "go"
         self._assignment: Assignment | None = None
         self._decided = threading.Event()
         self._sockets: list[socket.socket] = []
@@ -44,40 +44,40 @@ class RankServer:
         self._assignment = assignment
         self._decided.set()
 
-    def hang_up(self) -> None:
-        """Close every line, which ends each rank that has not been told to exit."""
-        self.order = "abort"
+    def close(self) -> None:
+        """Close every connection, which ends each rank that has not been told to exit."""
+        self.command = "abort"
         self._decided.set()
-        for line in (self._listener, *self._sockets):
+        for peer in (self._listener, *self._sockets):
             with contextlib.suppress(OSError):
-                line.shutdown(socket.SHUT_RDWR)
-            line.close()
+                peer.shutdown(socket.SHUT_RDWR)
+            peer.close()
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
             while True:
-                line, _ = self._listener.accept()
-                network.keep_watch(line)
-                self._sockets.append(line)
-                connection = Connection(os.dup(line.fileno()))
+                peer, _ = self._listener.accept()
+                network.enable_keepalive(peer)
+                self._sockets.append(peer)
+                connection = Connection(os.dup(peer.fileno()))
                 threading.Thread(target=self._listen, args=(connection,), daemon=True).start()
 
     def _listen(self, connection: Connection) -> None:
         rank = None
         with connection, contextlib.suppress(OSError, EOFError, AuthenticationError):
-            deliver_challenge(connection, self.ticket.key)
-            answer_challenge(connection, self.ticket.key)
+            deliver_challenge(connection, self.rendezvous.key)
+            answer_challenge(connection, self.rendezvous.key)
             while True:
                 message = connection.recv()
                 if isinstance(message, Hello | Raised):
                     rank = message.rank
                 assert rank is not None
                 self.inbox.put((rank, time.monotonic(), message))
-                if isinstance(message, Beat) and message.wants_order:
-                    connection.send(self.order)
+                if isinstance(message, Beat) and message.wants_command:
+                    connection.send(self.command)
                 elif isinstance(message, Hello):
                     self._decided.wait()
-                    if self.order == "abort":
+                    if self.command == "abort":
                         break
                     connection.send(self._assignment)
         if rank is not None:

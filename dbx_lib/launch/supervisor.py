@@ -74,23 +74,23 @@ class _Group:
 
     def _launch(self) -> None:
         try:
-            self._launcher.run(self._server.ticket, self._workers, self._log)
+            self._launcher.run(self._server.rendezvous, self._workers, self._log)
         except Exception as error:
             self._launch_error = error
 
     def watch(
         self, payload: bytes, stall_seconds: float, should_stop: Callable[[], bool]
     ) -> list[bytes]:
-        patience = max(stall_seconds, health.START_SECONDS)
+        timeout = max(stall_seconds, health.START_SECONDS)
         began, assigned = time.monotonic(), False
         while True:
             launcher_ended = not self._thread.is_alive() or self._launcher.has_lost_a_rank()
             self._read_inbox()
             if should_stop():
-                self._server.order = "stop"
+                self._server.command = "stop"
             now, states = time.monotonic(), self._states
             if not assigned and len(self._hellos) == self._workers:
-                self._server.assign(self._assignment(payload, patience))
+                self._server.assign(self._assignment(payload, timeout))
                 assigned = True
                 for state in states.values():
                     state.heard_at = now
@@ -99,7 +99,7 @@ class _Group:
                 return [rank.result or b"" for rank in ranks]
             if error := health.diagnose(ranks, now=now, stall_seconds=stall_seconds):
                 raise error
-            if not assigned and (launcher_ended or now - began > patience):
+            if not assigned and (launcher_ended or now - began > timeout):
                 raise self._failure_to_start(timed_out=not launcher_ended)
 
     @staticmethod
@@ -133,7 +133,7 @@ class _Group:
                 if heard_at > deadline:
                     return
 
-    def _assignment(self, payload: bytes, patience: float) -> Assignment:
+    def _assignment(self, payload: bytes, timeout: float) -> Assignment:
         forwarded = {
             name: value
             for name, value in os.environ.items()
@@ -144,9 +144,9 @@ class _Group:
             payload=payload,
             backend=self._launcher.backend,
             peers=[self._hellos[rank] for rank in range(self._workers)],
-            environment={"HOROVOD_GLOO_TIMEOUT_SECONDS": str(int(2 * patience))} | forwarded,
+            environment={"HOROVOD_GLOO_TIMEOUT_SECONDS": str(int(2 * timeout))} | forwarded,
             import_paths=[os.path.abspath(path) for path in sys.path],
-            patience_seconds=patience,
+            timeout_seconds=timeout,
         )
 
     def _failure_to_start(self, *, timed_out: bool) -> Exception:
@@ -167,9 +167,9 @@ class _Group:
 
     def end(self, *, gently: bool) -> None:
         if gently:
-            self._server.order = "exit"
+            self._server.command = "exit"
             self._thread.join(30)
-        self._server.hang_up()
+        self._server.close()
         self._thread.join(0.5)
         for hello in self._hellos.values():
             _kill_if_here(hello)

@@ -16,7 +16,7 @@ Content = tuple[Mapping[str, bytes], Manifest]  # a checkpoint's files, and its 
 
 METRICS_PREFIX = "metrics-"
 _METRICS_SECONDS = 30.0
-_RIVAL_SECONDS = 2.0
+_ATTEMPT_CHECK_SECONDS = 2.0
 
 
 class Recorder:
@@ -52,7 +52,7 @@ class Recorder:
         now = time.monotonic()
         if now - self._flushed_at > _METRICS_SECONDS:
             self._flush_metrics()
-        if now - self._checked_at > _RIVAL_SECONDS and not self._pending:
+        if now - self._checked_at > _ATTEMPT_CHECK_SECONDS and not self._pending:
             self._checked_at = now
             self._pending.append(self._pool.submit(self._attempt.check_current))
 

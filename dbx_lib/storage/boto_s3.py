@@ -14,12 +14,12 @@ from botocore.config import Config
 from botocore.exceptions import ClientError
 from fsspec import AbstractFileSystem
 
-_REFUSALS = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")
+_BAD_TOKEN_CODES = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")
 
 
 @contextlib.contextmanager
 def _as_os_errors(path: str) -> Iterator[tuple[str, str]]:
-    """Gives the bucket and the key. A server's passing failure is left for `with_retries`."""
+    """Gives the bucket and the key. A transient failure is left for `with_retries`."""
     bucket, _, key = path.partition("/")
     try:
         yield bucket, key
@@ -27,7 +27,7 @@ def _as_os_errors(path: str) -> Iterator[tuple[str, str]]:
         status, code = error.response["ResponseMetadata"]["HTTPStatusCode"], str(error)
         if status == 404:
             raise FileNotFoundError(errno.ENOENT, code, path) from None
-        if status == 403 or error.response["Error"].get("Code") in _REFUSALS:
+        if status == 403 or error.response["Error"].get("Code") in _BAD_TOKEN_CODES:
             raise PermissionError(errno.EACCES, code, path) from None
         if status < 500 and status not in (408, 429):
             raise OSError(errno.EINVAL, code, path) from None

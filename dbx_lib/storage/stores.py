@@ -1,4 +1,4 @@
-"""Finds a path's file system, and rides out its passing failures."""
+"""Finds a path's file system, and retries after its transient failures."""
 
 import errno
 import functools
@@ -27,8 +27,8 @@ SETTING_VARIABLES = (
 )
 # On top of the clients' own retries, which miss a body that is cut off, and FUSE mounts.
 RETRY_SECONDS = (0.5, 2.0)
-_PASSING_ERRNOS = {errno.EIO, errno.EAGAIN, errno.EBUSY, errno.ENOTCONN, errno.ESTALE}
-_PASSING_ERRNOS.add(getattr(errno, "EREMOTEIO", errno.EIO))
+_TRANSIENT_ERRNOS = {errno.EIO, errno.EAGAIN, errno.EBUSY, errno.ENOTCONN, errno.ESTALE}
+_TRANSIENT_ERRNOS.add(getattr(errno, "EREMOTEIO", errno.EIO))
 _CLIENTS = ("botocore", "aiobotocore", "aiohttp")
 _CONNECTIONS = 64  # the default of 10 would hold up the loader's reads
 
@@ -71,7 +71,7 @@ def locate(path: str) -> tuple[Any, str]:
 
 
 def with_retries(path: str, action: Callable[[Any, str], T]) -> T:
-    """`action(file system, its name for the path)`, tried again if the store falters."""
+    """`action(file system, its name for the path)`, tried again after a transient failure."""
     delays = list(RETRY_SECONDS)
     while True:
         try:
@@ -84,7 +84,7 @@ def with_retries(path: str, action: Callable[[Any, str], T]) -> T:
                 ) from None
             if type(error).__name__ == "ParamValidationError":
                 raise InputError(f"Cannot open {path}: {error}") from None
-            if not _may_pass(error):
+            if not _is_transient(error):
                 raise
             if not delays:
                 raise StoreError(
@@ -94,8 +94,8 @@ def with_retries(path: str, action: Callable[[Any, str], T]) -> T:
         time.sleep(delays.pop(0))
 
 
-def _may_pass(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
     if isinstance(error, ConnectionError | TimeoutError):
         return True
     is_clients = type(error).__module__.startswith(_CLIENTS)
-    return is_clients or getattr(error, "errno", None) in _PASSING_ERRNOS
+    return is_clients or getattr(error, "errno", None) in _TRANSIENT_ERRNOS

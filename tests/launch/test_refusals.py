@@ -11,7 +11,7 @@ import dbx_lib
 from dbx_lib.launch import shipping
 from dbx_lib.launch.driver_connection import DriverConnection
 from dbx_lib.launch.launchers import choose_launcher, open_launcher
-from dbx_lib.launch.messages import Hello, Ticket
+from dbx_lib.launch.messages import Hello, Rendezvous
 from dbx_lib.launch.options import LaunchOptions
 from dbx_lib.launch.rank_server import RankServer
 from tests import runs, stack
@@ -64,11 +64,11 @@ def test_d23_local_runs_use_loopback(spark, launcher):
 
 
 def test_d23_a_driver_out_of_reach_names_the_setting():
-    ticket = Ticket(
+    rendezvous = Rendezvous(
         address=("127.0.0.1", runs.free_port()), key=b"", interface=None, driver=("", 0)
     )
     with pytest.raises(dbx_lib.RunError, match=r"cannot reach the driver.*--network-interface"):
-        DriverConnection(ticket)
+        DriverConnection(rendezvous)
 
 
 @pytest.mark.horovod
@@ -88,14 +88,14 @@ def test_the_driver_hears_only_those_who_have_the_key():
     from dataclasses import replace
     from multiprocessing import AuthenticationError
 
-    board = RankServer("127.0.0.1", None)
-    with socket.create_connection(board.ticket.address):  # a silent caller blocks nobody
+    server = RankServer("127.0.0.1", None)
+    with socket.create_connection(server.rendezvous.address):  # a silent caller blocks nobody
         with pytest.raises(AuthenticationError):
-            DriverConnection(replace(board.ticket, key=b"another launch's"))
+            DriverConnection(replace(server.rendezvous, key=b"another launch's"))
         hello = Hello(rank=3, host="", process_id=0, started=0, gpu_mask=None, endpoint="")
-        DriverConnection(board.ticket).send(hello)
-        assert board.inbox.get(timeout=60)[::2] == (3, hello)
-    board.hang_up()
+        DriverConnection(server.rendezvous).send(hello)
+        assert server.inbox.get(timeout=60)[::2] == (3, hello)
+    server.close()
 
 
 @pytest.mark.parametrize(

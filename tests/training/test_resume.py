@@ -129,7 +129,7 @@ def test_a_new_attempt_starts_from_what_the_older_saved_while_it_was_launching(e
     dbx_lib.train(experiment, "run", max_steps=1)
     manager = RunManager(load_experiment(experiment), str(Path("run").absolute()), None, None)
     dbx_lib.train(experiment, "run", max_steps=3)
-    with manager.keeping():
+    with manager.tracking():
         job = manager.next_job(launcher="local", workers=1)
     assert job.resume_from.manifest.progress.step == 3
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, TextIO
 from dbx_lib import extras
 from dbx_lib.compat.pyspark import task_slots
 from dbx_lib.launch import spark
-from dbx_lib.launch.messages import Backend, Ticket
+from dbx_lib.launch.messages import Backend, Rendezvous
 from dbx_lib.launch.network import LOOPBACK
 
 
@@ -32,7 +32,7 @@ class Launcher:
     def driver_address(self) -> str:
         return spark.driver_address(self.context) if self.context else LOOPBACK
 
-    def run(self, ticket: Ticket, workers: int, log: TextIO) -> None:
+    def run(self, rendezvous: Rendezvous, workers: int, log: TextIO) -> None:
         """Have each rank call `rank.serve`, and return when all have ended."""
         raise TypeError(f"{type(self).__name__} does not define run().")
 

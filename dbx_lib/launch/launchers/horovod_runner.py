@@ -8,7 +8,7 @@ from dbx_lib.errors import InputError
 from dbx_lib.launch import spark
 from dbx_lib.launch.launchers.base import Launcher
 from dbx_lib.launch.launchers.horovod_spark import require_horovod
-from dbx_lib.launch.messages import Ticket
+from dbx_lib.launch.messages import Rendezvous
 from dbx_lib.launch.rank import serve_in_horovod
 
 
@@ -35,8 +35,8 @@ class HorovodRunner(Launcher):
     def uses_spark(cls) -> bool:
         return spark.on_databricks() or active_context() is not None
 
-    def run(self, ticket: Ticket, workers: int, log: TextIO) -> None:
+    def run(self, rendezvous: Rendezvous, workers: int, log: TextIO) -> None:
         # A negative count means processes on the driver, which is all that a single node has.
         on_driver = self.context is not None and spark.is_local(self.context)
         runner = find_runner()(np=-workers if on_driver else workers)
-        runner.run(serve_in_horovod, ticket=ticket)
+        runner.run(serve_in_horovod, rendezvous=rendezvous)

@@ -9,7 +9,7 @@ from dbx_lib.compat.horovod import cancellable, has_gloo
 from dbx_lib.launch import network
 from dbx_lib.launch.health import START_SECONDS
 from dbx_lib.launch.launchers.base import Launcher
-from dbx_lib.launch.messages import Ticket
+from dbx_lib.launch.messages import Rendezvous
 from dbx_lib.launch.rank import serve_in_horovod
 
 
@@ -36,16 +36,16 @@ class HorovodSpark(Launcher):
         # Now, since PySpark's circular imports fail when two threads make them at once.
         importlib.import_module("horovod.spark")
 
-    def run(self, ticket: Ticket, workers: int, log: TextIO) -> None:
+    def run(self, rendezvous: Rendezvous, workers: int, log: TextIO) -> None:
         import horovod.spark
 
-        on_loopback = ticket.address[0].startswith("127.")
-        interface = ticket.interface or (on_loopback and network.interface_of(network.LOOPBACK))
+        on_loopback = rendezvous.address[0].startswith("127.")
+        interface = rendezvous.interface or (on_loopback and network.interface_of(network.LOOPBACK))
         self._cancelled = threading.Event()
         with cancellable(self._cancelled):
             horovod.spark.run(
                 serve_in_horovod,
-                args=(ticket,),
+                args=(rendezvous,),
                 num_proc=workers,
                 start_timeout=START_SECONDS,
                 use_gloo=has_gloo() or None,

@@ -5,7 +5,7 @@ from typing import TextIO
 
 from dbx_lib import extras
 from dbx_lib.launch.launchers.base import Launcher
-from dbx_lib.launch.messages import Ticket
+from dbx_lib.launch.messages import Rendezvous
 from dbx_lib.launch.process import run_rank
 
 
@@ -21,9 +21,9 @@ class Local(Launcher):
     def uses_spark(cls) -> bool:
         return False
 
-    def run(self, ticket: Ticket, workers: int, log: TextIO) -> None:
+    def run(self, rendezvous: Rendezvous, workers: int, log: TextIO) -> None:
         def keep(rank: int) -> None:
-            log.write(run_rank(ticket, rank))
+            log.write(run_rank(rendezvous, rank))
 
         threads = [threading.Thread(target=keep, args=(n,), daemon=True) for n in range(workers)]
         for thread in threads:
