@@ -126,6 +126,7 @@ def as_value(value: Any) -> str:
 
 def is_outage(error: Exception) -> bool:
     """Whether trying again later may help. MLflow wraps errors, so their causes count too."""
+    from mlflow.exceptions import MlflowException
     from requests import exceptions as http
 
     transient = http.ConnectionError, http.ChunkedEncodingError, http.RetryError, http.Timeout
@@ -136,5 +137,6 @@ def is_outage(error: Exception) -> bool:
         if isinstance(cause, (*transient, TimeoutError, StoreError)):
             return True
         cause = cause.__cause__ or cause.__context__
-    code = getattr(error, "error_code", None)
-    return isinstance(error, ConnectionError) or code == "TEMPORARILY_UNAVAILABLE"
+    if isinstance(error, MlflowException):
+        return error.get_http_status_code() in (429, 503, 504)
+    return isinstance(error, ConnectionError)

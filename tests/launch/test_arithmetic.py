@@ -2,7 +2,15 @@
 
 import pytest
 
-from dbx_lib.errors import InputError, WorkerLostError
+from dbx_lib.errors import (
+    InputError,
+    RunError,
+    StoreError,
+    SupersededError,
+    UnreadableError,
+    WorkerError,
+    WorkerLostError,
+)
 from dbx_lib.launch.devices import choose_gpu, share_cores
 from dbx_lib.launch.health import START_SECONDS, RankState, diagnose
 from dbx_lib.launch.messages import Beat, Raised
@@ -47,6 +55,20 @@ def rank(*, silent=0.0, idle=0.0, waiting=False, patient=False, **state):
 def raised(number, kind, ago):
     error = Raised(rank=number, kind=kind, message="why", traceback="where")
     return rank(raised=error, ended_at=1000 - ago)
+
+
+@pytest.mark.parametrize(
+    ("on_rank", "on_driver"),
+    [
+        (UnreadableError, InputError),
+        (StoreError, RunError),
+        (SupersededError, SupersededError),
+        (WorkerLostError, WorkerError),
+        (ValueError, WorkerError),
+    ],
+)
+def test_a_ranks_error_is_raised_again_on_the_driver_by_its_type(on_rank, on_driver):
+    assert type(Raised.of(on_rank("why"), 1).to_error()) is on_driver
 
 
 def verdict(*ranks):

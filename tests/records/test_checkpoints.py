@@ -1,3 +1,4 @@
+import hashlib
 import json
 from pathlib import Path
 
@@ -6,7 +7,7 @@ import pytest
 from dbx_lib.errors import InputError, SupersededError
 from dbx_lib.runs import checkpoints
 from dbx_lib.runs.checkpoints import checkpoint_name, find_checkpoint, find_last, prune
-from dbx_lib.runs.records import Manifest, ProgressRecord, RunDescription
+from dbx_lib.runs.records import FileChecksum, Manifest, ProgressRecord, RunDescription
 from dbx_lib.runs.run_folder import begin_attempt, check_usable
 from tests.runs import saved_steps
 
@@ -98,6 +99,14 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path):
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
     with pytest.raises(InputError, match=r"format version 2.*Upgrade"):
         find_last(str(tmp_path))
+
+
+def test_a_manifest_lists_each_files_size_and_checksum(tmp_path):
+    folder = save(begin(tmp_path), 1)
+    digest = hashlib.sha256(b"1" * 50).hexdigest()
+    stored = json.loads((folder / "manifest.json").read_text())
+    assert stored["files"] == {"weights": {"bytes": 50, "sha256": digest}}
+    assert find_last(str(tmp_path))[0].manifest.files == {"weights": FileChecksum(50, digest)}
 
 
 def test_a_wrong_name_lists_the_right_ones(tmp_path):

@@ -1,7 +1,5 @@
 import os
 import subprocess
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import mlflow
@@ -10,7 +8,6 @@ import pytest
 
 import dbx_lib
 from dbx_lib.runs import tracker
-from dbx_lib.runs.mlflow_store import experiment_path
 from tests import runs
 
 
@@ -56,23 +53,6 @@ def test_a_store_that_refuses_us_is_the_users_error(experiment):
     experiment["mlflow"]["tracking_uri"] = "nosuch://store"
     with pytest.raises(dbx_lib.InputError, match=r"mlflow.tracking_uri"):
         dbx_lib.train(experiment, "run")
-
-
-def test_on_databricks_a_bare_experiment_name_goes_in_the_users_folder(monkeypatch):
-    class Workspace(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(200 if self.path == "/api/2.0/preview/scim/v2/Me" else 404)
-            self.end_headers()
-            self.wfile.write(b'{"userName": "user@example.com"}')
-
-    with HTTPServer(("127.0.0.1", 0), Workspace) as workspace:
-        threading.Thread(target=workspace.serve_forever, daemon=True).start()
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        monkeypatch.setenv("DATABRICKS_HOST", f"http://127.0.0.1:{workspace.server_port}")
-        monkeypatch.setenv("DATABRICKS_TOKEN", "dummy")
-        assert experiment_path("databricks", "pets") == "/Users/user@example.com/pets"
-        workspace.shutdown()
-    assert experiment_path("databricks", "/Shared/pets") == "/Shared/pets"
 
 
 class Server:

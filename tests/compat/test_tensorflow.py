@@ -1,0 +1,49 @@
+import inspect
+import subprocess
+import sys
+
+import pytest
+import tensorflow as tf
+
+from dbx_lib.compat.tensorflow import disable_health_check, is_peer_failure
+
+pytestmark = pytest.mark.short
+
+# In a process of its own, since a failed collective aborts all later ones.
+ABORTED = """
+import tensorflow as tf
+from tensorflow.python.eager import context
+from dbx_lib.compat.tensorflow import is_peer_failure
+
+one = tf.ones(1)
+context.context().abort_collective_ops(tf.errors.INTERNAL, "A peer has failed.")
+try:
+    tf.raw_ops.CollectiveReduceV2(
+        input=one, group_size=2, group_key=1, instance_key=1, ordering_token=[],
+        merge_op="Add", final_op="Id",
+    )
+except tf.errors.InternalError as error:
+    print(is_peer_failure(error))
+"""
+
+
+def test_the_strategy_still_has_and_reads_the_switch_for_its_health_check(monkeypatch):
+    from tensorflow.python.distribute import collective_all_reduce_strategy
+
+    extended = collective_all_reduce_strategy.CollectiveAllReduceExtended
+    monkeypatch.setattr(extended, "_enable_check_health", True)
+    disable_health_check()
+    assert extended._enable_check_health is False
+    assert "if self._enable_check_health" in inspect.getsource(extended)
+
+
+def test_an_aborted_collective_is_a_peers_failure():
+    assert subprocess.check_output([sys.executable, "-c", ABORTED], text=True).strip() == "True"
+
+
+def test_a_ranks_own_error_is_no_peers_failure():
+    with pytest.raises(tf.errors.InvalidArgumentError) as caught:
+        tf.ones(2) + tf.ones(3)
+    assert not is_peer_failure(caught.value)
+    assert not is_peer_failure(ValueError("My own code mentions NCCL."))
+    assert is_peer_failure(tf.errors.UnavailableError(None, None, "Socket closed"))
