@@ -45,7 +45,7 @@ def join(options: LaunchOptions) -> "Worker":
 
 def on_rank_zero(worker: "Worker", work: Callable[[], T]) -> T:
     """Rank 0's result on every rank, or its error on every rank."""
-    heartbeat.tick(patient=True)
+    heartbeat.tick(slow_phase=True)
     if worker.rank != 0:
         value, raised = worker.broadcast(None)
         if raised:

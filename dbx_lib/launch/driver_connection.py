@@ -73,7 +73,7 @@ class DriverConnection:
             beat = Beat(
                 idle_seconds=idle if heartbeat.watched or heartbeat.waiting else 0.0,
                 waiting=heartbeat.waiting,
-                patient=heartbeat.patient,
+                slow_phase=heartbeat.slow_phase,
                 stack="".join(traceback.format_stack(frame, limit=12)) if frame else "",
                 wants_command=wants_command,
             )

@@ -42,8 +42,8 @@ def diagnose(ranks: Sequence[RankState], *, now: float, stall_seconds: float) ->
 
 def _find_stall(ranks: Sequence[RankState], now: float, stall_seconds: float) -> Exception | None:
     working = {number: rank for number, rank in enumerate(ranks) if rank.result is None}
-    patient = any(rank.beat.patient for rank in working.values())
-    allowed = max(stall_seconds, START_SECONDS) if patient else stall_seconds
+    slow_phase = any(rank.beat.slow_phase for rank in working.values())
+    allowed = max(stall_seconds, START_SECONDS) if slow_phase else stall_seconds
     waits = [rank.beat.idle_seconds for rank in working.values() if rank.beat.waiting]
     for number, rank in enumerate(ranks):
         overdue = min(max(waits, default=0), now - rank.ended_at)

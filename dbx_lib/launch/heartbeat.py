@@ -21,32 +21,32 @@ class Heartbeat:
         self.report: Listener = ignore
         self.announce: Callable[[], None] = lambda: None
         self.last_tick = time.monotonic()
-        self.patient = True
+        self.slow_phase = True
         self.watched = False  # whether this rank has promised to tick regularly
         self.waiting = False
 
-    def tick(self, *, patient: bool = False) -> None:
-        """Note progress. `patient` announces a slow start, such as tracing a graph."""
-        changed = patient != self.patient
-        self.last_tick, self.patient = time.monotonic(), patient
-        if changed:  # at once, or a rank that froze now would be given a start's long patience
+    def tick(self, *, slow_phase: bool = False) -> None:
+        """Note progress. `slow_phase` allows the next step longer, as for tracing a graph."""
+        changed = slow_phase != self.slow_phase
+        self.last_tick, self.slow_phase = time.monotonic(), slow_phase
+        if changed:  # at once, or a rank that froze now would be given a slow phase's time-out
             self.announce()
 
     @contextlib.contextmanager
     def with_peers(self) -> Iterator[None]:
         """Mark work that ends only if every rank joins it, so that a stall is blamed on others."""
         before, self.waiting = self.waiting, True
-        self.tick(patient=self.patient)
+        self.tick(slow_phase=self.slow_phase)
         try:
             yield
         finally:
             self.waiting = before
-            self.tick(patient=self.patient)
+            self.tick(slow_phase=self.slow_phase)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Mark work that promises to tick regularly, after a start that may be slow."""
-        self.tick(patient=True)
+        self.tick(slow_phase=True)
         self.watched = True
         try:
             yield

@@ -52,7 +52,7 @@ class Assignment:
 class Beat:
     idle_seconds: float = 0.0  # 0 while nothing is expected of the rank
     waiting: bool = False
-    patient: bool = True
+    slow_phase: bool = True
     stack: str = ""
     wants_command: bool = True
 

@@ -171,7 +171,7 @@ class _Distribution:
                 break
             inputs = keras.utils.unpack_x_y_sample_weight(batch)[0]
             if not self.is_aligned:
-                heartbeat.tick(patient=True)  # the step may have to be traced
+                heartbeat.tick(slow_phase=True)  # the step may have to be traced
                 if not model.built:
                     model(inputs)
                 synchronise_norms(model, self.worker, everywhere=False, share=self.share)

@@ -94,7 +94,7 @@ class Evaluator:
 
     def __call__(self, give_up: Callable[[], bool] = lambda: False) -> Evaluation | None:
         """Every rank must call it, and gets the same; None if `give_up` came true on any."""
-        heartbeat.tick(patient=not self._traced)
+        heartbeat.tick(slow_phase=not self._traced)
         self._traced = True
         sums, gave_up = self._sums(*self._no_batch), False
         samples: list[Sample] = []

@@ -118,7 +118,7 @@ class _Loop:
     def make_steps(self, count: int) -> list[float]:
         """Returns the tally of `votes`."""
         progress, is_timed = self.progress, self.step.is_traced
-        heartbeat.tick(patient=not is_timed)
+        heartbeat.tick(slow_phase=not is_timed)
         began = time.monotonic()
         batches = list(itertools.islice(self.batches, count))
         votes = [*self.votes(), self.skips.take_count(), time.monotonic() - began]

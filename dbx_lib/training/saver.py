@@ -100,7 +100,7 @@ class Saver:
 
     def finish(self) -> None:
         """No rank returns before the last checkpoint is whole."""
-        heartbeat.tick(patient=True)
+        heartbeat.tick(slow_phase=True)
         if self._recorder:
             self._recorder.finish()
         self._worker.gather(None)

@@ -47,8 +47,8 @@ def test_buckets_keep_one_dtype_and_stay_within_the_limit():
     assert plan_buckets(shapes, 10) == [[0, 2], [1, 5], [3], [4]]
 
 
-def rank(*, silent=0.0, idle=0.0, waiting=False, patient=False, **state):
-    beat = Beat(idle_seconds=idle, waiting=waiting, patient=patient)
+def rank(*, silent=0.0, idle=0.0, waiting=False, slow_phase=False, **state):
+    beat = Beat(idle_seconds=idle, waiting=waiting, slow_phase=slow_phase)
     return RankState(host="host", heard_at=1000 - silent, beat=beat, **state)
 
 
@@ -91,5 +91,5 @@ def test_a_stall_is_blamed_on_the_rank_that_is_not_waiting():
 
 
 def test_a_slow_start_is_no_stall():
-    assert verdict(rank(idle=60, waiting=True), rank(idle=60, patient=True)) is None
-    assert verdict(rank(), rank(idle=START_SECONDS + 1, patient=True)) == (True, 1)
+    assert verdict(rank(idle=60, waiting=True), rank(idle=60, slow_phase=True)) is None
+    assert verdict(rank(), rank(idle=START_SECONDS + 1, slow_phase=True)) == (True, 1)
