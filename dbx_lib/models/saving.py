@@ -5,13 +5,15 @@ import importlib
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import keras
 import numpy as np
 
 import dbx_lib.models.pyramid  # noqa: F401  (registers the layers that architectures name)
+from dbx_lib.compat.keras_private import calls_by_depth, sublayers
+from dbx_lib.config.schema import flatten
 from dbx_lib.errors import InputError
 
 # Opening one of these runs code that the description holds or points to.
@@ -27,9 +29,7 @@ def main_model(model: keras.Model) -> keras.Model:
 
 
 def _children(layer: keras.Layer) -> list[keras.Layer]:
-    # `Model.layers` is this call; a plain layer has no public way to list its own.
-    layers = layer._flatten_layers(include_self=False, recursive=False)
-    return [child for child in layers if not isinstance(child, keras.layers.InputLayer)]
+    return [child for child in sublayers(layer) if not isinstance(child, keras.layers.InputLayer)]
 
 
 def _stable_names(things: list[Any], automatic: list[str]) -> Iterator[str]:
@@ -71,8 +71,7 @@ def assign_weights(variables: Mapping[str, Any], values: Mapping[str, np.ndarray
     """Assign all or nothing."""
     have = {name: tuple(variable.shape) for name, variable in variables.items()}
     stored = {name: value.shape for name, value in values.items()}
-    if changed := [n for n in sorted(have | stored) if have.get(n) != stored.get(n)]:
-        raise InputError(_differs([(n, stored.get(n), have.get(n)) for n in changed]))
+    _refuse_changes(stored, have, have | stored)
     for name, variable in variables.items():
         variable.assign(values[name])
 
@@ -84,12 +83,13 @@ def refresh_constants(model: keras.Model) -> None:
             layer.finalize_state()
 
 
-def _differs(changes: list[tuple[str, Any, Any]]) -> str:
-    lines = "".join(f"\n  {name}: {before} -> {after}" for name, before, after in changes[:10])
-    return (
-        f"The model differs from the checkpoint's:{lines}\n"
-        "Use the model that the run began with, or a new run folder."
-    )
+def _refuse_changes(before: dict[str, Any], after: dict[str, Any], names: Iterable[str]) -> None:
+    if changed := [name for name in sorted(names) if before.get(name) != after.get(name)]:
+        lines = "".join(f"\n  {n}: {before.get(n)} -> {after.get(n)}" for n in changed[:10])
+        raise InputError(
+            f"The model differs from the checkpoint's:{lines}\n"
+            "Use the model that the run began with, or a new run folder."
+        )
 
 
 def outline(model: keras.Model) -> dict[str, dict[str, Any]]:
@@ -100,13 +100,9 @@ def outline(model: keras.Model) -> dict[str, dict[str, Any]]:
             config = layer.get_config()
         except Exception:  # a user's layer need not have a config
             config = {}
-        simple = {
-            key: list(value) if isinstance(value, tuple) else value
-            for key, value in config.items()
-            if key not in _UNSTABLE_SETTINGS and _is_simple(value)
-        }
+        simple = {k: v for k, v in config.items() if k not in _UNSTABLE_SETTINGS and _is_simple(v)}
         layers[prefix.rstrip("/")] = {"class": type(layer).__name__, **simple}
-    return layers
+    return json.loads(json.dumps(layers))  # as it is stored, with lists for tuples
 
 
 def _is_simple(value: Any) -> bool:
@@ -115,17 +111,10 @@ def _is_simple(value: Any) -> bool:
 
 
 def check_outline(model: keras.Model, stored: dict[str, dict[str, Any]]) -> None:
-    current, changes = outline(model), []
-    for name in sorted(current | stored):
-        before, after = stored.get(name, {"class": None}), current.get(name, {"class": None})
-        # Only settings that both have: each Keras version adds some.
-        changes += [
-            (f"{name}.{key}", before[key], after[key])
-            for key in before
-            if key in after and before[key] != after[key]
-        ]
-    if changes:
-        raise InputError(_differs(changes))
+    before, after = flatten(stored), flatten(outline(model))
+    # Every layer's class, but only the settings that both have: each Keras version adds some.
+    classes = {name for name in before | after if name.endswith(".class")}
+    _refuse_changes(before, after, classes | (before.keys() & after.keys()))
 
 
 def architecture_of(model: keras.Model) -> dict[str, Any] | None:
@@ -144,9 +133,9 @@ def is_miswired(model: keras.Model) -> bool:
         if isinstance(layer, keras.Sequential):
             uses += layer.layers
         elif isinstance(layer, keras.Function):
-            if any(isinstance(node.operation, keras.Function) for node in layer._nodes_by_depth[0]):
+            if any(isinstance(last, keras.Function) for last in calls_by_depth(layer)[0]):
                 return True
-            uses += [node.operation for nodes in layer._nodes_by_depth.values() for node in nodes]
+            uses += [called for calls in calls_by_depth(layer).values() for called in calls]
     uses = [layer for layer in uses if not isinstance(layer, keras.layers.InputLayer)]
     return len(set(map(id, uses))) < len(uses)
 

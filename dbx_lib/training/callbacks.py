@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from dbx_lib.compat.keras_private import settle_direction
 from dbx_lib.launch.worker import Worker
 from dbx_lib.runs.records import CallbackState
 from dbx_lib.training.jobs import TrainingJob
@@ -29,14 +30,6 @@ def _watches_batches(callback: keras.callbacks.Callback) -> bool:
         getattr(getattr(callback, hook), "__func__", None) is not getattr(plain, hook)
         for hook in _BATCH_HOOKS
     )
-
-
-def _settle_direction(callback: Any) -> None:
-    """Keras would ask the model's compiled metrics, and forget `best` when it first does."""
-    if hasattr(callback, "_set_monitor_op") and getattr(callback, "monitor_op", 0) is None:
-        if callback.mode == "auto":
-            callback.mode = "min" if "loss" in callback.monitor else "max"
-        callback._set_monitor_op()
 
 
 def _memory_of(callback: keras.callbacks.Callback) -> CallbackState:
@@ -63,7 +56,7 @@ class Callbacks:
 
     def begin(self, progress: Progress) -> Progress:
         for callback in self._own:
-            _settle_direction(callback)
+            settle_direction(callback)
         begun = self.call(progress, "on_train_begin", is_repeat=progress.step > 0)
         for callback, memory in zip(self._own, progress.callback_memory, strict=False):
             if memory["class"] == type(callback).__name__:

@@ -14,6 +14,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from dbx_lib.compat import keras_private
 from dbx_lib.errors import InputError
 from dbx_lib.launch.heartbeat import heartbeat
 from dbx_lib.launch.membership import current_worker
@@ -26,7 +27,19 @@ def distribute(model: keras.Model) -> keras.Model:
     """Have `fit` start from rank 0's weights, average gradients, and pool metrics.
 
     Every rank calls this, and then `fit` and `evaluate`, each with its own share of the data.
-    The shares may differ in size. The model is changed in place, and returned.
+    The shares may differ in size.
+
+    Example:
+        dbx_lib.distribute(model).fit(this_ranks_images, this_ranks_labels, epochs=5)
+
+    Args:
+        model: A Keras 3 model. It may have a `train_step` and optimizers of its own.
+
+    Returns:
+        The same model, changed in place. With a single rank, nothing is changed.
+
+    Raises:
+        InputError: `model` is not a Keras 3 model.
     """
     if not isinstance(model, keras.Model):
         raise InputError(
@@ -43,9 +56,7 @@ class _Distribution:
     def __init__(self, model: keras.Model, worker: Worker) -> None:
         self.model, self.worker = model, worker
         self.share = tf.Variable(0.0, trainable=False)  # of the current step's examples
-        self.is_aligned = False
-        self.pools_metrics = False
-        self.has_averaged = False
+        self.is_aligned = self.pools_metrics = self.has_averaged = False
         self.last_batch: Any = None
         self.logs: Any = {}
 
@@ -56,11 +67,7 @@ class _Distribution:
         model.evaluate = self._pooling(True)(model.evaluate)
         model.test_step = self._pooling(False)(model.test_step)
         model.get_metrics_result = self.results
-        if settle := getattr(model, "_get_metrics_result_or_logs", None):
-            # Newer Keras would drop the pooled metrics on a rank that had nothing to evaluate.
-            model._get_metrics_result_or_logs = lambda logs: (
-                settle(logs) if logs else self.results()
-            )
+        keras_private.report_metrics_without_batches(model)  # a rank's share may be empty
         model.make_train_function = self.make_train_function
         model.train_function = model.test_function = None
         if all(self.worker.gather(model.built)):
@@ -151,9 +158,8 @@ class _Distribution:
 
     def roll_call(self, examples: int) -> int:
         """All ranks' examples for this step."""
-        model, optimizer = self.model, getattr(self.model, "optimizer", None)
-        rate = getattr(getattr(optimizer, "inner_optimizer", optimizer), "_learning_rate", None)
-        rate = rate if hasattr(rate, "assign") else None  # a schedule needs no help
+        model = self.model
+        rate = keras_private.learning_rate_variable(getattr(model, "optimizer", None))
         own_rate = float(rate.numpy()) if rate is not None and self.worker.rank == 0 else 0.0
         answers = np.array([examples, getattr(model, "stop_training", False), own_rate], np.float64)
         total, stops, first_rate = self.worker.all_reduce(answers, name="roll_call").numpy()

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from dbx_lib.compat.keras_private import replace_moments
 from dbx_lib.errors import InputError
 from dbx_lib.launch.worker import Worker
 from dbx_lib.models.saving import named_layers
@@ -23,7 +24,7 @@ def synchronise_norms(
     for name, layer in named_layers(model):
         is_norm = isinstance(layer, keras.layers.BatchNormalization)
         if is_norm and worker.size > 1 and (everywhere or layer.synchronized):
-            layer._moments = functools.partial(_pooled_moments, layer, worker, share, name)
+            replace_moments(layer, functools.partial(_pooled_moments, layer, worker, share, name))
             has_any = True
     return has_any
 
@@ -46,8 +47,9 @@ def _pooled_moments(
 
         return worker.all_reduce(sums, name=f"{name}moments"), backward
 
+    axes = [axis for axis in range(inputs.shape.rank) if axis != layer.axis % inputs.shape.rank]
     # float64, because the variance below is a difference of large numbers.
-    mean, variance = (tf.cast(m, tf.float64) for m in tf.nn.moments(inputs, layer._reduction_axes))
+    mean, variance = (tf.cast(m, tf.float64) for m in tf.nn.moments(inputs, axes))
     count = tf.sign(weight) * tf.cast(tf.size(inputs) // tf.size(mean), tf.float64)
     total, first, second = tf.unstack(
         pool(count * tf.stack([tf.ones_like(mean), mean, variance + mean * mean]))
@@ -59,14 +61,9 @@ def _pooled_moments(
 
 def running_statistics(model: keras.Model) -> list[keras.Variable]:
     """Weights that a forward pass may change by itself, such as batch norm's moving averages."""
-    frozen = [layer for _, layer in named_layers(model) if not layer.trainable]
+    layers = [layer for _, layer in named_layers(model)]
+    frozen = [x for x in layers if not x.trainable or isinstance(x, keras.layers.Normalization)]
     fixed = {id(weight) for layer in frozen for weight in layer.weights}
-    fixed |= {
-        id(weight)
-        for _, layer in named_layers(model)
-        if isinstance(layer, keras.layers.Normalization)
-        for weight in layer.weights
-    }
     weights = {id(w): w for w in model.non_trainable_weights if "float" in w.dtype}
     return [weight for key, weight in weights.items() if key not in fixed]
 

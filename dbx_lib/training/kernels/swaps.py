@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from dbx_lib.compat.keras_private import has_replaced_moments
 from dbx_lib.models.pyramid import PyramidFusion
 from dbx_lib.models.saving import named_layers
 from dbx_lib.training.kernels import winograd
@@ -18,7 +19,7 @@ _HAS_NAIVE_GRADIENTS = tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 22)
 def use_faster_kernels(model: keras.Model) -> None:
     for _, layer in named_layers(model):
         if type(layer) is keras.layers.BatchNormalization:
-            if layer.scale and layer.center and "_moments" not in vars(layer):
+            if layer.scale and layer.center and not has_replaced_moments(layer):
                 layer.call = functools.partial(_fused_norm, layer, layer.call)
         elif _is_narrow_shortcut(layer):
             layer.convolution_op = functools.partial(_subsampled_convolution, layer.strides)
@@ -36,9 +37,8 @@ def _is_narrow_shortcut(layer: keras.Layer) -> bool:
 
 
 def _subsampled_convolution(strides: tuple[int, int], x: tf.Tensor, kernel: Any) -> tf.Tensor:
-    return tf.nn.conv2d(
-        x[:, :: strides[0], :: strides[1]], tf.convert_to_tensor(kernel), 1, "VALID"
-    )
+    subsampled = x[:, :: strides[0], :: strides[1]]
+    return tf.nn.conv2d(subsampled, tf.convert_to_tensor(kernel), 1, "VALID")
 
 
 def _is_convolution_that_keeps_its_size(layer: keras.Layer) -> bool:

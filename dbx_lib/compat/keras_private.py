@@ -1,0 +1,51 @@
+"""Keras' private parts. Each is needed from Keras 3.2 to 3.16, unless it names other versions."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+
+def sublayers(layer: Any, *, recursive: bool = False) -> list[Any]:
+    """`Model.layers` is this call; a plain layer has no public way to list its own."""
+    return layer._flatten_layers(include_self=False, recursive=recursive)
+
+
+def calls_by_depth(graph: Any) -> dict[int, list[Any]]:
+    """A functional model's layers, once for each time that it calls them. Depth 0 is the end."""
+    return {depth: [n.operation for n in nodes] for depth, nodes in graph._nodes_by_depth.items()}
+
+
+def preprocess_input_of(application: Callable[..., Any]) -> Callable[[Any], Any]:
+    """A network's constructor does not name its public module, only the one in `keras.src`."""
+    return sys.modules[application.__module__].preprocess_input
+
+
+def replace_moments(batch_norm: Any, moments: Callable[[Any, Any], Any]) -> None:
+    """In training, the layer then takes its mean and variance from `moments(inputs, mask)`."""
+    batch_norm._moments = moments
+
+
+def has_replaced_moments(batch_norm: Any) -> bool:
+    return "_moments" in vars(batch_norm)
+
+
+def learning_rate_variable(optimizer: Any) -> Any:
+    """None for a schedule, which the public `learning_rate` would compute at every look."""
+    rate = getattr(getattr(optimizer, "inner_optimizer", optimizer), "_learning_rate", None)
+    return rate if hasattr(rate, "assign") else None
+
+
+def report_metrics_without_batches(model: Any) -> None:
+    """On Keras 3.5 and later, an `evaluate` that got no batch would not return the metrics."""
+    if stock := getattr(model, "_get_metrics_result_or_logs", None):
+        model._get_metrics_result_or_logs = lambda logs: (
+            stock(logs) if logs else model.get_metrics_result()
+        )
+
+
+def settle_direction(callback: Any) -> None:
+    """Keras would ask the model's compiled metrics, and forget `best` when it first does."""
+    if hasattr(callback, "_set_monitor_op") and getattr(callback, "monitor_op", 0) is None:
+        if callback.mode == "auto":
+            callback.mode = "min" if "loss" in callback.monitor else "max"
+        callback._set_monitor_op()
