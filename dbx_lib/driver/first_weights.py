@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import safetensors.numpy
 
 from dbx_lib import storage
-from dbx_lib.models.pretrained import Weights, check_fit, fetch_weights
-from dbx_lib.models.settings import AnyModel, Custom, is_hub_id, is_last_layer
+from dbx_lib.models.backbones import BACKBONES
+from dbx_lib.models.base import Weights, is_hub_id, is_last_layer
+from dbx_lib.models.settings import AnyModel, Custom
+from dbx_lib.models.weights.fetch import fetch_weights
 from dbx_lib.runs import checkpoints
 from dbx_lib.training.jobs import MODEL_FILE
 
@@ -26,4 +28,4 @@ def first_weights(settings: AnyModel, class_names: Sequence[str]) -> Weights | N
     weights = safetensors.numpy.load(checkpoint.read(MODEL_FILE))
     if checkpoint.manifest.description.class_names != list(class_names):
         weights = {name: value for name, value in weights.items() if not is_last_layer(name)}
-    return check_fit(weights, settings, origin)
+    return BACKBONES[settings.backbone_name].adapt_weights(weights, settings, origin)

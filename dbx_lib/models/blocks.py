@@ -1,75 +1,50 @@
-"""The layers that the families share, in the style that the settings ask for."""
+"""The layers that backbones and heads share, in the style that the settings ask for."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import keras
 from keras import layers
 
 from dbx_lib.errors import InputError
-from dbx_lib.models.settings import BackboneSettings
+from dbx_lib.models.base import BackboneSettings
 
-IMAGENET_MEAN = (0.485, 0.456, 0.406)
-IMAGENET_DEVIATION = (0.229, 0.224, 0.225)
+
+def _find(table: Any, kind: str, name: str, examples: str) -> Any:
+    try:
+        return table.get(name)
+    except (ValueError, TypeError):
+        raise InputError(f"Keras has no {kind} '{name}'. Use one such as {examples}.") from None
 
 
 def find_activation(name: str) -> Any:
-    try:
-        return keras.activations.get(name)
-    except (ValueError, TypeError):
-        raise InputError(
-            f"Keras has no activation '{name}'. Use one such as relu, gelu or silu."
-        ) from None
+    return _find(keras.activations, "activation", name, "relu, gelu or silu")
 
 
 def make_initializer(name: str) -> Any:
     """A new one for each layer: one that is used twice draws the same numbers twice."""
     if name == "he_fan_out":
         return keras.initializers.VarianceScaling(2.0, "fan_out", "untruncated_normal")
-    try:
-        return keras.initializers.get(name)
-    except (ValueError, TypeError):
-        raise InputError(
-            f"Keras has no initializer '{name}'. Use one such as he_normal, he_fan_out or "
-            "glorot_uniform."
-        ) from None
+    return _find(keras.initializers, "initializer", name, "he_normal, he_fan_out or glorot_uniform")
 
 
-@dataclass(frozen=True, kw_only=True)
 class Style:
-    activation: str
-    initializer: str
-    momentum: float
-
-    @classmethod
-    def of(cls, settings: BackboneSettings, activation: str | None = None) -> "Style":
-        find_activation(activation := activation or "relu")
+    def __init__(self, settings: BackboneSettings, activation: str | None) -> None:
+        self.activation = find_activation(activation or "relu")
+        self.initializer = settings.initializer or "he_normal"
         momentum = settings.batch_norm_momentum
-        return cls(
-            activation=activation,
-            initializer=settings.initializer or "he_normal",
-            momentum=0.9 if momentum is None else momentum,  # Keras' 0.99 lags in short runs
-        )
+        self.momentum = 0.9 if momentum is None else momentum  # Keras' 0.99 lags in short runs
 
-    def norm(self, name: str) -> layers.Layer:
+    def norm(self, x: Any, name: str) -> Any:
         # PyTorch's epsilon, which the pretrained weights need.
-        return layers.BatchNormalization(momentum=self.momentum, epsilon=1e-5, name=name)
+        return layers.BatchNormalization(momentum=self.momentum, epsilon=1e-5, name=name)(x)
 
     def activate(self, x: Any, name: str) -> Any:
         return layers.Activation(self.activation, name=name)(x)
 
     def conv_norm(
-        self,
-        x: Any,
-        name: str,
-        channels: int,
-        size: int,
-        *,
-        stride: int = 1,
-        dilation: int = 1,
-        activated: bool = True,
+        self, x: Any, name: str, channels: int, size: int, stride: int = 1, *, dilation: int = 1
     ) -> Any:
-        """Convolution, batch norm and activation. `name` has a `{}` for the kind of layer."""
+        """Convolution and batch norm. `name` has a `{}` for the kind of layer."""
         if stride > 1 and size > 1:  # "same" would pad one side only, unlike the pretrained network
             x = layers.ZeroPadding2D(size // 2, name=name.format("pad"))(x)
         x = layers.Conv2D(
@@ -82,5 +57,7 @@ class Style:
             kernel_initializer=make_initializer(self.initializer),
             name=name.format("conv"),
         )(x)
-        x = self.norm(name.format("norm"))(x)
-        return self.activate(x, name.format("act")) if activated else x
+        return self.norm(x, name.format("norm"))
+
+    def conv_norm_act(self, x: Any, name: str, *sizes: int, dilation: int = 1) -> Any:
+        return self.activate(self.conv_norm(x, name, *sizes, dilation=dilation), name.format("act"))

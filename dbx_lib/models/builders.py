@@ -1,23 +1,20 @@
 """Builds whichever model the settings describe."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dbx_lib import extras
 from dbx_lib.config.functions import find_function
 from dbx_lib.config.schema import convert
 from dbx_lib.errors import InputError
-from dbx_lib.models.pretrained import Weights, fetch_weights
-from dbx_lib.models.settings import (
-    AnyModel,
-    Application,
-    Custom,
-    OutputStride,
-    PSPNet,
-    ResNet,
-    ResNetName,
-    Stem,
-)
+from dbx_lib.models.backbones import BACKBONES
+from dbx_lib.models.backbones.resnet import ResNetName
+from dbx_lib.models.base import OutputStride, Stem, Weights
+from dbx_lib.models.settings import AnyModel, Application, Classifier, Custom, PSPNet
+from dbx_lib.models.weights.fetch import fetch_weights
+
+if TYPE_CHECKING:
+    import keras
 
 Builder = Callable[..., Any]
 Shape = Sequence[int | None]
@@ -29,51 +26,58 @@ def find_builder(builder: str | Builder) -> Builder:
 
 def build_model(
     settings: AnyModel, input_shape: Shape, num_classes: int, pretrained: Weights | None
-) -> Any:
+) -> "keras.Model":
     """The model to train. Outputs after the first are auxiliary."""
     import keras
 
-    from dbx_lib.models.classifiers import build_classifier
-    from dbx_lib.models.psp import build_pspnet
-    from dbx_lib.models.transfer import load_pretrained
+    from dbx_lib.models.weights.transfer import load_pretrained
 
     if isinstance(settings, Custom):
-        return _build_custom(settings, input_shape, num_classes)
-    if len(input_shape) not in (2, 3) or tuple(input_shape[2:]) not in ((), (3,)):
-        raise InputError(f"input_shape must be (height, width, 3), not {tuple(input_shape)}.")
-    images = keras.Input((*input_shape[:2], 3), name="images")
-    if isinstance(settings, PSPNet):
-        model = build_pspnet(settings, images, num_classes)
-    else:
-        model = build_classifier(settings, images, num_classes)
+        model = find_builder(settings.builder)(input_shape, num_classes)
+        if not isinstance(model, keras.Model):
+            raise InputError(
+                f"model.builder returned {type(model).__module__}.{type(model).__name__}. "
+                "Return a keras.Model, made with Keras 3."
+            )
+        if not model.built:
+            model(keras.ops.zeros((1, *input_shape)))
+        return model
+    shape = (*input_shape, 3) if len(input_shape) == 2 else tuple(input_shape)
+    if shape[2:] != (3,):  # every backbone scales its input as RGB
+        raise InputError(f"input_shape must be (height, width, 3), not {shape}.")
+    images = keras.Input(shape, name="images")
+    features = BACKBONES[settings.backbone_name].features(settings, images)
+    model = keras.Model(images, settings.logits(features, images, num_classes), name=settings.name)
     if pretrained is not None:
-        load_pretrained(model, settings, pretrained)
+        load_pretrained(model, pretrained, str(settings.weights))
     return model
 
 
-def _build_custom(settings: Custom, input_shape: Shape, num_classes: int) -> Any:
-    import keras
-
-    model = find_builder(settings.builder)(input_shape, num_classes)
-    if not isinstance(model, keras.Model):
-        raise InputError(
-            f"model.builder returned {type(model).__module__}.{type(model).__name__}. "
-            "Return a keras.Model, made with Keras 3."
-        )
-    if not model.built:
-        model(keras.ops.zeros((1, *input_shape)))
-    return model
-
-
-def _build(hint: Any, input_shape: Shape, num_classes: int, **keys: Any) -> Any:
+def _build(hint: Any, input_shape: Shape, num_classes: int, **keys: Any) -> "keras.Model":
     extras.require("tensorflow")
     settings = convert(keys, hint, "")
     return build_model(settings, input_shape, num_classes, fetch_weights(settings))
 
 
-def classifier(input_shape: Shape, num_classes: int, *, name: str, **keys: Any) -> Any:
-    """A ResNet or any of `keras.applications`. `keys` are those of an experiment's `model`."""
-    return _build(ResNet | Application, input_shape, num_classes, name=name, **keys)
+def classifier(input_shape: Shape, num_classes: int, *, name: str, **keys: Any) -> "keras.Model":
+    """Build a classifier on a ResNet or on any network of `keras.applications`.
+
+    Example:
+        model = dbx_lib.models.classifier((224, 224, 3), 10, name="ResNet50V2", dropout=0.3)
+
+    Args:
+        input_shape: A picture's (height, width, 3). A side may be None.
+        num_classes: How many logits a picture gets.
+        name: The backbone, such as `resnet18` or `EfficientNetB0`.
+        **keys: Any other keys that a classifier has under an experiment's `model`.
+
+    Returns:
+        A model from RGB pictures, 0 to 255, to logits of shape (batch, num_classes).
+
+    Raises:
+        InputError: An argument is wrong, or the weights cannot be fetched or do not fit.
+    """
+    return _build(Classifier | Application, input_shape, num_classes, name=name, **keys)
 
 
 def resnet(
@@ -86,10 +90,30 @@ def resnet(
     output_stride: OutputStride = 32,
     stem: Stem = "plain",
     width: float = 1.0,
-) -> Any:
-    """A classifier. Pretrained weights keep their last layer if it has `num_classes` outputs."""
+) -> "keras.Model":
+    """Build a ResNet classifier (He et al., 2016).
+
+    Example:
+        model = dbx_lib.models.resnet((224, 224, 3), 10, backbone="resnet18", weights="imagenet")
+
+    Args:
+        input_shape: A picture's (height, width, 3). A side may be None.
+        num_classes: How many logits a picture gets. A pretrained last layer of this size is kept.
+        backbone: Which of the four ResNets.
+        weights: `imagenet`, a Hugging Face id or a weights file. The default is random weights.
+        freeze_backbone: Train only the last layer. This needs `weights`.
+        output_stride: How many times smaller the last features are. Dilation replaces strides.
+        stem: `plain` is one 7x7 convolution, `deep` three 3x3, and `small` one 3x3 with no stride.
+        width: Multiplies every channel count.
+
+    Returns:
+        A model from RGB pictures, 0 to 255, to logits of shape (batch, num_classes).
+
+    Raises:
+        InputError: An argument is wrong, or the weights cannot be fetched or do not fit.
+    """
     keys = dict(locals())
-    return _build(ResNet, name=keys.pop("backbone"), **keys)
+    return _build(Classifier, name=keys.pop("backbone"), **keys)
 
 
 def pspnet(
@@ -111,10 +135,37 @@ def pspnet(
     initializer: str | None = None,
     batch_norm_momentum: float | None = None,
     stochastic_depth: float | None = None,
-) -> Any:
-    """Logits as high and wide as the input, whose sides may be None.
+) -> "keras.Model":
+    """Build PSPNet (Zhao et al., 2017), a segmentation model on a dilated ResNet.
 
-    With `auxiliary_head` the model returns `[logits, auxiliary logits]`.
+    Example:
+        model = dbx_lib.models.pspnet((None, None, 3), 3, backbone="resnet18", weights="imagenet")
+
+    Args:
+        input_shape: A picture's (height, width, 3). A side may be None.
+        num_classes: How many logits a pixel gets.
+        backbone: Which of the four ResNets.
+        weights: `imagenet`, a Hugging Face id or a weights file. The default is random weights.
+        freeze_backbone: Train only the head. This needs `weights`.
+        output_stride: How many times smaller the last features are. Dilation replaces strides.
+        stem: `plain` is one 7x7 convolution, `deep` three 3x3, and `small` one 3x3 with no stride.
+        width: Multiplies every channel count, in the head too.
+        bins: The sizes that the features are pooled to.
+        head_channels: The channels of each pyramid branch and of the fusing convolution.
+        kernel_size: The side of the fusing convolution, an odd number.
+        activation: The Keras name of the head's activation.
+        dropout: The share of values that are dropped before the logits.
+        auxiliary_head: Add a second output, from the third stage, to help training.
+        initializer: A Keras name or `he_fan_out`, for convolutions. The default is `he_normal`.
+        batch_norm_momentum: How much of the running statistics a step keeps. The default is 0.9.
+        stochastic_depth: How often the last block is dropped. Earlier ones are dropped less often.
+
+    Returns:
+        A model from RGB pictures, 0 to 255, to logits of shape (batch, height, width, num_classes).
+        With `auxiliary_head`, its output is `[logits, auxiliary logits]`.
+
+    Raises:
+        InputError: An argument is wrong, or the weights cannot be fetched or do not fit.
     """
     bins = tuple(bins)
     return _build(PSPNet, name="pspnet", **locals())

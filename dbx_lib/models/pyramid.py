@@ -1,4 +1,4 @@
-"""The layers of PSPNet that Keras lacks. All of them take any height and width."""
+"""The layers of segmentation heads that Keras lacks. All of them take any height and width."""
 
 from typing import Any
 
@@ -53,9 +53,6 @@ class AdaptiveAveragePooling(keras.layers.Layer):
     def compute_output_shape(self, shape: Any) -> Any:
         return (shape[0], self.bins, self.bins, shape[3])
 
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "bins": self.bins}
-
 
 @register
 class PyramidFusion(keras.layers.Layer):
@@ -101,10 +98,6 @@ class PyramidFusion(keras.layers.Layer):
     def compute_output_shape(self, shapes: Any) -> Any:
         return (*shapes[0][:3], self.filters)
 
-    def get_config(self) -> dict[str, Any]:
-        own = ("filters", "kernel_size", "initializer")
-        return {**super().get_config(), **{name: getattr(self, name) for name in own}}
-
 
 @register
 class ResizeLike(keras.layers.Layer):
@@ -116,3 +109,13 @@ class ResizeLike(keras.layers.Layer):
 
     def compute_output_shape(self, shapes: Any) -> Any:
         return (*shapes[1][:3], shapes[0][3])
+
+
+def pixel_logits(
+    x: Any, images: Any, num_classes: int, dropout: float, name: str = "main", stddev: float = 0.01
+) -> Any:
+    """The end of a segmentation head: logits as large as `images`. `stddev` is of the kernel."""
+    x = keras.layers.Dropout(dropout, name=f"{name}_dropout")(x)
+    first = keras.initializers.RandomNormal(stddev=stddev)
+    x = keras.layers.Conv2D(num_classes, 1, kernel_initializer=first, name=f"{name}_classifier")(x)
+    return ResizeLike(name=f"{name}_logits")([x, images])

@@ -14,8 +14,8 @@ from dbx_lib import storage
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import Experiment
 from dbx_lib.launch.worker import Worker
+from dbx_lib.models.base import Weights
 from dbx_lib.models.builders import build_model
-from dbx_lib.models.pretrained import Weights
 from dbx_lib.models.saving import main_model
 from dbx_lib.models.settings import Custom
 from dbx_lib.specs import ImageSpec, TargetSpec

@@ -1,5 +1,6 @@
 """A model and its optimizer as the files of a checkpoint, and back."""
 
+import contextlib
 import hashlib
 import json
 from collections.abc import Mapping
@@ -21,28 +22,29 @@ from dbx_lib.specs import RGB
 from dbx_lib.training.jobs import MODEL_FILE
 
 Arrays = dict[str, np.ndarray]
+Variables = Mapping[str, Any]
 
 TRAINING_FILE, ARCHITECTURE_FILE = "training.safetensors", "architecture.json"
 
 
-def read_values(variables: Mapping[str, Any]) -> Arrays:
+def read_values(variables: Variables) -> Arrays:
     """A snapshot. On a CPU nothing is copied yet: TensorFlow copies a held value to update it."""
     return {name: np.asarray(memoryview(t)) for name, t in _on_host(variables).items()}
 
 
-def _on_host(variables: Mapping[str, Any]) -> dict[str, tf.Tensor]:
+def _on_host(variables: Variables) -> dict[str, tf.Tensor]:
     with tf.device("CPU"):
         return {name: tf.identity(tf.convert_to_tensor(v)) for name, v in variables.items()}
 
 
-def quick_digest(variables: Mapping[str, Any]) -> bytes:
+def quick_digest(variables: Variables) -> bytes:
     """64 bits for each weight, several times quicker than SHA-256, for comparing ranks."""
     with tf.device("CPU"):
         prints = [tf.fingerprint(tf.expand_dims(t, 0)) for t in _on_host(variables).values()]
     return b"".join(part.numpy().tobytes() for part in prints)
 
 
-def are_finite(variables: Mapping[str, Any]) -> bool:
+def are_finite(variables: Variables) -> bool:
     floats = [t for t in map(tf.convert_to_tensor, variables.values()) if t.dtype.is_floating]
     # A sum is the quickest look, though one of huge values may overflow.
     return all(np.isfinite(tf.reduce_sum(t)) or np.isfinite(t).all() for t in floats)
@@ -59,11 +61,7 @@ class TrainingState:
     """The weights that users get, and apart from them, those that only a resume needs."""
 
     def __init__(
-        self,
-        model: keras.Model,
-        slots: Mapping[str, Any],
-        averages: Mapping[int, Any],
-        precision: str,
+        self, model: keras.Model, slots: Variables, averages: Mapping[int, Any], precision: str
     ) -> None:
         """`averages`, by the `id` of a weight, are what users get in its place."""
         self._model, self.main = model, saving.main_model(model)
@@ -92,10 +90,8 @@ class TrainingState:
     def restore(self, checkpoint: Checkpoint) -> None:
         outline = json.loads(checkpoint.read(ARCHITECTURE_FILE))["outline"]
         saving.check_outline(self._model, outline)
-        main, training = (
-            safetensors.numpy.load(checkpoint.read(file)) for file in (MODEL_FILE, TRAINING_FILE)
-        )
-        self.assign(main, training)
+        files = map(checkpoint.read, (MODEL_FILE, TRAINING_FILE))
+        self.assign(*map(safetensors.numpy.load, files))
 
     def assign(self, main: Arrays, training: Arrays) -> None:
         saving.assign_weights(self.main_weights, main)
@@ -105,37 +101,29 @@ class TrainingState:
     def align(self, worker: Worker) -> None:
         """Give every rank rank 0's state."""
         if worker.size > 1:
-            own = worker.rank == 0 and [
-                *map(read_values, (self.main_weights, self.training_weights))
-            ]
+            parts = self.main_weights, self.training_weights
+            own = worker.rank == 0 and list(map(read_values, parts))
             self.assign(*worker.broadcast(own))
-
-
-def rebuild_model(checkpoint: Checkpoint) -> keras.Model | None:
-    """From the stored architecture alone; None if the model has code of the user's own."""
-    stored = json.loads(checkpoint.read(ARCHITECTURE_FILE))["keras"]
-    try:
-        return saving.from_architecture(stored)
-    except (TypeError, ValueError):
-        return None
 
 
 def open_model(checkpoint: Checkpoint, builder: str | Builder | None) -> keras.Model:
     """The model that users get, with the checkpoint's weights. `builder` is the fallback."""
-    description = checkpoint.manifest.description
-    if (model := rebuild_model(checkpoint)) is None:
+    description, model = checkpoint.manifest.description, None
+    architecture = json.loads(checkpoint.read(ARCHITECTURE_FILE))["keras"]
+    with contextlib.suppress(TypeError, ValueError):  # another version of Keras may have written it
+        model = saving.from_architecture(architecture)
+    if model is None:
         settings = convert(description.experiment["model"], AnyModel, "model")
-        if isinstance(settings, Custom) and builder is None:
-            raise InputError(
-                f"The model of {checkpoint.run_dir} has layers of your own, and a checkpoint holds "
-                "no code. Give the function that built it: load_model(..., builder=build), or "
-                "--set model.builder=file.py:build."
-            )
-        shape = RGB.shape(description.experiment["image_size"])
-        classes = len(description.class_names)
-        if isinstance(settings, Custom) and builder is not None:
+        if isinstance(settings, Custom):
+            if builder is None:
+                raise InputError(
+                    f"The model of {checkpoint.run_dir} has layers of your own, and a checkpoint "
+                    "holds no code. Give the function that built it: load_model(..., "
+                    "builder=build), or --set model.builder=file.py:build."
+                )
             settings = Custom(builder=builder)
-        model = saving.main_model(build_model(settings, shape, classes, None))
+        shape = RGB.shape(description.experiment["image_size"])
+        model = saving.main_model(build_model(settings, shape, len(description.class_names), None))
     values = safetensors.numpy.load(checkpoint.read(MODEL_FILE))
     saving.assign_weights(saving.named_weights(model), values)
     saving.refresh_constants(model)

@@ -8,8 +8,8 @@ import keras
 import tensorflow as tf
 
 from dbx_lib.experiment.definition import Experiment
+from dbx_lib.models.base import is_backbone
 from dbx_lib.models.saving import named_weights
-from dbx_lib.models.settings import is_backbone
 from dbx_lib.training.layers import running_statistics
 from dbx_lib.training.optimizers import build_optimizer, is_decayed
 
@@ -37,18 +37,14 @@ class Updater:
             by_factor.setdefault(factor, []).append(number)
         self._groups = []
         for factor, numbers in by_factor.items():
-            optimizer, slots = build_optimizer(
-                self._settings, [self._weights[n] for n in numbers], names
-            )
+            weights = [self._weights[n] for n in numbers]
+            optimizer, slots = build_optimizer(self._settings, weights, names)
             self._groups.append((optimizer, factor, numbers))
             self.state |= slots
         self.optimizer = self._groups[-1][0]
 
-        self._slow = [_copy(weight) for weight in self._weights] if self._settings.lookahead else []
-        self.state |= {
-            f"lookahead/{names[id(w)]}": slow
-            for w, slow in zip(self._weights, self._slow, strict=False)
-        }
+        self._slow = [(w, _copy(w)) for w in self._weights] if self._settings.lookahead else []
+        self.state |= {f"lookahead/{names[id(weight)]}": slow for weight, slow in self._slow}
         self._moving = [*self._weights, *running_statistics(model)] if self._ema else []
         self.averages = {id(weight): _copy(weight) for weight in self._moving}
         self._scaling: dict[str, tf.Variable] = {}
@@ -100,9 +96,7 @@ class Updater:
             tf.cond(updates % settings.lookahead.every_steps == 0, self._step_back, lambda: None)
         if self._ema:
             count, decay = tf.cast(updates, tf.float32), self._ema.decay
-            if (
-                self._ema.warmup
-            ):  # or the random first weights would linger for 1 / (1 - decay) steps
+            if self._ema.warmup:  # or the first weights would linger for 1 / (1 - decay) steps
                 decay = tf.minimum(decay, (1 + count) / (10 + count))
             for weight in self._moving:
                 average = self.averages[id(weight)]
@@ -110,14 +104,14 @@ class Updater:
 
     def _step_back(self) -> None:
         assert self._settings.lookahead
-        for weight, slow in zip(self._weights, self._slow, strict=True):
+        for weight, slow in self._slow:
             weight.assign(slow.assign_add(self._settings.lookahead.share * (weight.value - slow)))
 
     def forget_earlier_weights(self) -> None:
         """Or the averages and Lookahead would pull new weights back to the old."""
         for weight in self._moving:
             self.averages[id(weight)].assign(weight.value)
-        for weight, slow in zip(self._weights, self._slow, strict=False):
+        for weight, slow in self._slow:
             slow.assign(weight.value)
 
     @contextlib.contextmanager

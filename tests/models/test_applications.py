@@ -1,7 +1,6 @@
 """Keras' own networks: their scaling, their settings and their weights."""
 
 import sys
-from typing import get_args
 
 import h5py
 import keras
@@ -11,9 +10,9 @@ import safetensors.numpy
 from keras.src.legacy.saving.legacy_h5_format import save_weights_to_hdf5_group
 
 from dbx_lib.errors import InputError
-from dbx_lib.models import applications, classifier
+from dbx_lib.models import classifier
+from dbx_lib.models.backbones import applications
 from dbx_lib.models.saving import named_layers, named_weights
-from dbx_lib.models.settings import ApplicationName
 
 IMAGES = np.random.RandomState(0).randint(256, size=(2, 32, 32, 3)).astype(np.float32)
 
@@ -33,7 +32,7 @@ def lively(network):
 
 def test_every_application_has_a_name_and_its_own_scaling():
     names = [name for name in dir(keras.applications) if name[0].isupper()]
-    assert sorted(names) == sorted(get_args(ApplicationName))
+    assert sorted(names) == sorted(applications.FAMILY.names)
     for name in names:
         module = sys.modules[getattr(keras.applications, name).__module__]
         scaled = applications._scale(keras.ops.convert_to_tensor(IMAGES), name)

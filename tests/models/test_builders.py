@@ -1,12 +1,14 @@
 import pickle
+import subprocess
 import sys
 
 import cloudpickle
 import pytest
 
+from dbx_lib.config.schema import convert
 from dbx_lib.errors import InputError
 from dbx_lib.models.builders import build_model, find_builder
-from dbx_lib.models.settings import Custom, PSPNet, ResNet
+from dbx_lib.models.settings import AnyModel, Application, Classifier, Custom, PSPNet, head_names
 
 NETS = """
 from __future__ import annotations
@@ -66,9 +68,36 @@ def test_a_builder_must_return_a_model():
 @pytest.mark.parametrize(
     ("settings", "shapes"),
     [
-        (ResNet(name="resnet18", width=0.05), [(None, 5)]),
+        (Classifier(name="resnet18", width=0.05), [(None, 5)]),
         (PSPNet(backbone="resnet18", width=0.05), [(None, 8, 8, 5)] * 2),
     ],
 )
 def test_settings_pick_a_built_in_model(settings, shapes):
     assert [output.shape for output in build_model(settings, (8, 8, 3), 5, None).outputs] == shapes
+
+
+@pytest.mark.parametrize(
+    ("settings", "per_pixel", "part"),
+    [
+        (PSPNet(), True, "PSPNet's 1x1 pyramid branch"),
+        (PSPNet(bins=(2, 3)), True, None),
+        (Classifier(name="resnet18"), False, None),
+        (Application(name="MobileNet", head_batch_norm=True), False, "model.head_batch_norm"),
+        (Custom(builder="nets.py:build"), None, None),
+    ],
+)
+def test_settings_tell_the_driver_about_their_model(settings, per_pixel, part):
+    assert (settings.per_pixel, settings.norm_over_batch_alone()) == (per_pixel, part)
+
+
+def test_head_names_are_those_that_settings_take():
+    assert "pspnet" in head_names(per_pixel=True)
+    assert {"resnet18", "MobileNet"} < set(head_names(per_pixel=False))
+    for per_pixel in (True, False):
+        for name in head_names(per_pixel):
+            assert convert({"name": name}, AnyModel, "model").per_pixel is per_pixel
+
+
+def test_reading_the_tables_loads_neither_keras_nor_tensorflow():
+    code = "import sys, dbx_lib.models; assert not {'keras', 'tensorflow'} & {*sys.modules}"
+    subprocess.run([sys.executable, "-c", code], check=True)

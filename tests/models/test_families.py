@@ -3,11 +3,9 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 from dbx_lib.errors import InputError
 from dbx_lib.models import classifier, pspnet, resnet
-from dbx_lib.models.resnets import plan_stages
 from dbx_lib.models.saving import main_model, named_weights
 
 TINY = {"backbone": "resnet18", "width": 1 / 16}
@@ -21,25 +19,9 @@ def trainable_count(model):
     return sum(int(np.prod(weight.shape)) for weight in model.trainable_weights)
 
 
-@pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
-@pytest.mark.parametrize(("build", "shape"), [(resnet, (2, 5)), (pspnet, (2, 40, 48, 5))])
-def test_a_model_takes_raw_pictures_and_every_weight_gets_a_gradient(build, shape, policy):
-    keras.config.set_dtype_policy(policy)
-    try:
-        model = build((40, 48, 3), 5, **TINY)
-    finally:
-        keras.config.set_dtype_policy("float32")
-    with tf.GradientTape() as tape:
-        logits = model(pictures(2, 40, 48), training=True)
-        loss = tf.reduce_sum(tf.cast(logits, tf.float32) ** 2)
-    assert logits.shape == shape and np.min(tf.cast(logits, tf.float32)) < 0
-    for gradient in tape.gradient(loss, model.trainable_weights):
-        assert np.isfinite(gradient).all()
-
-
 @pytest.mark.parametrize(("stem", "fewer"), [("deep", 0), ("plain", 19_232)])
 def test_pspnet_has_the_published_parameter_counts(stem, fewer):
-    model = pspnet((473, 473, 3), 19, stem=stem, auxiliary_head=True)
+    model = pspnet((473, 473, 3), 19, stem=stem, auxiliary_head=True, initializer="zeros")
     assert trainable_count(model) == 48_975_494 - fewer
     assert trainable_count(main_model(model)) == 46_610_803 - fewer
 
@@ -49,23 +31,14 @@ def test_pspnet_has_the_published_parameter_counts(stem, fewer):
     [("resnet18", 11_689_512), ("resnet34", 21_797_672), ("resnet101", 44_549_160)],
 )
 def test_resnets_have_the_usual_parameter_counts(backbone, count):
-    assert trainable_count(resnet((224, 224, 3), 1000, backbone=backbone)) == count
-
-
-def test_d16_the_output_is_as_large_as_the_input():
-    any_size = pspnet((None, None, 3), 3, **TINY)
-    graph = tf.function(any_size, input_signature=[tf.TensorSpec((None, None, None, 3), tf.uint8)])
-    for size in [(97, 131), (473, 473), (9, 20)]:
-        fixed = pspnet((*size, 3), 3, **TINY)
-        fixed.set_weights(any_size.get_weights())
-        logits = fixed(pictures(1, *size))
-        assert logits.shape == (1, *size, 3) and fixed.output_shape == (None, *size, 3)
-        np.testing.assert_allclose(graph(pictures(1, *size)), logits, atol=1e-5)
+    model = classifier((224, 224, 3), 1000, name=backbone, initializer="zeros")
+    assert trainable_count(model) == count
 
 
 def test_the_last_two_stages_are_dilated_as_published():
-    first_dilations = [[first for _, (first, _) in plan] for plan in plan_stages((3, 4, 6, 3), 8)]
-    assert first_dilations[2:] == [[1, 2, 2, 2, 2, 2], [2, 4, 4]]
+    model = pspnet((8, 8, 3), 3, backbone="resnet50", width=1 / 16)
+    middles = [layer for layer in model.layers if layer.name.endswith("_conv2")]
+    assert [layer.dilation_rate[0] for layer in middles] == [1] * 7 + [1, 2, 2, 2, 2, 2, 2, 4, 4]
 
 
 @pytest.mark.parametrize(("backbone", "stem"), [("resnet18", "deep"), ("resnet50", "plain")])

@@ -6,9 +6,9 @@ from safetensors.numpy import save_file
 
 from dbx_lib.errors import InputError
 from dbx_lib.models import pspnet, resnet
-from dbx_lib.models.pretrained import fetch_weights
 from dbx_lib.models.saving import named_weights
-from dbx_lib.models.settings import ResNet
+from dbx_lib.models.settings import Classifier
+from dbx_lib.models.weights.fetch import fetch_weights
 
 TINY = {"backbone": "resnet18", "width": 1 / 16}
 PICTURES = np.random.RandomState(0).randint(256, size=(2, 64, 48, 3))
@@ -92,7 +92,7 @@ def test_converted_weights_give_the_logits_of_their_own_network(tmp_path, layout
 def test_a_frozen_backbone_keeps_its_weights_and_statistics(weights, build):
     model = build((64, 48, 3), 3, weights=weights, freeze_backbone=True, **TINY)
     model(PICTURES, training=True)
-    pretrained = fetch_weights(ResNet(name="resnet18", width=1 / 16, weights=weights))
+    pretrained = fetch_weights(Classifier(name="resnet18", width=1 / 16, weights=weights))
     for name, variable in named_weights(model).items():
         if name.startswith(("stem", "stage")):
             np.testing.assert_array_equal(variable.numpy(), pretrained[name])
@@ -111,24 +111,24 @@ def test_a_folder_and_a_hub_id_stand_for_their_file(weights, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *names: hub[names])
 
     def fetch(origin):
-        return fetch_weights(ResNet(name="resnet18", width=1 / 16, weights=origin))
+        return fetch_weights(Classifier(name="resnet18", width=1 / 16, weights=origin))
 
     for origin in ("ann/tiny", weights.removesuffix("model.safetensors")):
         np.testing.assert_equal(fetch(origin), fetch(weights))
     with pytest.raises(InputError, match=r"Cannot download .* timm/resnet18\.a1_in1k .* its path"):
-        fetch_weights(ResNet(name="resnet18", weights="imagenet"))
+        fetch_weights(Classifier(name="resnet18", weights="imagenet"))
 
 
 def test_weights_of_another_resnet_are_described(weights):
     with pytest.raises(
         InputError, match=r"holds a resnet18 .* 0\.0625, but the model is a resnet50"
     ):
-        fetch_weights(ResNet(name="resnet50", weights=weights))
+        fetch_weights(Classifier(name="resnet50", weights=weights))
 
 
 def test_a_file_that_holds_no_resnet_is_explained(tmp_path):
     path = tmp_path / "a.safetensors"
-    settings = ResNet(name="resnet18", weights=path)
+    settings = Classifier(name="resnet18", weights=path)
     with pytest.raises(InputError, match="Cannot read the weights"):
         fetch_weights(settings)
     path.write_bytes(b"<html>")

@@ -1,27 +1,35 @@
 """The networks of `keras.applications`, each behind the input scaling that its weights expect."""
 
-import sys
 from collections import Counter
-from typing import Any
+from typing import Any, Literal, get_args
 
-import keras
 import numpy as np
-from keras import layers
 
+from dbx_lib.compat.keras_private import preprocess_input_of, sublayers
 from dbx_lib.errors import InputError
-from dbx_lib.models.blocks import (
-    IMAGENET_DEVIATION,
-    IMAGENET_MEAN,
-    find_activation,
-    make_initializer,
-)
-from dbx_lib.models.settings import APPLICATION_LAYER, Application
+from dbx_lib.models import base
+from dbx_lib.models.base import NESTED_BACKBONE, BackboneSettings, Family, Features
 
+# Listed, so that the driver can check a name without loading Keras.
+ApplicationName = Literal[
+    "ConvNeXtTiny", "ConvNeXtSmall", "ConvNeXtBase", "ConvNeXtLarge", "ConvNeXtXLarge",
+    "DenseNet121", "DenseNet169", "DenseNet201",
+    "EfficientNetB0", "EfficientNetB1", "EfficientNetB2", "EfficientNetB3",
+    "EfficientNetB4", "EfficientNetB5", "EfficientNetB6", "EfficientNetB7",
+    "EfficientNetV2B0", "EfficientNetV2B1", "EfficientNetV2B2", "EfficientNetV2B3",
+    "EfficientNetV2S", "EfficientNetV2M", "EfficientNetV2L",
+    "InceptionResNetV2", "InceptionV3", "NASNetLarge", "NASNetMobile",
+    "MobileNet", "MobileNetV2", "MobileNetV3Large", "MobileNetV3Small",
+    "ResNet50", "ResNet101", "ResNet152", "ResNet50V2", "ResNet101V2", "ResNet152V2",
+    "VGG16", "VGG19", "Xception",
+]  # fmt: skip
 # Keras' EfficientNets rise to this rate, and not all its versions take another.
 _KERAS_STOCHASTIC_DEPTH = 0.2
 
 
-def make_application(name: str, **options: Any) -> keras.Model:
+def make_application(name: str, **options: Any) -> Any:
+    import keras
+
     if not hasattr(keras.applications, name):
         raise InputError(f"Keras {keras.__version__} has no {name}. Use another model.")
     try:
@@ -30,27 +38,31 @@ def make_application(name: str, **options: Any) -> keras.Model:
         raise InputError(f"Keras cannot build {name}: {error} Check image_size.") from None
 
 
-def application_features(settings: Application, images: Any) -> Any:
+def _features(settings: BackboneSettings, images: Any) -> Features:
     """The last feature map. The network is one nested model, so Keras' weight files fit it."""
+    from keras import layers
+
     options = {"include_top": False, "weights": None, "input_shape": tuple(images.shape[1:])}
     network = make_application(settings.name, **options)
-    network.name = APPLICATION_LAYER
+    network.name = NESTED_BACKBONE
     _restyle(network, settings)
     for layer in network.layers:
         # Only Keras' weight files fill in EfficientNet's, so without one it would do nothing.
         if isinstance(layer, layers.Normalization) and layer.weights:
-            layer.adapt_mean.assign(np.array(IMAGENET_MEAN))
-            layer.adapt_variance.assign(np.square(IMAGENET_DEVIATION))
+            layer.adapt_mean.assign(np.array(base.IMAGENET_MEAN))
+            layer.adapt_variance.assign(np.square(base.IMAGENET_DEVIATION))
             layer.finalize_state()
     network.trainable = not settings.freeze_backbone
-    return network(_scale(images, settings.name))
+    return [(32, network(_scale(images, settings.name)))]
 
 
 def _scale(images: Any, name: str) -> Any:
     """Every `preprocess_input` is affine, so four colours tell all that it does."""
-    module = sys.modules[getattr(keras.applications, name).__module__]
+    from keras import applications, layers
+
+    preprocess = preprocess_input_of(getattr(applications, name))
     probes = np.array([[[[0, 0, 0], [255, 0, 0], [0, 255, 0], [0, 0, 255]]]], np.float32)
-    offset, *ends = np.asarray(module.preprocess_input(probes), np.float64)[0, 0]
+    offset, *ends = np.asarray(preprocess(probes), np.float64)[0, 0]
     matrix = (np.array(ends) - offset) / 255
     if np.allclose(matrix, np.eye(3)) and not offset.any():
         return images
@@ -62,9 +74,13 @@ def _scale(images: Any, name: str) -> Any:
     return to_bgr(images)
 
 
-def _restyle(network: keras.Model, settings: Application) -> None:
+def _restyle(network: Any, settings: BackboneSettings) -> None:
     """In place, since few of Keras' constructors take these settings."""
-    parts = network._flatten_layers(include_self=False)
+    from keras import activations, layers
+
+    from dbx_lib.models import blocks
+
+    parts = sublayers(network, recursive=True)
 
     def having(key: str, fits: Any) -> list[Any]:
         if not (found := list(filter(fits, parts))):
@@ -72,21 +88,23 @@ def _restyle(network: keras.Model, settings: Application) -> None:
         return found
 
     if settings.batch_norm_momentum is not None:
-        is_norm = lambda layer: isinstance(layer, layers.BatchNormalization)  # noqa: E731
-        for layer in having("batch_norm_momentum", is_norm):
+        for layer in having("batch_norm_momentum", lambda layer: hasattr(layer, "momentum")):
             layer.momentum = settings.batch_norm_momentum
     if settings.stochastic_depth is not None:
         for layer in having("stochastic_depth", lambda layer: getattr(layer, "noise_shape", None)):
             layer.rate *= settings.stochastic_depth / _KERAS_STOCHASTIC_DEPTH
     if settings.initializer:
         for layer in having("initializer", lambda layer: type(layer) is layers.Conv2D):
-            layer.kernel_initializer = make_initializer(settings.initializer)
+            layer.kernel_initializer = blocks.make_initializer(settings.initializer)
             layer.kernel.assign(layer.kernel_initializer(layer.kernel.shape))
     if settings.activation:
-        gates = (None, keras.activations.linear, keras.activations.sigmoid)
+        gates = (None, activations.linear, activations.sigmoid)
         uses = Counter(getattr(layer, "activation", None) for layer in parts)
         main = next((function for function, _ in uses.most_common() if function not in gates), ...)
         if any(isinstance(layer, layers.ReLU) for layer in parts):  # those cannot be changed
             main = ...
         for layer in having("activation", lambda layer: getattr(layer, "activation", None) is main):
-            layer.activation = find_activation(settings.activation)
+            layer.activation = blocks.find_activation(settings.activation)
+
+
+FAMILY = Family(names=get_args(ApplicationName), features=_features, hub_file="model.weights.h5")

@@ -2,64 +2,58 @@
 
 import contextlib
 import io
-import os
+import itertools
 import tempfile
 import warnings
-from collections.abc import Callable
-from typing import Any
+from pathlib import Path
 
 import keras
 import numpy as np
 
 from dbx_lib.errors import InputError
-from dbx_lib.models.applications import make_application
-from dbx_lib.models.blocks import IMAGENET_DEVIATION
-from dbx_lib.models.pretrained import FROM_KERAS, KERAS_FILE, Weights
+from dbx_lib.models import base
+from dbx_lib.models.backbones.applications import make_application
+from dbx_lib.models.base import NESTED_BACKBONE, Weights, is_backbone, is_last_layer
 from dbx_lib.models.saving import assign_weights, named_weights, refresh_constants
-from dbx_lib.models.settings import APPLICATION_LAYER, BackboneSettings, is_backbone, is_last_layer
+from dbx_lib.models.weights.fetch import FROM_KERAS, KERAS_FILE
 
 _IMAGENET_CLASSES = 1000
 
 
-def load_pretrained(model: keras.Model, settings: BackboneSettings, pretrained: Weights) -> None:
+def load_pretrained(model: keras.Model, pretrained: Weights, origin: str) -> None:
     if FROM_KERAS in pretrained:
         pretrained = _download(model)
     elif KERAS_FILE in pretrained:
-        pretrained = _read_file(model, pretrained[KERAS_FILE].tobytes(), str(settings.weights))
+        pretrained = _read_file(model, pretrained[KERAS_FILE].tobytes(), origin)
     own = named_weights(model)
 
     def fits(name: str) -> bool:
         return name in pretrained and pretrained[name].shape == tuple(own[name].shape)
 
-    def middle(names: Any) -> set[str]:
-        others = ("auxiliary", "scaling/")
-        return {
-            n for n in names if not (is_backbone(n) or is_last_layer(n) or n.startswith(others))
-        }
-
     taken = list(filter(is_backbone, own))
-    if missing := [name for name in taken if not fits(name)]:
-        raise InputError(
-            f"{settings.weights} has no {missing[0]} of shape {tuple(own[missing[0]].shape)}. "
-            "Use weights of the same backbone."
-        )
-    if spare := [name for name in pretrained if is_backbone(name) and name not in own]:
-        raise InputError(
-            f"{settings.weights} has {spare[0]}, which this model lacks. "
-            "Use weights of the same backbone."
-        )
-    if middle(own) == middle(pretrained) and all(map(fits, middle(own))):
+    faults = [f"has no {n} of shape {tuple(own[n].shape)}" for n in taken if not fits(n)]
+    spare = [name for name in pretrained if is_backbone(name) and name not in own]
+    if faults := faults + [f"has {name}, which this model lacks" for name in spare]:
+        raise InputError(f"{origin} {faults[0]}. Use weights of the same backbone.")
+    head = set(filter(_is_inner_head, own))
+    if head == set(filter(_is_inner_head, pretrained)) and all(map(fits, head)):
         last = list(filter(is_last_layer, own))
-        taken += [*middle(own), *(last if all(map(fits, last)) else ())]
+        taken += [*head, *(last if all(map(fits, last)) else ())]
     values = {name: _mend_variance(name, pretrained[name]) for name in taken}
     assign_weights({name: own[name] for name in taken}, values)
     refresh_constants(model)
 
 
+def _is_inner_head(name: str) -> bool:
+    return not (
+        is_backbone(name) or is_last_layer(name) or name.startswith(("auxiliary", "scaling/"))
+    )
+
+
 def _mend_variance(name: str, value: np.ndarray) -> np.ndarray:
     """Keras' EfficientNet files hold deviations as variances, and it adds a layer to make up."""
     is_it = name.endswith("normalization/variance") and value.shape == (3,)
-    return value**2 if is_it and np.allclose(value, IMAGENET_DEVIATION, atol=1e-4) else value
+    return value**2 if is_it and np.allclose(value, base.IMAGENET_DEVIATION, atol=1e-4) else value
 
 
 def _download(model: keras.Model) -> Weights:
@@ -74,7 +68,7 @@ def _download(model: keras.Model) -> Weights:
             f"Cannot download Keras' ImageNet weights for {model.name} ({error}). Fetch the file "
             "elsewhere, and give its path as model.weights."
         ) from None
-    values = {f"{APPLICATION_LAYER}/{n}": w.numpy() for n, w in named_weights(donor).items()}
+    values = {f"{NESTED_BACKBONE}/{n}": w.numpy() for n, w in named_weights(donor).items()}
     top = [value for name, value in values.items() if name not in names]
     found = {name: values[name] for name in names if name in values}
     if len(top) == 2:
@@ -87,15 +81,18 @@ def _read_file(model: keras.Model, content: bytes, origin: str) -> Weights:
     variables = named_weights(model)
     floats = {name: weight for name, weight in variables.items() if "float" in weight.dtype}
     before = {name: np.array(weight.numpy()) for name, weight in variables.items()}
-    targets = [model, *(layer for layer in model.layers if layer.name == APPLICATION_LAYER)]
+    targets = [model, *(layer for layer in model.layers if layer.name == NESTED_BACKBONE)]
+    suffix, lenient = _suffix_of(content), {"skip_mismatch": True}
+    ways = [{}, lenient | {"by_name": True}] if suffix == ".h5" else [lenient]
     with tempfile.TemporaryDirectory() as folder:
-        for load in (load for target in targets for load in _loaders(target, content, folder)):
+        (path := Path(folder, f"model{suffix}")).write_bytes(content)
+        for target, options in itertools.product(targets, ways):
             # Keras skips what does not fit without saying which, so see what stays NaN.
             for weight in floats.values():
                 weight.assign(np.full(weight.shape, np.nan))
             with warnings.catch_warnings(), contextlib.suppress(Exception):
                 warnings.simplefilter("ignore")
-                load()
+                target.load_weights(str(path), **options)
             found = {name: np.array(weight.numpy()) for name, weight in variables.items()}
             found = {name: value for name, value in found.items() if not np.isnan(value).any()}
             assign_weights(variables, before)
@@ -107,18 +104,10 @@ def _read_file(model: keras.Model, content: bytes, origin: str) -> Weights:
     )
 
 
-def _loaders(target: keras.Model, content: bytes, folder: str) -> list[Callable[[], None]]:
+def _suffix_of(content: bytes) -> str:
     """Keras goes by the suffix, and we by the content."""
     import h5py
 
-    suffix = ".keras"
     with contextlib.suppress(OSError), h5py.File(io.BytesIO(content)) as file:
-        suffix = ".h5" if "layer_names" in file.attrs or "model_weights" in file else ".weights.h5"
-    with open(path := os.path.join(folder, f"model{suffix}"), "wb") as copy:
-        copy.write(content)
-    if suffix != ".h5":
-        return [lambda: target.load_weights(path, skip_mismatch=True)]
-    return [
-        lambda: target.load_weights(path),
-        lambda: target.load_weights(path, skip_mismatch=True, by_name=True),
-    ]
+        return ".h5" if "layer_names" in file.attrs or "model_weights" in file else ".weights.h5"
+    return ".keras"

@@ -1,0 +1,110 @@
+"""Where backbones and heads meet. The driver reads both, so they import Keras in functions."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal
+
+import numpy as np
+
+from dbx_lib import storage
+from dbx_lib.config.schema import Anchor, Fraction, NonNegative, Positive, Settings, anchor_path
+from dbx_lib.errors import InputError
+
+Stem = Literal["plain", "deep", "small"]
+OutputStride = Literal[8, 16, 32]
+# Each map after its stride, the deepest last. A stride repeats where a stage is dilated.
+Features = list[tuple[int, Any]]
+Weights = dict[str, np.ndarray]  # by `layer/variable`, in Keras' layouts
+
+IMAGENET_MEAN, IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+NESTED_BACKBONE = "backbone"
+_FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".h5", ".keras", ".ckpt", ".npz")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    """Backbones that share their code. `is_backbone` must hold for their weights' names."""
+
+    names: tuple[str, ...]
+    features: Callable[[Any, Any], Features]  # of the settings, and pictures from 0 to 255
+    imagenet_hub_id: Callable[[str], str] | None = None  # of a name; None if Keras fetches them
+    hub_file: str = "model.safetensors"  # which file of a repository or folder holds the weights
+    # Gives a file's weights our names and layouts, or refuses them, on the driver.
+    adapt_weights: Callable[[Weights, Any, str], Weights] = lambda weights, *_: weights
+
+
+def is_backbone(weight_name: str) -> bool:
+    return weight_name.startswith(("stem_", "stage", f"{NESTED_BACKBONE}/"))
+
+
+def is_last_layer(weight_name: str) -> bool:
+    """Whether a weight belongs to the classes."""
+    return weight_name.startswith(("logits/", "main_classifier/"))
+
+
+def is_hub_id(weights: str) -> bool:
+    is_file = weights.endswith(_FILE_SUFFIXES)
+    return not is_file and bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", weights))
+
+
+def _anchor_weights(weights: str, base: str | None) -> str:
+    if weights.lower() == "imagenet":
+        return "imagenet"
+    path = anchor_path(weights, base)
+    return weights if is_hub_id(weights) and not storage.exists(path) else path
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings(Settings):
+    """The keys of every model."""
+
+    per_pixel: ClassVar[bool | None] = None  # whether each pixel gets logits; None is unknown
+    sync_batch_norm: bool = False  # take batch statistics over all workers, not each one's share
+    auxiliary_weight: NonNegative = 0.4  # the weight in the loss of each output after the first
+
+    def norm_over_batch_alone(self) -> str | None:
+        """The part, if any, whose batch norm sees one value for each picture."""
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackboneSettings(ModelSettings):
+    """The keys of every built-in model, which is a head on a backbone."""
+
+    name: str  # which model
+    # The weights to start from: imagenet, a Hugging Face id, a weights file or a run folder.
+    weights: Annotated[str, Anchor(_anchor_weights)] | None = None
+    freeze_backbone: bool = False  # train only the head; the backbone's statistics stay fixed too
+    initializer: str | None = None  # of convolutions: a Keras name or he_fan_out; ResNets he_normal
+    batch_norm_momentum: Fraction | None = None  # by default the backbone's own; ResNets 0.9
+    stochastic_depth: Fraction | None = None  # how often blocks are dropped, rising from 0 to this
+    activation: str | None = None  # any Keras name; by default the backbone's own, or relu
+
+    @property
+    def backbone_name(self) -> str:
+        return getattr(self, "backbone", self.name)  # a classifier is named after its backbone
+
+    def check(self) -> None:
+        if self.freeze_backbone and self.weights is None:
+            raise InputError("freeze_backbone would keep random weights. Add weights: imagenet.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShapeSettings(BackboneSettings):
+    """The keys that change the shape of a backbone that this library builds itself."""
+
+    stem: Stem = "plain"  # one 7x7 convolution; deep is three 3x3; small is one 3x3 with no stride
+    width: Positive = 1.0  # multiplies every channel count, in a segmentation head too
+    output_stride: OutputStride = 32  # of the last features; dilation replaces the dropped strides
+
+    def scaled(self, channels: int) -> int:
+        return max(1, round(channels * self.width))
+
+    def check(self) -> None:
+        if self.weights == "imagenet" and (self.stem != "plain" or self.width != 1):
+            raise InputError(
+                "The ImageNet weights fit only stem: plain and width: 1. "
+                "Use those, or set weights: null."
+            )
+        super().check()

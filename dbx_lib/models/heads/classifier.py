@@ -1,0 +1,45 @@
+"""Logits for each picture: global pooling and dense layers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from dbx_lib.config.schema import Count, Fraction
+from dbx_lib.models.backbones import BackboneName
+from dbx_lib.models.base import BackboneSettings, Features, ShapeSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassifierHead(BackboneSettings):
+    """The keys of every classifier."""
+
+    per_pixel = False
+    hidden_units: Count | None = None  # of a dense layer between the pooling and the logits
+    head_batch_norm: bool = False  # batch norm after that layer, or after the pooling
+    dropout: Fraction = 0.0  # the share of values that are dropped before the logits
+
+    def norm_over_batch_alone(self) -> str | None:
+        return "model.head_batch_norm" if self.head_batch_norm else None
+
+    def logits(self, features: Features, images: Any, num_classes: int) -> Any:
+        from keras import layers
+
+        from dbx_lib.models.blocks import Style
+
+        style = Style(self, self.activation)
+        x = layers.GlobalAveragePooling2D(name="pool")(features[-1][1])
+        if self.hidden_units:
+            x = layers.Dense(self.hidden_units, name="head_dense")(x)
+        if self.head_batch_norm:
+            x = style.norm(x, "head_norm")
+        if self.hidden_units:
+            x = style.activate(x, "head_act")
+        if self.dropout:
+            x = layers.Dropout(self.dropout, name="head_dropout")(x)
+        return layers.Dense(num_classes, dtype="float32", name="logits")(x)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Classifier(ShapeSettings, ClassifierHead):
+    """A classifier on a backbone that this library builds itself."""
+
+    name: BackboneName  # the backbone
