@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from dbx_lib.models.pyramid import PyramidFusion
+from dbx_lib.models.pyramid import PyramidFusion, ResizeLike
 from dbx_lib.training.kernels import swaps, winograd
 from dbx_lib.training.kernels.swaps import use_faster_kernels
 
@@ -45,13 +45,13 @@ PATHS = {
 }
 
 
-def compute(shape, stack, *, faster):
+def compute(shape, stack, *, faster, deterministic_xla=False):
     keras.utils.set_random_seed(0)
     model = keras.Model(inputs := keras.Input(shape[1:]), stack(inputs))
     if faster:
-        use_faster_kernels(model)
+        use_faster_kernels(model, deterministic_xla=deterministic_xla)
 
-    @tf.function(autograph=False)
+    @tf.function(autograph=False, jit_compile=deterministic_xla)
     def step(x):
         outputs = model(x, training=True)
         weights = [weight.value for weight in model.trainable_weights]
@@ -101,6 +101,20 @@ def test_no_gradient_is_left_to_onednns_naive_loops():
     gradients = [line for line in log.splitlines() if ",backward_weights," in line]
     assert len(gradients) >= 2
     assert [line for line in gradients if ",ref:" in line] == []
+
+
+def compare_pooling_under_determinism():
+    def stack(x):
+        pooled = layers.MaxPooling2D((3, 2), strides=2)(layers.ReLU()(x))
+        return ResizeLike()([pooled, x])
+
+    tf.config.experimental.enable_op_determinism()
+    wanted, _ = compute((2, 9, 7, 3), stack, faster=False)
+    assert_close(compute((2, 9, 7, 3), stack, faster=True, deterministic_xla=True)[0], wanted)
+
+
+def test_pooling_and_resizing_have_their_gradients_under_xla_with_determinism():
+    compute_in_a_process("compare_pooling_under_determinism()")  # it cannot be switched off again
 
 
 def test_a_narrow_shortcut_never_reaches_onednns_strided_kernel():

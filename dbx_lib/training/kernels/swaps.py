@@ -16,16 +16,28 @@ from dbx_lib.training.kernels import winograd
 _HAS_NAIVE_GRADIENTS = tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 22)
 
 
-def use_faster_kernels(model: keras.Model) -> None:
+def use_faster_kernels(model: keras.Model, *, deterministic_xla: bool = False) -> None:
     for _, layer in named_layers(model):
         if type(layer) is keras.layers.BatchNormalization:
             if layer.scale and layer.center and not has_replaced_moments(layer):
                 layer.call = functools.partial(_fused_norm, layer, layer.call)
+        elif deterministic_xla and type(layer) is keras.layers.MaxPooling2D:
+            if layer.padding == "valid" and layer.data_format == "channels_last":
+                layer.call = functools.partial(_pool_by_slices, layer.pool_size, layer.strides)
         elif _is_narrow_shortcut(layer):
             layer.convolution_op = functools.partial(_subsampled_convolution, layer.strides)
         elif layer.compute_dtype == "float32" and _is_convolution_that_keeps_its_size(layer):
             stock, dilations = layer.convolution_op, tuple(getattr(layer, "dilation_rate", (1, 1)))
             layer.convolution_op = functools.partial(_convolution, stock, dilations)
+
+
+def _pool_by_slices(size: tuple[int, int], strides: tuple[int, int], inputs: tf.Tensor) -> Any:
+    """Under determinism, XLA refuses the gradient of max pooling, even on a CPU."""
+    rows, columns = (
+        [slice(tap, tap - taps + 1 or None, stride) for tap in range(taps)]
+        for taps, stride in zip(size, strides, strict=True)
+    )
+    return functools.reduce(tf.maximum, (inputs[:, r, c] for r in rows for c in columns))
 
 
 def _is_narrow_shortcut(layer: keras.Layer) -> bool:
