@@ -8,6 +8,7 @@ from dbx_lib.models.backbones.applications import ApplicationName
 from dbx_lib.models.base import ModelSettings
 from dbx_lib.models.heads.classifier import Classifier, ClassifierHead
 from dbx_lib.models.heads.pspnet import PSPNet
+from dbx_lib.models.heads.unet import UNet
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +26,7 @@ class Custom(ModelSettings):
 
 
 # Each has `logits(features, images, num_classes)`, whose outputs after the first are auxiliary.
-BuiltIn = PSPNet | Classifier | Application
+BuiltIn = PSPNet | UNet | Classifier | Application
 AnyModel = BuiltIn | Custom
 
 

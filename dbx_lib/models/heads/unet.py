@@ -1,0 +1,43 @@
+"""Logits for each pixel, by a decoder that joins the backbone's maps from deepest to finest."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from dbx_lib.config.schema import Count, Fraction
+from dbx_lib.models.backbones import BackboneName
+from dbx_lib.models.base import Features, ShapeSettings
+
+_FEWEST_CHANNELS = 32  # halving stops here, or the finest stage could tell few classes apart
+
+
+@dataclass(frozen=True, kw_only=True)
+class UNet(ShapeSettings):
+    """U-Net (Ronneberger et al., 2015), a segmentation model that keeps fine detail."""
+
+    per_pixel = True
+    name: Literal["unet"] = "unet"  # selects this model
+    backbone: BackboneName = "resnet50"  # the network that computes the features
+    head_channels: Count = 256  # of the deepest decoder stage; each next one has half, down to 32
+    activation: str = "relu"  # of the decoder; any Keras name
+    dropout: Fraction = 0.0  # the share of values that are dropped before the logits
+
+    def logits(self, features: Features, images: Any, num_classes: int) -> Any:
+        from keras import layers
+
+        from dbx_lib.models.blocks import Style
+        from dbx_lib.models.pyramid import ResizeLike, pixel_logits
+
+        style, fewest = Style(self, self.activation), min(self.head_channels, _FEWEST_CHANNELS)
+        x, *skips = (feature_map for _, feature_map in reversed(features))
+        for number, skip in enumerate(skips):
+            name = f"decoder{number + 1}"
+            channels = self.scaled(max(self.head_channels // 2**number, fewest))
+            # To the skip's own size, since doubling would miss an odd side or a dilated stage.
+            # Bilinear, because a GPU has no deterministic gradient for the nearest neighbour.
+            x = ResizeLike(name=f"{name}_resize")([x, skip])
+            x = layers.Concatenate(name=f"{name}_join")([x, skip])
+            x = style.conv_norm_act(x, name + "_{}1", channels, 3)
+            x = style.conv_norm_act(x, name + "_{}2", channels, 3)
+        # A stage beyond the finest map would be the slowest of all, and have no detail to join.
+        # With so few channels, a kernel as small as PSPNet's is slow to learn a thin or rare class.
+        return pixel_logits(x, images, num_classes, self.dropout, stddev=x.shape[-1] ** -0.5)
