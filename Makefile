@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 SETUP := conf/setup_env.sh pyproject.toml $(wildcard conf/pins/*.txt)
 
-.PHONY: setup demo test test-stacks test-install test-mpi lint benchmark wheel
+.PHONY: setup demo test test-quick test-stacks test-install test-mpi lint benchmark wheel
 
 setup: $(READY)
 
@@ -17,7 +17,11 @@ demo: $(READY)
 	$(BIN)/dbx-lib demo
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(TESTS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(TESTS)
+
+# All that needs no launched ranks, no Spark and no server.
+test-quick: $(READY)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --quick $(TESTS)
 
 # A short selection on the other stacks, and a run that moves from dbr15 to dbr17.
 test-stacks:

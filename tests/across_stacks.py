@@ -9,7 +9,11 @@ import sqlite3
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from tests import runs
+
+pytestmark = pytest.mark.cluster
 
 LATER = Path(__file__).parents[1] / ".venv-dbr17/bin"
 

@@ -5,7 +5,7 @@ import absl.logging
 import hypothesis
 import pytest
 
-from tests import runs, s3_server, stack
+from tests import runs, s3_server, stack, tiers
 
 os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
@@ -57,7 +57,8 @@ def own_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def s3():
+def s3(request):
+    tiers.skip_if_quick(request)
     with s3_server.serve() as store:
         yield store
 
@@ -81,8 +82,9 @@ def own_working_folder(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def spark(tmp_path_factory):
+def spark(request, tmp_path_factory):
     """A session as a notebook has one."""
+    tiers.skip_if_quick(request)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("spark"))
         session = runs.start_spark("local[2]")

@@ -29,6 +29,7 @@ def images_of(report):
     return [[epoch["images"] for epoch in rank["epochs"]] for rank in report.ranks]
 
 
+@pytest.mark.cluster
 def test_a_sweep_on_two_ranks_reports_each_and_prints_settings_that_train_takes(
     experiment, tmp_path
 ):
@@ -90,6 +91,7 @@ def slowly(pixels, mask, random):
     return pixels, mask
 
 
+@pytest.mark.cluster
 def test_a_step_that_waits_for_its_data_is_blamed_on_the_input(experiment, tmp_path):
     experiment |= {"augment": [slowly], "loader": {"threads": 1}, "global_batch_size": 2}
     report = dbx_lib.benchmark_train(experiment, workers=2, launcher="local", steps=4, rounds=1)

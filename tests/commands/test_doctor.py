@@ -38,6 +38,7 @@ def test_what_only_harms_other_code_is_a_warning():
     assert (errors, len(warnings)) == ([], 2)
 
 
+@pytest.mark.cluster
 def test_ranks_that_neither_average_nor_see_the_gpus_fail(monkeypatch):
     def alone():
         return {"host": "here", "gpu": None, "weight": 0.2 + 0.4 * dbx_lib.current_worker().rank}

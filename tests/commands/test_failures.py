@@ -11,6 +11,8 @@ import pytest
 import dbx_lib
 from tests import runs
 
+pytestmark = pytest.mark.cluster
+
 
 class SlowRun:
     """A run that takes its time until it is released, and so can be interrupted."""

@@ -9,6 +9,8 @@ import dbx_lib
 from tests import formats, runs
 from tests.pictures import encode, numbered_scene, numbers_of, write
 
+pytestmark = pytest.mark.cluster
+
 WORKERS = 3
 
 

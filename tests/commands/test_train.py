@@ -16,6 +16,7 @@ from tests import runs, stack
 from tests.pictures import numbered_scene, write_mask_folder
 
 
+@pytest.mark.cluster
 @pytest.mark.short
 def test_pspnet_on_spark_with_dbfs_and_mlflow(tmp_path, monkeypatch):
     monkeypatch.setenv("DBX_LIB_MOUNT_ROOT", str(tmp_path))
@@ -103,6 +104,7 @@ def test_a_builder_that_breaks_the_contract_is_told_how(in_process, tmp_path, bu
         dbx_lib.train(runs.tiny_experiment(tmp_path, builder), "run")
 
 
+@pytest.mark.cluster
 def test_the_driver_loads_no_tensorflow_and_the_import_no_spark(experiment, tmp_path):
     script = """
 import sys, dbx_lib, dbx_lib.cli
@@ -116,6 +118,7 @@ assert not {"tensorflow", "keras"} & set(sys.modules)
     assert "Paused at step 1" in ended.stdout
 
 
+@pytest.mark.cluster
 def test_the_demo_ends_with_what_to_look_at(tmp_path):
     text = run_demo(str(tmp_path / "my demo"), "local", train_scenes=32, epochs=1)
     lines = dict(line.split(":", 1) for line in text.splitlines()[1:])

@@ -17,6 +17,7 @@ def space_of(experiment, search):
     return read_space(search, lambda overrides: load_experiment(experiment, overrides))
 
 
+@pytest.mark.cluster
 def test_a_killed_search_goes_on_prunes_on_all_ranks_and_outlives_a_failure(experiment, tmp_path):
     """Three earlier trials are given, so that a few launches show everything."""
     experiment |= {"model": {"builder": f"{runs.BUILDERS}:held"}, "checkpoint": {"every_steps": 1}}

@@ -115,6 +115,7 @@ def test_the_default_experiment_is_checked_and_a_bad_file_fails_the_task(run_tas
     assert "pet_3.png" in error
 
 
+@pytest.mark.cluster
 @pytest.mark.short
 def test_a_job_trains_through_a_retry_and_its_model_scores(run_task, workspace):
     jobs, volume = bundle.deploy("prod"), workspace / "Volumes/main/default/dbx_lib/prod"
@@ -146,6 +147,7 @@ def test_a_job_trains_through_a_retry_and_its_model_scores(run_task, workspace):
         ]
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("launcher", ["horovod-runner", "horovod-spark", "spark-barrier"])
 def test_the_checklist_has_doctor_try_each_launcher(launcher, run_task):
     tasks = bundle.start(bundle.deploy()["checklist"], 1).values()

@@ -26,6 +26,7 @@ def rows_of(table):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.cluster
 def test_two_ranks_write_a_mask_at_each_size_past_a_bad_file_and_overwrite_nothing(
     trained, tmp_path
 ):

@@ -21,6 +21,7 @@ def test_each_classes_figures():
     }
 
 
+@pytest.mark.cluster
 def test_a_report_on_two_ranks_goes_to_a_folder_and_a_child_run(trained, monkeypatch):
     experiment, result = trained("window segmenter")
     where = ["--workers", 2, "--launcher", "local", "--output", "two", "--mlflow"]
@@ -61,6 +62,7 @@ def test_a_result_shows_its_pictures_in_a_notebook_and_its_text_stays_text(exper
     assert "&lt;b&gt;run" in shown and "<b>" not in shown
 
 
+@pytest.mark.cluster
 def test_only_a_finished_run_that_is_good_enough_is_registered_and_only_once(
     experiment, in_process, monkeypatch
 ):

@@ -186,6 +186,7 @@ def test_arrays_in_a_dataframe_are_not_scaled_by_a_guess(trained, ways, spark):
     assert_same(from_table([scaled.asDict()]), ways["classifier"][2][:1])
 
 
+@pytest.mark.cluster
 def test_a_registered_model_answers_a_jpeg_over_http(trained, ways):
     (experiment, result), (_, files, predicted) = trained("classifier"), ways["classifier"]
     arguments = ["--name", "pets", "--alias", "champion", "--threshold", 100]

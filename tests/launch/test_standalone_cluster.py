@@ -15,6 +15,8 @@ from dbx_lib.compat.pyspark import task_slots
 from dbx_lib.launch import launchers
 from tests import runs, stack
 
+pytestmark = pytest.mark.cluster
+
 
 def kill_tree(process):
     if process.poll() is None:

@@ -11,6 +11,7 @@ from dbx_lib.runs import tracker
 from tests import runs
 
 
+@pytest.mark.cluster
 def test_d25_the_notebooks_run_is_used_and_left_open(experiment, tmp_path, monkeypatch):
     client, _ = runs.mlflow_runs(experiment)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", experiment["mlflow"]["tracking_uri"])
@@ -81,6 +82,7 @@ class Server:
         runs.wait_for(lambda: not self.answers())
 
 
+@pytest.mark.cluster
 def test_an_outage_stops_nothing_and_loses_nothing_and_no_password_is_kept(
     in_process, experiment, tmp_path, monkeypatch, capsys
 ):

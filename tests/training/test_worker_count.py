@@ -99,6 +99,7 @@ def results(root):
         }
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("count", [2, 3])
 def test_weights_and_metrics_do_not_depend_on_the_worker_count(results, root, count):
     """A batch of 4, which 3 does not divide, with masks that are partly and wholly ignored."""
@@ -109,6 +110,7 @@ def test_weights_and_metrics_do_not_depend_on_the_worker_count(results, root, co
     assert all(rank["uneven"] == together for rank in results[count])
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("count", [1, 2, 3])
 def test_d3_miou_is_pooled_even_where_a_rank_has_no_example(results, count):
     metrics = results[count][0]["masks"].metrics
@@ -118,6 +120,7 @@ def test_d3_miou_is_pooled_even_where_a_rank_has_no_example(results, count):
     assert metrics["val_loss"] == pytest.approx((7 * right + wrong) / 8)
 
 
+@pytest.mark.cluster
 def test_d10_one_image_per_worker_equals_one_worker_with_both(results, root):
     assert results[2][0]["pspnet"].step == 1
     assert runs.largest_difference(root / "pspnet-1", root / "pspnet-2") < 1e-4
@@ -130,6 +133,7 @@ def test_d10_without_synchronised_norm_the_branch_is_named(tmp_path):
         dbx_lib.train(experiment, "run", workers=2)
 
 
+@pytest.mark.cluster
 def test_unsynchronised_norm_still_gives_every_rank_the_same_moved_statistics(results, root):
     result = results[2][0]["classifier"]
     assert len(set(result.weights_sha256)) == 1
@@ -138,6 +142,7 @@ def test_unsynchronised_norm_still_gives_every_rank_the_same_moved_statistics(re
     assert dbx_lib.load_model(result.run_dir).output_shape == (None, 2)
 
 
+@pytest.mark.cluster
 def test_ranks_that_disagree_stop_and_save_nothing(results, root):
     assert all("rank 1 has other weights" in rank["drifting"] for rank in results[2])
     assert runs.saved_steps(root / "drifting-2") == []

@@ -1,0 +1,68 @@
+"""Which tests `make test-quick` runs, and the order in which `make test` hands out the files.
+
+A test that launches ranks, or starts Spark or a server, has the marker `cluster`, and `--quick`
+leaves it out. One that lacks the marker and starts such a program fails, and is told so.
+"""
+
+import re
+import subprocess
+from unittest import mock
+
+import pytest
+
+# A test that takes a fixture of one of these names has the marker already.
+CLUSTER_FIXTURES = {"spark", "s3", "ranks"}
+_CLUSTER_PROGRAM = re.compile(
+    r"dbx_lib\.launch\b.*main\(|\bspark-(submit|class) |^(\S*/)?(dbx-lib|horovodrun|mlflow) "
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the tests marked `cluster`")
+
+
+def pytest_itemcollected(item):
+    if CLUSTER_FIXTURES & set(item.fixturenames) or item.get_closest_marker("horovod"):
+        item.add_marker("cluster")
+
+
+def pytest_collection_modifyitems(config, items):
+    long = [item for item in items if item.get_closest_marker("cluster")]
+    if config.getoption("quick"):
+        items[:] = [item for item in items if not item.get_closest_marker("cluster")]
+        config.hook.pytest_deselected(items=long)
+    else:
+        # The short files come last, to fill the gap between the two processes.
+        long_files = {item.path for item in long}
+        items.sort(key=lambda item: item.path not in long_files)
+
+
+def skip_if_quick(request):
+    """For a cluster fixture, since a test may ask for it only once it runs."""
+    if request.config.getoption("quick"):
+        pytest.skip(f"needs {request.fixturename}")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cluster_programs():
+    """Those started since the last test ended. Noted at `Popen`, which every launcher comes to."""
+    started, start = [], subprocess.Popen.__init__
+
+    def note_and_start(process, args, *more, **options):
+        command = " ".join(map(str, args)) if isinstance(args, list | tuple) else str(args)
+        if _CLUSTER_PROGRAM.search(command):
+            started.append(command)
+        start(process, args, *more, **options)
+
+    with mock.patch.object(subprocess.Popen, "__init__", note_and_start):
+        yield started
+
+
+@pytest.fixture(autouse=True)
+def only_a_marked_test_starts_a_cluster(request, cluster_programs):
+    yield
+    started = cluster_programs.copy()
+    cluster_programs.clear()
+    is_marked = request.node.get_closest_marker("cluster")
+    if started and not (is_marked or CLUSTER_FIXTURES & set(request.fixturenames)):
+        pytest.fail(f"Add @pytest.mark.cluster to this test, which started: {started[0]}", False)
