@@ -13,9 +13,12 @@ os.environ.update(
     SPARK_LOCAL_IP="127.0.0.1",
     TF_ENABLE_ONEDNN_OPTS="1",
     TF_CPP_MIN_LOG_LEVEL="2",
+    SPARK_SUBMIT_OPTS=runs.JAVA_OPTIONS,
+    OPENBLAS_NUM_THREADS="1",  # more of them only spin, in every process that imports NumPy
     CUDA_VISIBLE_DEVICES="",
     PATH=os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),
 )
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every rank would compile the library again
 _FOREIGN = ("DATABRICKS_", "DBX_LIB_", "MLFLOW_TRACKING_", "AWS_", "FSSPEC_", "TFDS_")
 for name in list(os.environ):
     if name.startswith(_FOREIGN) or name == "MASTER":
@@ -99,4 +102,5 @@ def in_process(monkeypatch):
 
 @pytest.fixture
 def experiment(tmp_path):
-    return runs.tiny_experiment(tmp_path)
+    """Its store is not named as the default one, so that a test can tell the two apart."""
+    return runs.tiny_experiment(tmp_path, store="tests.db")

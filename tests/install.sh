@@ -8,9 +8,11 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 export MLFLOW_DISABLE_TELEMETRY=true
+# Python then compiles the modules that are used, once. pip would compile all that it installs.
+unset PYTHONDONTWRITEBYTECODE
 
 "$python" -m venv env
-install() { env/bin/pip install --quiet --disable-pip-version-check "$@"; }
+install() { env/bin/pip install --quiet --no-compile --disable-pip-version-check "$@"; }
 install --only-binary :all: -c "$root/conf/pins/current.txt" "$(echo "$root"/dist/*.whl)[local]"
 env/bin/dbx-lib demo
 test -s runs/demo/predictions.png

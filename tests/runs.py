@@ -1,10 +1,14 @@
 """Tiny experiments, and ways to run them and look at what they left."""
 
+import contextlib
+import functools
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from unittest import mock
@@ -20,9 +24,11 @@ from dbx_lib.runs.mlflow_store import open_client
 from tests.pictures import write_mask_folder
 
 BUILDERS = Path(__file__).with_name("builders.py")
+# Java's optimising compiler and parallel collector cost more than a short job gains by them.
+JAVA_OPTIONS = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
 
 
-def tiny_experiment(root, builder="segmenter", **keys):
+def tiny_experiment(root, builder="segmenter", *, store="mlflow.db", **keys):
     """Five steps an epoch, on numbered scenes."""
     return {
         "task": {"type": "segmentation", "num_classes": 2},
@@ -35,8 +41,23 @@ def tiny_experiment(root, builder="segmenter", **keys):
         "global_batch_size": 4,
         "epochs": 3,
         "reports": {"pictures": False},
-        "mlflow": {"experiment": "tests", "tracking_uri": f"sqlite:///{root}/mlflow.db"},
+        "mlflow": {"experiment": "tests", "tracking_uri": empty_store(root / store)},
     } | keys
+
+
+def empty_store(file):
+    """The URI of an MLflow store there: a copy, since MLflow takes up to seconds to make one."""
+    if not file.exists():
+        shutil.copy(Path(_first_store().name, "mlflow.db"), file)
+    return f"sqlite:///{file}"
+
+
+@functools.cache
+def _first_store():
+    folder = tempfile.TemporaryDirectory()
+    with contextlib.chdir(folder.name):  # where the default experiment will keep its files
+        open_client(f"sqlite:///{folder.name}/mlflow.db")
+    return folder
 
 
 def join_group_of_one(monkeypatch):
@@ -60,6 +81,7 @@ def start_spark(master):
     builder = SparkSession.builder.master(master).config("spark.ui.enabled", "false")
     builder = builder.config("spark.driver.host", "127.0.0.1")
     builder = builder.config("spark.executor.memory", "512m")
+    builder = builder.config("spark.executor.extraJavaOptions", JAVA_OPTIONS)
     # Sessions share a JVM, whose own warehouse would hold the files of earlier sessions' tables.
     builder = builder.config("spark.sql.warehouse.dir", str(Path("warehouse").absolute()))
     with mock.patch.dict(os.environ, PYSPARK_PYTHON=sys.executable):

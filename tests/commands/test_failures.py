@@ -17,8 +17,8 @@ pytestmark = pytest.mark.cluster
 class SlowRun:
     """A run that takes its time until it is released, and so can be interrupted."""
 
-    def __init__(self, root):
-        keys = {"epochs": 100, "checkpoint": {"every_epochs": 2}}
+    def __init__(self, root, epochs):
+        keys = {"epochs": epochs, "checkpoint": {"every_epochs": 2}}
         self.experiment = runs.tiny_experiment(root, "held", **keys)
         self._file = runs.save_yaml(self.experiment, root / "slow.yaml")
         self._brake, self.folder, self._commands = root / "brake", root / "run", []
@@ -47,8 +47,8 @@ class SlowRun:
 
 
 @pytest.fixture
-def slow(tmp_path):
-    run = SlowRun(tmp_path)
+def slow(request, tmp_path):
+    run = SlowRun(tmp_path, epochs=getattr(request, "param", 100))
     yield run
     run.stop_all()
 
@@ -57,6 +57,7 @@ def all_end(processes):
     return runs.wait_for(lambda: not any(runs.is_running(p.pid) for p in processes), 30)
 
 
+@pytest.mark.parametrize("slow", [30], indirect=True)  # fewer epochs, since it runs to its end
 def test_a_run_survives_signals_and_kills_and_ends_like_an_unbroken_one(slow, tmp_path):
     command = slow.in_progress("--workers", 2, "--launcher", "spark-barrier")
     os.killpg(command.process.pid, signal.SIGTERM)
@@ -77,7 +78,7 @@ def test_a_run_survives_signals_and_kills_and_ends_like_an_unbroken_one(slow, tm
     assert "Relaunching (1 of 1)" in command.stderr
     assert (result["status"], result["mlflow_run_id"]) == ("finished", paused["mlflow_run_id"])
     client, (run,) = runs.mlflow_runs(slow.experiment)
-    assert runs.logged_steps(client, run, "loss") == list(range(1, 501))
+    assert runs.logged_steps(client, run, "loss") == list(range(1, 151))
 
     unbroken = slow.start("--workers", 2, folder=tmp_path / "unbroken").finish()
     assert result["weights_sha256"] == unbroken["weights_sha256"]

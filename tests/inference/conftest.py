@@ -18,7 +18,7 @@ KINDS = {
 }
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def trained(tmp_path_factory):
     """By kind: the experiment and the result. Each validates on four JPEGs of 61 x 83 pixels."""
 
