@@ -2,7 +2,6 @@ import io
 import itertools
 import json
 import re
-import sys
 
 import numpy as np
 import pytest
@@ -133,7 +132,7 @@ def test_the_sheet_tints_each_class_where_it_is():
 
 
 def test_more_than_training_would_skip_is_an_error(experiment, tmp_path, monkeypatch):
-    monkeypatch.setattr(sys.modules[dbx_lib.check.__module__], "MAX_SKIPPED_IN_A_ROW", 3)
+    monkeypatch.setattr("dbx_lib.driver.checking.MAX_SKIPPED_IN_A_ROW", 3)
     experiment["validation_data"] = write_mask_folder(tmp_path / "v", 6) | {"skip_unreadable": True}
     for number, ok in ((1, True), (2, True), (3, False)):
         write(tmp_path / f"v/images/00{number}.png", b"")
