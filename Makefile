@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 SETUP := conf/setup_env.sh pyproject.toml $(wildcard conf/pins/*.txt)
 
-.PHONY: setup demo test test-quick test-stacks test-install test-mpi lint benchmark wheel
+.PHONY: setup demo test test-quick test-stacks test-install test-mpi lint reference benchmark wheel
 
 setup: $(READY)
 
@@ -55,6 +55,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+reference: $(READY)
+	$(BIN)/python docs/make_reference.py
 
 # Needs only pip, so that a deployment does not build the development environment.
 wheel:

@@ -171,7 +171,9 @@ def _docstring(value: Any) -> list[str]:
         elif title in ("Args", "Raises", "Attributes"):
             entries = (e.split(": ", 1) for e in re.sub(r"\n +", " ", body).splitlines())
             titles = [{"Args": "Argument", "Attributes": "Attribute"}.get(title, title), "Meaning"]
-            lines += _table(titles, [[f"`{n.replace(', ', '`, `')}`", text] for n, text in entries])
+            lines += _table(
+                titles, [[f"`{n.lstrip('*').replace(', ', '`, `')}`", text] for n, text in entries]
+            )
         else:
             lines += [f"**Returns:** {body}" if title == "Returns" else part, ""]
     return lines
@@ -221,13 +223,12 @@ def _commands(parser: argparse.ArgumentParser, about: str) -> Iterator[str]:
             return
         if not isinstance(action, argparse._HelpAction):
             name = ", ".join(action.option_strings) or str(action.metavar or action.dest.upper())
-            default = "" if action.default in (None, False, [], ()) else f"`{action.default}`"
             choices = ", ".join(f"`{choice}`" for choice in action.choices or ())
             meaning = _sentence((action.help or "") % vars(action))
             meaning += f" It is one of {choices}." * bool(choices)
-            rows.append([f"`{name}`", "required" if action.required else default, meaning])
+            rows.append([f"`{name}`", "yes" if action.required else "no", meaning])
     yield from (f"## {parser.prog}", "", _sentence(about), "")
-    yield from _table(["Argument", "Default", "Meaning"], rows)
+    yield from _table(["Argument", "Required", "Meaning"], rows)
 
 
 def commands_page() -> list[str]:

@@ -44,6 +44,21 @@ def without_dropout(input_shape, num_classes):
     return segmenter(input_shape, num_classes, dropout=0.0)
 
 
+def with_activity_penalty(input_shape, num_classes):
+    import keras
+
+    penalties = {"activity_regularizer": keras.regularizers.L2(0.01), "kernel_regularizer": "l2"}
+    hidden = keras.layers.Conv2D(4, 3, padding="same", activation="tanh", **penalties)
+    layers = [keras.layers.Rescaling(1 / 255), hidden, keras.layers.Dense(num_classes)]
+    return keras.Sequential([keras.Input(input_shape), *layers])
+
+
+def squared_error(labels, logits):
+    import tensorflow as tf
+
+    return tf.reduce_sum((tf.nn.softmax(logits) - tf.one_hot(labels, logits.shape[-1])) ** 2, -1)
+
+
 def held(input_shape, num_classes):
     """Each step takes a while for as long as the file that TEST_SLOW names is there."""
     import keras

@@ -61,5 +61,5 @@ def experiment(root, source):
         "global_batch_size": 12,
         "epochs": 6,
         "monitor": "val_f1",
-        "mlflow": {"experiment": "tests", "tracking_uri": f"sqlite:///{root}/mlflow.db"},
+        "mlflow": {"experiment": "tests", "tracking_uri": runs.empty_store(root)},
     }

@@ -198,6 +198,7 @@ def test_models_and_augmentation(reader, in_process):
     assert result.status == "finished"
 
 
+@pytest.mark.cluster
 def test_extending(reader):
     """On a copy of the package, since the page changes its tables."""
     shutil.copytree(ROOT / "dbx_lib", "dbx_lib")

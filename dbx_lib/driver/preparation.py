@@ -20,7 +20,7 @@ from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import SPLIT_KEYS, Experiment, without_data_objects
 from dbx_lib.launch import membership, spark
 from dbx_lib.models.builders import find_builder
-from dbx_lib.models.settings import Custom, PSPNet
+from dbx_lib.models.settings import Custom
 from dbx_lib.specs import TargetSpec
 from dbx_lib.tasks import Segmentation
 from dbx_lib.tasks.base import Task
@@ -245,13 +245,8 @@ def check_worker_count(experiment: Experiment, workers: int) -> None:
         )
     if experiment.xla and model.sync_batch_norm and workers > 1:
         raise InputError(XLA_WITH_SYNC)
-    if (batch if model.sync_batch_norm else batch // workers) // passes >= 2:
-        return
-    if isinstance(model, PSPNet) and 1 in model.bins:
-        part = "PSPNet's 1x1 pyramid branch"
-    elif getattr(model, "head_batch_norm", False):
-        part = "model.head_batch_norm"
-    else:
+    together = (batch if model.sync_batch_norm else batch // workers) // passes
+    if together >= 2 or not (part := model.norm_over_batch_alone()):
         return
     can_synchronise = not model.sync_batch_norm and batch // passes >= 2
     fix = "Set model.sync_batch_norm: true, or raise" if can_synchronise else "Raise"

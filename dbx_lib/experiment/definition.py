@@ -31,7 +31,7 @@ from dbx_lib.experiment.optimization import (
     ReduceOnPlateau,
 )
 from dbx_lib.experiment.recipes import find_recipe
-from dbx_lib.models.settings import AnyModel, Custom, PSPNet
+from dbx_lib.models.settings import AnyModel, Custom, head_names
 from dbx_lib.redaction import redact_setting
 from dbx_lib.runs.settings import CheckpointSettings, MlflowSettings, ReportSettings
 from dbx_lib.tasks import AnyTask
@@ -115,11 +115,10 @@ class Experiment(Settings):
         for key in SPLIT_KEYS:
             if source := getattr(self, key):
                 check_source_fits(source, key, self.task)
-        is_segmenter = isinstance(self.model, PSPNet)
-        if not isinstance(self.model, Custom) and is_segmenter != self.task.target.per_pixel:
+        if self.model.per_pixel not in (None, per_pixel := self.task.target.per_pixel):
             raise InputError(
-                f"The model {self.model.name} is not for {self.task.type}. "
-                "Use pspnet for segmentation and another model for classification."
+                f"The model {getattr(self.model, 'name', '')} is not for {self.task.type}. "
+                f"Use one such as {' or '.join(head_names(per_pixel)[:2])}."
             )
         if self.validation_data and self.validation_fraction:
             raise InputError("Give validation_data or validation_fraction, and set the other null.")
@@ -135,7 +134,7 @@ class Experiment(Settings):
                 raise InputError(f"{key} is for cross_entropy. Add that to loss, or remove {key}.")
         if self.xla and self.eager:
             raise InputError("xla compiles the step and eager does not. Set one of them false.")
-        if self.class_weights == "balanced" and self.task.target.per_pixel:
+        if self.class_weights == "balanced" and per_pixel:
             raise InputError(
                 "class_weights cannot be balanced for masks, whose pixels are not indexed. List "
                 "the weights; `dbx-lib check` gives each class's share."

@@ -10,7 +10,9 @@ from dbx_lib.errors import InputError
 from dbx_lib.models.backbones import BACKBONES
 from dbx_lib.models.backbones.resnet import ResNetName
 from dbx_lib.models.base import OutputStride, Stem, Weights
-from dbx_lib.models.settings import AnyModel, Application, Classifier, Custom, PSPNet
+from dbx_lib.models.heads.classifier import Classifier
+from dbx_lib.models.heads.pspnet import PSPNet
+from dbx_lib.models.settings import AnyModel, Application, Custom
 from dbx_lib.models.weights.fetch import fetch_weights
 
 if TYPE_CHECKING:

@@ -21,6 +21,7 @@ from dbx_lib.launch.membership import current_worker
 from dbx_lib.launch.worker import Worker
 from dbx_lib.models.saving import named_layers
 from dbx_lib.training.layers import StatisticsDrift, synchronise_norms
+from dbx_lib.training.penalties import find_summed_penalties
 
 
 def distribute(model: keras.Model) -> keras.Model:
@@ -57,6 +58,7 @@ class _Distribution:
         self.model, self.worker = model, worker
         self.share = tf.Variable(0.0, trainable=False)  # of the current step's examples
         self.is_aligned = self.pools_metrics = self.has_averaged = False
+        self.summed_penalties: list[int] | None = None  # found at the first batch
         self.last_batch: Any = None
         self.logs: Any = {}
 
@@ -134,7 +136,7 @@ class _Distribution:
 
         def step(batch: Any) -> Any:
             drift = StatisticsDrift(model, self.worker)
-            with self._pooling(False):
+            with self._pooling(False), self._penalties_whole():
                 logs = model.train_step(batch)
             drift.settle(self.worker.all_reduce(drift.measure(self.share), name="statistics"))
             return logs
@@ -142,6 +144,33 @@ class _Distribution:
         # Never XLA, which cannot hold the collectives.
         self.step = step if model.run_eagerly else tf.function(step, reduce_retracing=True)
         model.train_function = self.train_function
+
+    def _find_penalties(self, inputs: Any) -> None:
+        """Only for Keras' own step, since a model with another need not be callable."""
+        layers = (layer for _, layer in named_layers(self.model))
+        is_stock = type(self.model).train_step is keras.Model.train_step
+        if (
+            self.summed_penalties is None
+            and is_stock
+            and any(x.activity_regularizer for x in layers)
+        ):
+            self.summed_penalties = find_summed_penalties(self.model, inputs)
+
+    @contextlib.contextmanager
+    def _penalties_whole(self) -> Iterator[None]:
+        """A sum over this rank's examples must not shrink when the gradients are averaged."""
+        model, own = self.model, self.model.compute_loss
+
+        def compute_loss(*arguments: Any, **options: Any) -> Any:
+            loss, more = own(*arguments, **options), tf.math.divide_no_nan(1.0, self.share) - 1
+            parts = (tf.reduce_sum(model.losses[n]) for n in self.summed_penalties or ())
+            return loss + sum(tf.cast(more * tf.cast(p, tf.float32), loss.dtype) for p in parts)
+
+        model.compute_loss = compute_loss if self.summed_penalties else own
+        try:
+            yield
+        finally:
+            model.compute_loss = own
 
     def _apply(self, apply: Any, number: int, gradients: Any, variables: Any = None) -> Any:
         def weighted(gradient: Any, variable: Any) -> Any:
@@ -180,6 +209,7 @@ class _Distribution:
                 heartbeat.tick(slow_phase=True)  # the step may have to be traced
                 if not model.built:
                     model(inputs)
+                self._find_penalties(inputs)
                 synchronise_norms(model, self.worker, everywhere=False, share=self.share)
                 self.align()
                 self.is_aligned = True

@@ -8,7 +8,9 @@ import pytest
 from dbx_lib.config.schema import convert
 from dbx_lib.errors import InputError
 from dbx_lib.models.builders import build_model, find_builder
-from dbx_lib.models.settings import AnyModel, Application, Classifier, Custom, PSPNet, head_names
+from dbx_lib.models.heads.classifier import Classifier
+from dbx_lib.models.heads.pspnet import PSPNet
+from dbx_lib.models.settings import AnyModel, Application, Custom, head_names
 
 NETS = """
 from __future__ import annotations

@@ -16,6 +16,7 @@ from dbx_lib.models.backbones import BACKBONES, FAMILIES, BackboneName
 from dbx_lib.models.base import is_backbone, is_last_layer
 from dbx_lib.models.builders import build_model
 from dbx_lib.models.settings import AnyModel, BuiltIn, head_names
+from dbx_lib.specs import Batch
 from dbx_lib.training.kernels.swaps import use_faster_kernels
 from dbx_lib.training.objective import Objective
 from dbx_lib.training.state import ARCHITECTURE_FILE, TrainingState, read_values
@@ -194,7 +195,7 @@ def test_a_model_trains_in_16_bits_and_reloads_in_32(name, precision, monkeypatc
     before = read_values(state.main_weights)
     step = TrainingStep(model, updater, Objective(experiment, None), Worker(), experiment, 0)
     labels = np.arange(np.prod(shape), dtype=np.int32).reshape(shape) % 5
-    ((loss, _),), _ = step([(IMAGES, labels)], step=0, rates=[1e-5], votes=[0])
+    ((loss, _),), _ = step([Batch(IMAGES, labels)], step=0, rates=[1e-5], votes=[0])
     after = read_values(state.main_weights)
     kernels = [key for key in after if key.endswith("kernel")]
     assert np.isfinite(loss) and (before[kernels[-1]] != after[kernels[-1]]).any()

@@ -6,8 +6,8 @@ from safetensors.numpy import save_file
 
 from dbx_lib.errors import InputError
 from dbx_lib.models import pspnet, resnet
+from dbx_lib.models.heads.classifier import Classifier
 from dbx_lib.models.saving import named_weights
-from dbx_lib.models.settings import Classifier
 from dbx_lib.models.weights.fetch import fetch_weights
 
 TINY = {"backbone": "resnet18", "width": 1 / 16}

@@ -13,9 +13,9 @@ SHARES = [[0, 1, 4, 5, 6, 7, 8], [2, 3]]
 STEPS = [[0, 1, 2, 3], [4, 5], [6, 7], [8]]
 
 
-def make_model(seed, *, norm=False, built=True, **options):
+def make_model(seed, *, norm=False, built=True, penalty=None, **options):
     keras.utils.set_random_seed(seed)
-    layers = [keras.layers.Dense(4, "tanh"), keras.layers.Dense(2)]
+    layers = [keras.layers.Dense(4, "tanh", activity_regularizer=penalty), keras.layers.Dense(2)]
     layers[1:1] = [keras.layers.BatchNormalization(synchronized=norm == "pooled")] * bool(norm)
     model = keras.Sequential([keras.Input((3,))] * built + layers)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
@@ -42,6 +42,7 @@ def fit_in_many_ways():
     stream = tf.data.Dataset.from_tensor_slices((x, y)).filter(lambda *_: True).batch(2)
     fit("unbuilt", make_model(rank, built=False, jit_compile=True), (stream,), batch_size=None)
     fit("pooled norm", make_model(rank, norm="pooled"), batch_size=3)
+    fit("penalty", make_model(rank, penalty="l2"), batch_size=3)
 
     class OwnStep(keras.Sequential):
         def train_step(self, data):
@@ -109,13 +110,14 @@ def test_uneven_shares_train_like_one_process_on_all_the_data(ranks):
         assert (flat(rank["saved"]) == flat(weights)).all()
 
 
-def test_synchronised_norm_on_uneven_shares_equals_one_process(ranks):
-    model = make_model(0, norm="pooled")
+@pytest.mark.parametrize(
+    ("name", "keys"), [("pooled norm", {"norm": "pooled"}), ("penalty", {"penalty": "l2"})]
+)
+def test_synchronised_norm_and_penalties_on_uneven_shares_equal_one_process(ranks, name, keys):
+    model = make_model(0, **keys)
     for step in [[0, 1, 4, 2, 3], [5, 6, 7], [8]] * 2:
         model.train_on_batch(X[step], Y[step])
-    np.testing.assert_allclose(
-        flat(ranks[1]["pooled norm"][0]), flat(model.get_weights()), atol=1e-4
-    )
+    np.testing.assert_allclose(flat(ranks[1][name][0]), flat(model.get_weights()), atol=1e-4)
 
 
 def test_d4_with_a_train_step_and_optimizer_of_the_users_own(ranks):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dbx_lib
-from tests import runs
+from tests import multilabel_data, runs
 from tests.pictures import numbered_scene, write, write_image_folder
 
 SGD = {"name": "sgd", "learning_rate": 0.02, "momentum": 0.9}
@@ -19,6 +19,30 @@ def unevenly_ignored(root):
         mask[:number] = 255
         write(root / "train" / "masks" / f"{number:03}.png", mask)
     return experiment
+
+
+def with_every_loss(root, passes):
+    """Most masks are wholly ignored, so in most steps some rank and some pass has no label."""
+    own = {"function": f"{runs.BUILDERS}:squared_error", "weight": 2}
+    experiment = runs.tiny_experiment(root, optimizer=SGD, epochs=1, validation_data=None) | {
+        "model": {"builder": f"{runs.BUILDERS}:with_activity_penalty"},
+        "loss": ["cross_entropy", {"name": "dice", "weight": 0.5}, own],
+        "augment": ["random_flip", {"name": "mixup", "probability": 0.3}],
+        "global_batch_size": 7,
+        "accumulation_steps": passes,
+    }
+    for number in range(22):
+        mask = numbered_scene(number)[1]
+        mask[: 16 if number % 3 else number // 2] = 255
+        write(root / "train" / "masks" / f"{number:03}.png", mask)
+    return experiment
+
+
+def multilabel(root):
+    source = multilabel_data.parquet(root / "rows", multilabel_data.names(24))
+    experiment = multilabel_data.experiment(root, source) | {"optimizer": SGD, "epochs": 1}
+    experiment["model"]["sync_batch_norm"] = True
+    return experiment | {"global_batch_size": 5, "reports": {"pictures": False}}
 
 
 def pspnet_on_two_images(root):
@@ -75,15 +99,18 @@ def root(tmp_path_factory):
 def results(root):
     experiments = {
         "uneven": unevenly_ignored(root / "uneven"),
+        "losses": with_every_loss(root / "losses", 1),
+        "accumulated": with_every_loss(root / "accumulated", 2),
+        "multilabel": multilabel(root / "multilabel"),
         "masks": two_masks(root / "masks"),
         "pspnet": pspnet_on_two_images(root / "pspnet"),
         "classifier": classifier(root / "classifier"),
         "drifting": runs.tiny_experiment(root / "drifting", "drifting"),
     }
     plans = {
-        1: ["uneven", "masks", "pspnet"],
-        2: ["uneven", "masks", "pspnet", "classifier", "drifting"],
-        3: ["uneven", "masks"],
+        1: ["uneven", "masks", "losses", "accumulated", "multilabel", "pspnet"],
+        2: ["uneven", "masks", "losses", "pspnet", "classifier", "drifting"],
+        3: ["uneven", "masks", "accumulated", "multilabel"],
     }
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(root)
@@ -108,6 +135,20 @@ def test_weights_and_metrics_do_not_depend_on_the_worker_count(results, root, co
     assert together.metrics == pytest.approx(alone.metrics, abs=1e-3)
     assert together.weights_sha256 == together.weights_sha256[:1] * count
     assert all(rank["uneven"] == together for rank in results[count])
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("other", ["losses-2", "accumulated-1", "accumulated-3"])
+def test_losses_and_activity_penalties_count_alike_on_any_workers_and_passes(results, root, other):
+    assert results[1][0]["losses"].step == 3
+    assert runs.largest_difference(root / "losses-1", root / other) < 1e-5
+
+
+@pytest.mark.cluster
+def test_multilabel_does_not_depend_on_the_worker_count(results, root):
+    assert runs.largest_difference(root / "multilabel-1", root / "multilabel-3") < 1e-5
+    alone, together = (results[count][0]["multilabel"].metrics for count in (1, 3))
+    assert together == pytest.approx(alone, abs=1e-5) and alone["val_f1"] > 0
 
 
 @pytest.mark.cluster

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from dbx_lib import console, storage
+from dbx_lib.compat.pyspark import is_missing_module
 from dbx_lib.data.parallel.threads import delayed, pool_of
 from dbx_lib.errors import InputError, RunError
 
@@ -62,7 +63,7 @@ def run_job(action: Callable[[], list[Any]]) -> list[Any]:
     try:
         results = action()
     except Exception as error:
-        if "No module named 'dbx_lib'" in str(error):
+        if is_missing_module(str(error), "dbx_lib"):
             message = "The executors lack dbx-lib. Install it on the whole cluster."
             raise RunError(message) from None
         raise
