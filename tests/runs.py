@@ -41,13 +41,13 @@ def tiny_experiment(root, builder="segmenter", *, store="mlflow.db", **keys):
         "global_batch_size": 4,
         "epochs": 3,
         "reports": {"pictures": False},
-        "mlflow": {"experiment": "tests", "tracking_uri": empty_store(root / store)},
+        "mlflow": {"experiment": "tests", "tracking_uri": empty_store(root, store)},
     } | keys
 
 
-def empty_store(file):
+def empty_store(folder, name="mlflow.db"):
     """The URI of an MLflow store there: a copy, since MLflow takes up to seconds to make one."""
-    if not file.exists():
+    if not (file := Path(folder, name)).exists():
         shutil.copy(Path(_first_store().name, "mlflow.db"), file)
     return f"sqlite:///{file}"
 

@@ -12,7 +12,7 @@ from tests.databricks.bundle import ROOT
 def workspace(tmp_path, monkeypatch):
     """A folder for Volumes and DBFS, and an MLflow store that is set from outside."""
     monkeypatch.setenv("DBX_LIB_MOUNT_ROOT", str(tmp_path))
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", runs.empty_store(tmp_path / "mlflow.db"))
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", runs.empty_store(tmp_path))
     return tmp_path
 
 
