@@ -24,6 +24,7 @@ def test_the_running_context_is_found_and_its_slots_are_counted(spark):
     assert task_slots(spark.sparkContext) == 2
 
 
+@pytest.mark.cluster
 def test_a_new_context_uses_the_jvm_that_is_outside_our_process_group():
     assert subprocess.check_output([sys.executable, "-c", DETACHED], text=True).strip() == "False"
 

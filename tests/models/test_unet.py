@@ -69,6 +69,7 @@ def summed_gradients():
     return [gradient.numpy() for gradient in gradients]
 
 
+@pytest.mark.cluster
 def test_with_synchronised_norm_the_gradients_do_not_depend_on_the_worker_count():
     alone, together = (dbx_lib.run(summed_gradients, workers=n, launcher="local") for n in (1, 3))
     for found, wanted in zip(together[0], alone[0], strict=True):
