@@ -19,7 +19,7 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(TESTS)
 
-# All that needs no launched ranks, no Spark and no server.
+# All that needs no launched ranks, no Spark and no server, less a few tests marked `slow`.
 test-quick: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --quick $(TESTS)
 

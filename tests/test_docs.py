@@ -166,12 +166,14 @@ def test_the_reference_is_current_and_explains_every_key_argument_and_flag():
             assert signature.return_annotation not in (Any, signature.empty), name
 
 
+@pytest.mark.slow
 def test_readme(reader, in_process):
     names = run_examples("README", reader, leaving_out=["demo"])
     assert names["model"].output_shape == (None, 32, 32, 3)
     assert len(list(Path("runs/masks/overlays").iterdir())) == 6
 
 
+@pytest.mark.slow
 def test_data_experiments_and_launchers(reader, in_process):
     for page in ("preparing-data", "experiments", "launchers", "own-loop"):
         run_examples(page, reader)
@@ -190,6 +192,7 @@ def test_runs_training_and_moving(reader, in_process, capsys):
     assert re.search("(?s)Paused at step 1.*Finished at step 2", capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_models_and_augmentation(reader, in_process):
     for page in ("models", "augmentation"):
         run_examples(page, reader)

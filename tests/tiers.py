@@ -2,6 +2,7 @@
 
 A test that launches ranks, or starts Spark or a server, has the marker `cluster`, and `--quick`
 leaves it out. One that lacks the marker and starts such a program fails, and is told so.
+The marker `slow` leaves out the few others that take ten seconds or so, over all their cases.
 """
 
 import re
@@ -18,7 +19,7 @@ _CLUSTER_PROGRAM = re.compile(
 
 
 def pytest_addoption(parser):
-    parser.addoption("--quick", action="store_true", help="leave out the tests marked `cluster`")
+    parser.addoption("--quick", action="store_true", help="leave out `cluster` and `slow` tests")
 
 
 def pytest_itemcollected(item):
@@ -26,10 +27,14 @@ def pytest_itemcollected(item):
         item.add_marker("cluster")
 
 
+def _is_long(item):
+    return any(marker.name in ("cluster", "slow") for marker in item.iter_markers())
+
+
 def pytest_collection_modifyitems(config, items):
-    long = [item for item in items if item.get_closest_marker("cluster")]
+    long = list(filter(_is_long, items))
     if config.getoption("quick"):
-        items[:] = [item for item in items if not item.get_closest_marker("cluster")]
+        items[:] = [item for item in items if not _is_long(item)]
         config.hook.pytest_deselected(items=long)
     else:
         # The short files come last, to fill the gap between the two processes.

@@ -83,6 +83,7 @@ def ways(trained, tmp_path_factory):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_d21_evaluation_scores_what_predict_writes(trained, ways, in_process, kind):
     (experiment, result), predicted = trained(kind), ways[kind][2]
@@ -102,6 +103,7 @@ def test_d21_evaluation_scores_what_predict_writes(trained, ways, in_process, ki
     )
 
 
+@pytest.mark.slow
 def test_d5_d21_both_exports_agree_where_neither_we_nor_horovod_can_be_imported(ways, tmp_path):
     asked = [(e.saved_model, e.mlflow_model, files) for e, files, _ in ways.values()]
     command = [sys.executable, "-c", WITHOUT_US, tmp_path / "answers"]
@@ -116,6 +118,7 @@ def test_d5_d21_both_exports_agree_where_neither_we_nor_horovod_can_be_imported(
             assert [name.decode() for name in saved["class_name"]] == list(table["class_name"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["classifier", "segmenter"])
 def test_at_its_own_size_each_export_gives_the_models_logits(trained, ways, kind):
     model, export = dbx_lib.load_model(trained(kind)[1]), ways[kind][0]

@@ -77,6 +77,7 @@ def mobilenet():
     return lively(keras.applications.MobileNet((32, 32, 3), weights=None, classes=4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.weights.h5", "a.keras", "legacy.h5"])
 def test_a_keras_file_fills_the_backbone_whatever_it_is_called(tmp_path, mobilenet, name):
     savers = {"a.weights.h5": keras.Model.save_weights, "a.keras": keras.Model.save}
@@ -88,6 +89,7 @@ def test_a_keras_file_fills_the_backbone_whatever_it_is_called(tmp_path, mobilen
     assert len(model.trainable_weights) == 2 and np.isfinite(model(IMAGES)).all()
 
 
+@pytest.mark.slow
 def test_a_file_of_the_whole_model_keeps_its_head_if_that_fits(tmp_path):
     keys = {"name": "resnet18", "width": 1 / 16}
     (saved := classifier((32, 32), 3, **keys)).save_weights(path := tmp_path / "a.weights.h5")
@@ -101,6 +103,7 @@ def test_a_file_of_the_whole_model_keeps_its_head_if_that_fits(tmp_path):
         classifier((32, 32), 3, weights=path, name="resnet34", width=1 / 16)
 
 
+@pytest.mark.slow
 def test_keras_imagenet_weights_give_keras_own_features(tmp_path, monkeypatch):
     """With a file of our own in place of the download, and the quirk of the published one."""
     make, module = (

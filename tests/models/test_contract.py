@@ -169,6 +169,7 @@ def test_a_head_reloads_and_gives_the_same_logits_whether_or_not_it_knew_the_siz
         np.testing.assert_allclose(graph(pictures(*size)), logits, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_trains_in_16_bits_and_reloads_in_32(name, precision, monkeypatch):
