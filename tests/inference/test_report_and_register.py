@@ -12,7 +12,8 @@ from tests import runs
 
 
 def test_each_classes_figures():
-    assert class_figures(np.array([[3, 1, 0], [2, 0, 0], [0, 0, 0]])) == {
+    right, true, predicted = [3, 0, 0], [4, 2, 0], [5, 1, 0]
+    assert class_figures(np.array([right, true, predicted])) == {
         "count": [4, 2, 0],
         "precision": [0.6, 0.0, None],
         "recall": [0.75, 0.0, None],
