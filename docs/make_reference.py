@@ -183,7 +183,7 @@ def _fields(result: Any) -> list[str]:
     if not dataclasses.is_dataclass(result):
         return []
     names = ", ".join(f"`{field.name}`" for field in dataclasses.fields(result))
-    return [f"Its fields are {names}.", ""]
+    return [f"`{result.__name__}` has the fields {names}.", ""]
 
 
 def python_page() -> list[str]:

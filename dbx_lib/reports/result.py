@@ -14,6 +14,8 @@ Status = Literal["finished", "paused"]
 
 @dataclass(frozen=True, kw_only=True)
 class Result(NotebookResult):
+    """What `train` and `evaluate` return: how far a run has come, and its scores."""
+
     run_dir: str
     mlflow_run_id: str | None
     status: Status

@@ -92,7 +92,7 @@ def assemble(
         and experiment.xla
     ):
         raise InputError(XLA_WITH_SYNC)
-    use_faster_kernels(model)
+    use_faster_kernels(model, deterministic_xla=experiment.xla and experiment.deterministic)
     return Trainee(model, Objective(experiment, class_weights, summed_penalties), updater, state)
 
 
