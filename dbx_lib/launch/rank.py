@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import faulthandler
+import gc
 import os
 import pickle
 import signal
@@ -49,7 +50,10 @@ def serve(rendezvous: Rendezvous, rank: int, gpus: Sequence[str]) -> None:
         driver.start_beating(assignment.timeout_seconds)
         beating = True
         with contextlib.redirect_stdout(streams[0]), contextlib.redirect_stderr(streams[1]):
+            gc.disable()  # TensorFlow's import would spend a second on futile collections
             membership.enter(_join(assignment, rank, gpus))
+            gc.freeze()
+            gc.enable()
             function = shipping.unpack(assignment.payload)
             heartbeat.tick()
             outcome = Returned(shipping.pack_result(function()))
