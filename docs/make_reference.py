@@ -180,7 +180,7 @@ def _docstring(value: Any) -> list[str]:
 
 
 def _fields(result: Any) -> list[str]:
-    if not dataclasses.is_dataclass(result):
+    if not (isinstance(result, type) and dataclasses.is_dataclass(result)):
         return []
     names = ", ".join(f"`{field.name}`" for field in dataclasses.fields(result))
     return [f"`{result.__name__}` has the fields {names}.", ""]
