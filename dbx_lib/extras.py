@@ -10,6 +10,7 @@ _EXTRAS = {
     "horovod": ("Horovod", "horovod"),
     "mlflow": ("MLflow", "local"),
     "optuna": ("Optuna", "tune"),
+    "pycocotools": ("pycocotools", "coco"),
     "pyspark": ("PySpark", "spark"),
     "sklearn": ("scikit-learn", "local"),
     "tensorflow": ("TensorFlow", "local"),

@@ -6,6 +6,7 @@ returns what an experiment gives as its source. Scene n is of class n % 2.
 
 import functools
 import itertools
+import json
 
 import numpy as np
 import pyarrow as pa
@@ -35,6 +36,44 @@ def folders(root, parts, masks):
     if masks:
         return {"type": "mask_folder", "images": f"{root}/images", "masks": f"{root}/masks"}
     return {"type": "image_folder", "path": str(root)}
+
+
+def sheet(root, parts, masks):
+    lines = ["image,label"]
+    for number in itertools.chain(*parts):
+        image, label = encoded(number, masks)
+        write(root / f"images/{number:03}.png", image)
+        if masks:
+            write(root / f"masks/{number} mask.png", label)
+        lines.append(f"images/{number:03},{f'{number} mask.png' if masks else NAMES[label]}")
+    return {"type": "csv", "path": str(write(root / "labels.csv", "\n".join(lines).encode()))}
+
+
+def coco(root, parts, masks):
+    from pycocotools.mask import encode as run_lengths
+
+    document = {"categories": [{"id": 7, "name": "square"}], "images": [], "annotations": []}
+    for number in itertools.chain(*parts):
+        write(root / f"{number:03}.png", numbered_scene(number)[0])
+        outline = run_lengths(np.asfortranarray(numbered_scene(number)[1]))
+        outline["counts"] = outline["counts"].decode()
+        image = {"id": number, "file_name": f"{number:03}.png", "height": 16, "width": 16}
+        document["images"].append(image)
+        document["annotations"].append(
+            {"image_id": number, "category_id": 7, "segmentation": outline}
+        )
+    return {"type": "coco", "path": str(write(root / "all.json", json.dumps(document).encode()))}
+
+
+def labelme(root, parts, masks):
+    for number in itertools.chain(*parts):
+        write(root / f"{number:03}.png", numbered_scene(number)[0])
+        inside = np.argwhere(numbered_scene(number)[1])[:, ::-1]
+        corners = [inside.max(axis=0).tolist(), inside.min(axis=0).tolist()]
+        shapes = [{"label": "square", "shape_type": "rectangle", "points": corners}]
+        about = {"imagePath": f"{number:03}.png", "imageHeight": 16, "imageWidth": 16}
+        write(root / f"{number:03}.json", json.dumps(about | {"shapes": shapes}).encode())
+    return {"type": "labelme", "path": str(root)}
 
 
 def write_records(path, examples, compression=""):
@@ -182,6 +221,7 @@ def tfds(root, parts, masks):
 
 WRITERS = {
     "folders": folders,
+    "csv": sheet,
     "tfrecord": tfrecord,
     "tfrecord gzip": functools.partial(tfrecord, compression="GZIP"),
     "tfrecord raw": raw_tfrecord,
@@ -198,3 +238,4 @@ WRITERS = {
     "npz compressed": functools.partial(arrays, save=np.savez_compressed),
 }
 WRITERS = {name: WRITERS[name] for name in stack.available(WRITERS)}
+MASK_WRITERS = {"coco": coco, "labelme": labelme}

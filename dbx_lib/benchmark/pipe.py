@@ -18,7 +18,7 @@ from dbx_lib.data.labels.index import Labels
 from dbx_lib.data.loading.fetching import Due
 from dbx_lib.data.loading.loader import Loader
 from dbx_lib.data.parallel.threads import in_groups
-from dbx_lib.data.prepare.sampling import make_decoder
+from dbx_lib.data.prepare.decoders import make_decoder
 from dbx_lib.data.record import MAX_RECORD_BYTES
 from dbx_lib.data.sources import TFRecord
 from dbx_lib.data.sources.base import Source

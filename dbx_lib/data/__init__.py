@@ -7,7 +7,10 @@ if TYPE_CHECKING:
     from dbx_lib.commands.load_data import load
     from dbx_lib.data.sources import (
         Arrays,
+        Coco,
+        Csv,
         ImageFolder,
+        Labelme,
         MaskFolder,
         Parquet,
         Petastorm,
@@ -18,7 +21,10 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Arrays",
+    "Coco",
+    "Csv",
     "ImageFolder",
+    "Labelme",
     "MaskFolder",
     "Parquet",
     "Petastorm",

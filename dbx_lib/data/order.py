@@ -63,10 +63,3 @@ class TrainingOrder:
         sizes, starts = sizes[order], starts[order]
         shifts = starts - (np.cumsum(sizes) - sizes)
         return np.arange(sizes.sum()) + np.repeat(shifts, sizes)
-
-
-def hold_out(num_examples: int, fraction: float) -> tuple[np.ndarray, np.ndarray]:
-    """Positions for training and for validation. No seed: all experiments share one split."""
-    shuffled = np.random.RandomState(0).permutation(num_examples)
-    held = max(1, round(num_examples * fraction))
-    return np.sort(shuffled[held:]), np.sort(shuffled[:held])

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dbx_lib.data.decode.decoder import Decoder
+from dbx_lib.data.holdout import hold_out
 from dbx_lib.data.labels.coding import LabelCoding
-from dbx_lib.data.order import hold_out
 from dbx_lib.data.sources.base import Source, Subset
 from dbx_lib.errors import InputError
 from dbx_lib.specs import IGNORED, ImageSpec
@@ -26,6 +26,7 @@ class Split:
     decoder: Decoder
     skip_unreadable: bool
     fingerprint: dict[str, Any]
+    values: frozenset[int] = frozenset()  # the stored labels; of masks, those in a sample
 
     def __len__(self) -> int:
         return len(self.source)
@@ -38,9 +39,9 @@ class Split:
     def image(self) -> ImageSpec:
         return ImageSpec(pixel_range=self.decoder.pixel_range)
 
-    def divide(self, fraction: float) -> tuple["Split", "Split"]:
+    def divide(self, fraction: float, fold: int | None = None) -> tuple["Split", "Split"]:
         """A training and a validation part."""
-        kept, held = hold_out(len(self), fraction)
+        kept, held = hold_out(len(self), fraction, fold, self.source.groups)
         return (
             replace(self, source=Subset.of(self.source, kept)),
             replace(self, source=Subset.of(self.source, held)),

@@ -7,9 +7,10 @@ import numpy as np
 
 from dbx_lib import storage
 from dbx_lib.data.augment import with_functions_loaded
+from dbx_lib.data.holdout import hold_out
 from dbx_lib.data.labels.coding import LabelCoding
 from dbx_lib.data.loading.loader import MAX_SKIPPED_IN_A_ROW, Loader
-from dbx_lib.data.order import hold_out
+from dbx_lib.data.prepare.decoders import doubt_coding
 from dbx_lib.data.prepare.sampling import check_sample
 from dbx_lib.data.prepare.statistics import NO_HASH, Statistics, collect_statistics
 from dbx_lib.data.scratch.workspace import Workspace
@@ -50,7 +51,13 @@ def check_data(loaded: Experiment, folder: str) -> CheckReport:
         splits = {key: report_split(read.split, read.stats) for key, read in reads.items()}
         overlaps, sheet = [], None
         if train := reads.get("train_data"):
-            overlaps = _find_overlaps(loaded, reads)
+            with contextlib.suppress(InputError):  # too few groups, which is reported below
+                overlaps = _find_overlaps(loaded, reads)
+            doubts = (
+                doubt_coding(loaded.train_data, getattr(loaded, k), k, read.split)
+                for k, read in reads.items()
+            )
+            warnings += filter(None, doubts)
             warnings += _describe_gaps(splits["train_data"])
             try:
                 sheet = _draw(loaded, train.split, folder, has_faults=bool(train.errors))
@@ -70,7 +77,10 @@ def check_data(loaded: Experiment, folder: str) -> CheckReport:
 def _read(experiment: Experiment, key: str, workspace: Workspace, train: _Read | None) -> _Read:
     settings = getattr(experiment, key)
     classes = preparation.Classes.of(train.split) if train else None
-    source, decoder = preparation.open_source(settings, experiment.task, workspace, classes)
+    grouping = experiment.validation_groups if key == "train_data" else None
+    source, decoder = preparation.open_source(
+        settings, experiment.task, workspace, classes, grouping=grouping
+    )
     split = Split(
         source=source, decoder=decoder, skip_unreadable=settings.skip_unreadable, fingerprint={}
     )
@@ -83,7 +93,7 @@ def _read(experiment: Experiment, key: str, workspace: Workspace, train: _Read |
             training=key == "train_data",
             trained_range=classes.pixel_range if classes else None,
         )
-        split = replace(split, decoder=sampled.decoder)
+        split = replace(split, decoder=sampled.decoder, values=sampled.values)
     except InputError as error:
         verdict = [str(error)]
     preparation.tell_notes(key, settings, split)
@@ -149,7 +159,9 @@ def _find_overlaps(experiment: Experiment, reads: dict[str, _Read]) -> list[Over
     }
     source, hashes, trained = parts.pop("train_data")
     if experiment.validation_fraction and len(source):
-        trained, held = hold_out(len(source), experiment.validation_fraction)
+        trained, held = hold_out(
+            len(source), experiment.validation_fraction, experiment.validation_fold, source.groups
+        )
         parts["validation_fraction"] = source, hashes, held
     trained = trained[hashes[trained] != NO_HASH]
     overlaps = []

@@ -5,13 +5,14 @@ from dataclasses import replace
 from typing import Literal
 
 from dbx_lib import console, storage
-from dbx_lib.config.schema import to_plain
+from dbx_lib.config.schema import convert, to_plain
 from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.data.split import Split
 from dbx_lib.driver import joined
 from dbx_lib.driver.launching import launch
 from dbx_lib.driver.preparation import Classes, check_apart, open_split, spark_on_demand
 from dbx_lib.errors import InputError, RunError
+from dbx_lib.experiment.definition import HOLD_OUT_KEYS, Experiment, to_record
 from dbx_lib.inference.evaluation_job import EvaluationJob
 from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.launch import membership
@@ -107,6 +108,7 @@ def _report(
 
 def _open(trained: TrainedModel, split: SplitName, workspace: Workspace) -> Split:
     experiment, description = trained.experiment, trained.description
+    before = convert(description.experiment, Experiment, "")
     key, names = f"{split}_data", description.stored_names
     is_held_out = split == "validation" and experiment.validation_fraction is not None
     if getattr(experiment, key) is None and not is_held_out:
@@ -121,13 +123,16 @@ def _open(trained: TrainedModel, split: SplitName, workspace: Workspace) -> Spli
         pixel_range=trained.image.pixel_range,
     )
     snapshot = description.snapshots.get(key)
+    workspace.has_trained = to_record(experiment)[key] == to_record(before)[key]
     data = open_split(experiment, key, workspace, classes, snapshot)
     if not is_held_out:
         return data
-    fraction = description.experiment["validation_fraction"]
-    if (data.fingerprint, experiment.validation_fraction) != (description.data[key], fraction):
+    is_same = all(getattr(before, name) == getattr(experiment, name) for name in HOLD_OUT_KEYS)
+    if not is_same or data.fingerprint != description.data[key]:
         raise InputError(
-            "train_data or validation_fraction has changed since training, so the held-out part "
-            "would include training examples. Restore them, or evaluate on --split test."
+            "train_data or validation_fraction has changed since training, or the fold or the "
+            "groups have, so the held-out part would include training examples. Restore them, or "
+            "evaluate on --split test."
         )
-    return data.divide(fraction)[1]
+    assert experiment.validation_fraction
+    return data.divide(experiment.validation_fraction, experiment.validation_fold)[1]

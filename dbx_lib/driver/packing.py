@@ -14,7 +14,7 @@ from dbx_lib.data.sources.base import SourceSettings
 from dbx_lib.data.split import Split
 from dbx_lib.driver import preparation
 from dbx_lib.errors import InputError
-from dbx_lib.experiment.definition import SPLIT_KEYS, Experiment
+from dbx_lib.experiment.definition import HOLD_OUT_KEYS, SPLIT_KEYS, Experiment
 from dbx_lib.redaction import redact_setting
 
 _NAMED_SKIPS = 20
@@ -27,6 +27,8 @@ class PackedData(TypedDict, total=False):
     validation_data: dict[str, Any]
     test_data: dict[str, Any]
     validation_fraction: None  # present if the held-out part has become `validation_data`
+    validation_groups: None
+    validation_fold: None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +73,7 @@ def pack_experiment(loaded: Experiment, request: PackRequest) -> PackedData:
                 raise InputError(f"Cannot pack into {request.output}: {error}") from None
             raise
     entries: Any = {key: _entry(settings[key], request.format, folders[key]) for key in splits}
-    return entries | ({"validation_fraction": None} if loaded.validation_fraction else {})
+    return entries | {key: None for key in HOLD_OUT_KEYS if getattr(loaded, key) is not None}
 
 
 def _check_free(folder: str) -> None:
@@ -91,7 +93,9 @@ def _open(experiment: Experiment, workspace: Workspace) -> dict[str, Split]:
     splits = {"train_data": preparation.open_split(experiment, "train_data", workspace)}
     classes = preparation.Classes.of(splits["train_data"])
     if experiment.validation_fraction:  # now, since the shuffle would change who is held out
-        parts = splits["train_data"].divide(experiment.validation_fraction)
+        parts = splits["train_data"].divide(
+            experiment.validation_fraction, experiment.validation_fold
+        )
         splits["train_data"], splits["validation_data"] = parts
     for key in (key for key in SPLIT_KEYS[1:] if getattr(experiment, key)):
         splits[key] = preparation.open_split(experiment, key, workspace, classes)

@@ -2,16 +2,18 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from dbx_lib import console
 from dbx_lib.data.augment import with_functions_loaded
 from dbx_lib.data.decode.decoder import Decoder
+from dbx_lib.data.holdout import Grouping
 from dbx_lib.data.order import MAX_LANES
 from dbx_lib.data.parallel.spark_jobs import Parallelizer
-from dbx_lib.data.prepare.sampling import check_sample, make_decoder
+from dbx_lib.data.prepare.decoders import doubt_coding, make_decoder
+from dbx_lib.data.prepare.sampling import check_sample
 from dbx_lib.data.scratch import staging
 from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.data.sources.base import Request, Source, SourceSettings
@@ -21,6 +23,7 @@ from dbx_lib.experiment.definition import SPLIT_KEYS, Experiment, without_data_o
 from dbx_lib.launch import membership, spark
 from dbx_lib.models.builders import find_builder
 from dbx_lib.models.settings import Custom
+from dbx_lib.runs.records import RunDescription
 from dbx_lib.specs import TargetSpec
 from dbx_lib.tasks import Segmentation
 from dbx_lib.tasks.base import Task
@@ -43,7 +46,7 @@ class Classes:
     """What the training data fixes for the other splits."""
 
     stored_names: tuple[str, ...] | None
-    count: int
+    count: int  # 0 leaves it to the task or the data
     pixel_range: tuple[float, float] | None = None
 
     @classmethod
@@ -79,24 +82,46 @@ def open_source(
     workspace: Workspace,
     classes: Classes | None = None,
     snapshot: str | None = None,
+    grouping: Grouping | None = None,
 ) -> tuple[Source, Decoder]:
     """Without a task, the labels say which it is."""
     names = classes.stored_names if classes else None
     if task and not (names or settings.label_map or settings.label_offset):
         names = task.class_names
     kind = task.label_kind if task else None
-    source = settings.open(
-        Request(workspace=workspace, label_kind=kind, class_names=names, snapshot=snapshot)
+    request = Request(
+        workspace=workspace,
+        label_kind=kind,
+        class_names=names,
+        is_numbered=bool(classes and not classes.stored_names),
+        group_column=grouping.column if grouping else None,
+        snapshot=snapshot,
     )
-    target = task.target if task else TargetSpec(num_classes=0) if source.labels else _ANY_MASKS
-    count = classes.count if classes else target.num_classes
+    source = settings.open(request)
+    if grouping:
+        source = replace(source, groups=grouping.number(source.texts(grouping.column)))
+    target = task.target if task else _target_of(source)
+    count = (classes and classes.count) or target.num_classes
     own = source.class_names
-    if classes and not names and own and len(own) != count and not settings.label_map:
+    if (
+        classes
+        and classes.count
+        and not names
+        and own
+        and len(own) != count
+        and not settings.label_map
+    ):
         raise InputError(
             f"The training data numbers its {count} classes, but this names {len(own)}, so their "
             f"order does not tell which is which. Give it a label_map from each name to its class."
         )
     return source, make_decoder(source, settings, replace(target, num_classes=count))
+
+
+def _target_of(source: Source) -> TargetSpec:
+    if source.labels is None:
+        return _ANY_MASKS
+    return TargetSpec(kind="class" if source.labels.ends is None else "set", num_classes=0)
 
 
 def tell_notes(key: str, settings: SourceSettings, split: Split) -> None:
@@ -114,9 +139,10 @@ def open_settings(
     snapshot: str | None = None,
     *,
     training: bool,
+    grouping: Grouping | None = None,
 ) -> Split:
     try:
-        source, decoder = open_source(settings, task, workspace, classes, snapshot)
+        source, decoder = open_source(settings, task, workspace, classes, snapshot, grouping)
         split = check_sample(
             source,
             decoder,
@@ -153,7 +179,13 @@ def open_split(
 ) -> Split:
     """`key` is `train_data`, or another split with the training data's `classes`."""
     settings, task, training = getattr(experiment, key), experiment.task, key == "train_data"
-    return open_settings(settings, key, task, workspace, classes, snapshot, training=training)
+    grouping = experiment.validation_groups if training else None
+    split = open_settings(
+        settings, key, task, workspace, classes, snapshot, training=training, grouping=grouping
+    )
+    if doubt := doubt_coding(experiment.train_data, settings, key, split):
+        console.warn(doubt)
+    return split
 
 
 def check_apart(experiment: Experiment, output: str, *, only_pictures: bool = False) -> None:
@@ -170,7 +202,7 @@ def check_apart(experiment: Experiment, output: str, *, only_pictures: bool = Fa
 def training_parts(experiment: Experiment, whole: Split) -> tuple[Split, Split | None]:
     """What is trained on, and what `validation_fraction` holds out."""
     fraction = experiment.validation_fraction
-    train, held = whole.divide(fraction) if fraction else (whole, None)
+    train, held = whole.divide(fraction, experiment.validation_fold) if fraction else (whole, None)
     if len(train) < experiment.global_batch_size:
         raise InputError(
             f"train_data has {len(train)} examples{' after validation_fraction' * bool(fraction)}, "
@@ -180,9 +212,11 @@ def training_parts(experiment: Experiment, whole: Split) -> tuple[Split, Split |
     return train, held
 
 
-def open_data(experiment: Experiment, workspace: Workspace, snapshots: Mapping[str, str]) -> Data:
-    """`snapshots` are those that the run has been using, by split."""
-    whole = open_split(experiment, "train_data", workspace, None, snapshots.get("train_data"))
+def open_data(experiment: Experiment, workspace: Workspace, stored: RunDescription | None) -> Data:
+    """A run that goes on keeps its snapshots, and its classes stay numbers if they were."""
+    snapshots = stored.snapshots if stored else {}
+    known = Classes(stored_names=None, count=0) if stored and not stored.stored_names else None
+    whole = open_split(experiment, "train_data", workspace, known, snapshots.get("train_data"))
     splits, classes = {"train_data": whole}, Classes.of(whole)
     train, validation = training_parts(experiment, whole)
     if experiment.validation_data:

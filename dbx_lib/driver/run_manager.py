@@ -69,12 +69,11 @@ class RunManager:
 
     def _prepare(self, experiment: Experiment) -> None:
         # Until there is a checkpoint a snapshot is taken anew, or mending a table would not help.
-        snapshots = {}
-        if self._last:
-            stored = run_folder.latest_description(self.run_dir, self._last.manifest.description)
-            snapshots = stored.snapshots
+        last = self._last and self._last.manifest.description
+        stored = run_folder.latest_description(self.run_dir, last) if last else None
+        self._workspace.has_trained = stored is not None
         with spark_on_demand() as self._workspace.parallelizer:
-            self._data = open_data(experiment, self._workspace, snapshots)
+            self._data = open_data(experiment, self._workspace, stored)
         self._description = RunDescription(
             experiment=to_record(experiment),
             data=self._data.fingerprints,

@@ -13,7 +13,7 @@ FREE_KEYS = (
     *("xla", "eager", "loader"),
 )
 # Data is known by its fingerprint, so that it can be moved.
-_SOURCE_KEYS = ("type", "label_offset", "label_map", "colors", "shape", "pixel_range")
+_SOURCE_KEYS = ("type", "label_offset", "label_map", "colors", "snap", "shape", "pixel_range")
 
 
 def fixed_settings(record: dict[str, Any]) -> dict[str, Any]:

@@ -15,11 +15,13 @@ from dbx_lib.config.schema import (
     Must,
     ProperShare,
     Settings,
+    Whole,
     convert,
     suggest,
     to_plain,
 )
 from dbx_lib.data.augment import Augmentation
+from dbx_lib.data.holdout import Grouping, count_folds
 from dbx_lib.data.loading.settings import LoaderSettings
 from dbx_lib.data.sources import AnySource
 from dbx_lib.errors import InputError
@@ -40,6 +42,7 @@ from dbx_lib.tasks.losses import AnyLoss
 from dbx_lib.tasks.losses.cross_entropy import CrossEntropy
 
 SPLIT_KEYS = ("train_data", "validation_data", "test_data")
+HOLD_OUT_KEYS = ("validation_fraction", "validation_groups", "validation_fold")
 
 Seed = Annotated[int, Must("between 0 and 4294967295", lambda value: 0 <= value < 2**32)]
 Losses = Annotated[
@@ -78,6 +81,8 @@ class Experiment(Settings):
     train_data: AnySource  # the examples to learn from
     validation_data: AnySource | None = None  # the examples that pick the best checkpoint
     validation_fraction: ProperShare | None = None  # or else, a share of `train_data` to hold out
+    validation_groups: Grouping | None = None  # keep each group, such as a patient, on one side
+    validation_fold: Whole | None = None  # which of the parts of that size to hold out, from 0
     test_data: AnySource | None = None  # examples that only `evaluate` uses
     augment: tuple[Augmentation, ...] = ()  # a list of random changes to training examples
     loader: LoaderSettings = field(default_factory=LoaderSettings)  # how examples are read
@@ -122,6 +127,7 @@ class Experiment(Settings):
             )
         if self.validation_data and self.validation_fraction:
             raise InputError("Give validation_data or validation_fraction, and set the other null.")
+        self._check_held_out()
         if self.monitor not in (metrics := self.task.metric_names()):
             raise InputError(
                 f"monitor cannot be '{self.monitor}'. {suggest(self.monitor, metrics)}"
@@ -144,6 +150,21 @@ class Experiment(Settings):
                 "optimizer.backbone_rate_factor needs a built-in model, whose backbone is known. "
                 "Remove it."
             )
+
+    def _check_held_out(self) -> None:
+        fraction, fold = self.validation_fraction, self.validation_fold
+        for key in HOLD_OUT_KEYS[1:]:
+            if getattr(self, key) is not None and not fraction:
+                raise InputError(f"{key} needs validation_fraction. Add that, or remove {key}.")
+        if fold is None or fraction is None:
+            return
+        if (folds := count_folds(fraction)) is None:
+            raise InputError(
+                f"Folds of {fraction:g} do not add up to the whole data. With validation_fold, "
+                "use a validation_fraction such as 0.1, 0.2, 0.25, 0.33 or 0.5."
+            )
+        if fold >= folds:
+            raise InputError(f"validation_fold is {fold}. Use one of 0 to {folds - 1}.")
 
 
 ExperimentLike = Experiment | Mapping[str, Any] | str | os.PathLike[str]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from dbx_lib.runs.record_files import StoredRecord
 
@@ -16,6 +16,7 @@ class Fingerprint(TypedDict):
     examples: int
     names_and_sizes: str
     content: str
+    groups: NotRequired[str]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -54,7 +54,8 @@ class Task(Settings):
         )
 
     def metrics(self, classes: int) -> dict[str, Metric]:
-        return {key: one for key, one in METRICS.items() if one.suits(self.label_kind, classes)}
+        suited = (key for key, one in METRICS.items() if one.suits(self.label_kind, classes))
+        return {key: METRICS[key].for_target(self.target) for key in suited}
 
     def metric_names(self) -> list[str]:
         classes = self.num_classes or 0

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dbx_lib.data.order import WINDOW_BYTES, TrainingOrder, hold_out, share
+from dbx_lib.data.holdout import hold_out
+from dbx_lib.data.order import WINDOW_BYTES, TrainingOrder, share
 
 
 def order(block_sizes, global_batch_size, example_bytes=1000, seed=0):

@@ -53,6 +53,14 @@ def test_a_class_that_is_only_predicted_counts_and_ignored_pixels_do_not():
     assert found == {"accuracy": 0.5, "miou": 0.25, "iou_0": 0.5, "iou_2": 0.0}
 
 
+def test_the_ignored_label_is_no_class_even_where_it_is_predicted():
+    truth = np.int32([1] * 100 + [2] * 100)
+    found = values_of(
+        Segmentation(num_classes=3, ignore_label=0), (np.eye(3)[[0, *truth[1:]]], truth)
+    )
+    assert (found["miou"], found["iou_1"], "iou_0" in found) == (0.995, 0.99, False)
+
+
 def test_a_model_that_says_nothing_is_right_for_only_five_classes():
     scores = Classification.scores(tf.zeros((8, 8)), tf.range(8))
     assert METRICS["top5_accuracy"].of_labels(scores).numpy().tolist() == [1] * 5 + [0] * 3

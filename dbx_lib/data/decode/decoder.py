@@ -14,11 +14,13 @@ from dbx_lib.data.decode.image_files import (
     decode_reduced_jpeg,
     mask_values,
 )
-from dbx_lib.data.labels.coding import LabelCoding
+from dbx_lib.data.labels.coding import LabelCoding, count_values, list_values
 from dbx_lib.data.labels.index import StoredLabel
 from dbx_lib.data.record import Record
-from dbx_lib.errors import UnreadableError
+from dbx_lib.errors import InputError, UnreadableError
 from dbx_lib.specs import PixelRange, Size
+
+_MOST_JPEG_VALUES = 24  # more than a mask has classes, and fewer than one blurred edge gives
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +35,7 @@ class Stored:
 class Decoder:
     coding: LabelCoding
     colors: Colors | None = None
+    snap: bool = False
     pixel_range: PixelRange | None = None
 
     def __call__(self, record: Record) -> Example:
@@ -98,11 +101,14 @@ class Decoder:
         if isinstance(cell, int | tuple):
             return cell
         assert isinstance(cell, bytes | np.ndarray)
+        levels = sorted(self.coding.label_map) if self.snap else None
         if (values := rasters.mask_array(cell, name, size)) is not None:
-            mask = mask_values(values, name, self.colors)
+            mask = mask_values(values, name, self.colors, levels)
         else:
             assert isinstance(cell, bytes)
-            mask = decode_mask(cell, name, self.colors)
+            mask = decode_mask(cell, name, self.colors, levels)
+            if cell.startswith(b"\xff\xd8") and not self.snap:
+                self._refuse_blurred(mask, name)
         if mask.shape != size:
             raise UnreadableError(
                 f"{record.image_name} is {size[1]}x{size[0]} when upright, but its mask {name} is "
@@ -110,3 +116,13 @@ class Decoder:
                 "orientation; save the mask at the upright picture's size."
             )
         return mask
+
+    def _refuse_blurred(self, mask: np.ndarray, name: str) -> None:
+        values = count_values(mask)[0].tolist()
+        unlisted = set(values) - self.coding.label_map.keys()
+        if len(unlisted) > _MOST_JPEG_VALUES or None in map(self.coding.class_of, values):
+            raise InputError(
+                f"{name} is a JPEG, whose compression left it the values {list_values(values)}. "
+                "Save the masks as PNG, or give the source snap: true and the true values, such as "
+                "label_map: {0: 0, 255: 1}."
+            )

@@ -23,6 +23,7 @@ _DECODER_ERRORS = (
 )
 
 Colors = Sequence[tuple[int, int, int]]
+Levels = Sequence[int] | None  # to snap a mask's values to; with colours, to those instead
 
 
 def _too_many_pixels(name: str) -> UnreadableError:
@@ -101,7 +102,9 @@ def decode_image(content: bytes, name: str) -> Image.Image:
         return upright_rgb(image)
 
 
-def decode_mask(content: bytes, name: str, colors: Colors | None = None) -> np.ndarray:
+def decode_mask(
+    content: bytes, name: str, colors: Colors | None = None, levels: Levels = None
+) -> np.ndarray:
     """The stored values, (height, width): palette indices, grey levels or places in `colors`."""
     with _opened(content, name) as image:
         tiles = getattr(image, "tile", None)
@@ -111,12 +114,19 @@ def decode_mask(content: bytes, name: str, colors: Colors | None = None) -> np.n
     if values.ndim == 3 and ";16" in layout and not colors:
         # Pillow keeps only the high byte, which would make every class 0.
         raise InputError(f"{name} has several 16-bit channels. Save it as a grey picture.")
-    values = mask_values(values, name, colors)
-    return values // _GREY_STRETCH[layout] if layout in _GREY_STRETCH and not colors else values
+    values = values // _GREY_STRETCH[layout] if layout in _GREY_STRETCH and not colors else values
+    return mask_values(values, name, colors, levels)
 
 
-def mask_values(values: np.ndarray, name: str, colors: Colors | None) -> np.ndarray:
+def mask_values(
+    values: np.ndarray, name: str, colors: Colors | None, levels: Levels = None
+) -> np.ndarray:
     """Whole numbers, (height, width), from an array that may have channels."""
+    if levels is not None:
+        bands = np.atleast_3d(values) * np.float32(255 if values.dtype == bool else 1)
+        bands = bands[..., :3] if bands.shape[-1] >= 3 else bands[..., :1]
+        places = _nearest(bands, np.array(colors) if colors else np.array(levels)[:, None])
+        return places if colors else np.array(levels)[places]
     if values.ndim == 3:
         bands = values[..., :3] if values.shape[-1] >= 3 else values[..., :1]
         if colors and bands.shape[-1] == 3:
@@ -134,6 +144,19 @@ def mask_values(values: np.ndarray, name: str, colors: Colors | None) -> np.ndar
     return np.where(values, 1, 0).astype(np.uint8) if values.dtype == bool else values
 
 
+def _nearest(bands: np.ndarray, choices: np.ndarray) -> np.ndarray:
+    """One choice at a time, so that memory does not grow with their number."""
+    least, places = (
+        np.full(bands.shape[:2], np.inf, np.float32),
+        np.zeros(bands.shape[:2], np.int32),
+    )
+    for place, choice in enumerate(choices.astype(np.float32)):
+        distances = np.square(bands - choice).sum(axis=-1)
+        places[distances < least] = place
+        least = np.minimum(least, distances)
+    return places
+
+
 def _look_up_colors(pixels: np.ndarray, colors: Colors, name: str) -> np.ndarray:
     weights = np.array([1 << 16, 1 << 8, 1])
     packed, known = pixels @ weights, np.array(colors) @ weights
@@ -142,6 +165,6 @@ def _look_up_colors(pixels: np.ndarray, colors: Colors, name: str) -> np.ndarray
     if (unknown := known[places] != packed).any():
         raise InputError(
             f"{name} has the colour {pixels[unknown][0].tolist()}, which 'colors' does not list. "
-            "Add it, and save masks without smoothing or JPEG compression."
+            "Add it. For masks that were smoothed or saved as JPEG, give the source snap: true."
         )
     return places

@@ -1,6 +1,7 @@
 """Parquet through PyArrow: footers, a row group's cells as Python values, and writing."""
 
 import contextlib
+import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -53,6 +54,15 @@ def column_names(footer: pq.FileMetaData) -> list[str]:
     if len(set(names)) < len(names):
         raise DamagedError(f"has two columns of one name, among {', '.join(names)}")
     return names
+
+
+def class_names(footer: pq.FileMetaData, column: str) -> list[str] | None:
+    """Those that Hugging Face's `datasets` has noted for a `ClassLabel` column."""
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        noted = json.loads(footer.schema.to_arrow_schema().metadata[b"huggingface"])
+        names = [str(name) for name in noted["info"]["features"][column]["names"]]
+        return names if len(set(names)) == len(names) > 1 else None
+    return None
 
 
 def held_bytes(footer: pq.FileMetaData, group: int, columns: Sequence[str]) -> int:

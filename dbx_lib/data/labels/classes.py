@@ -105,6 +105,8 @@ def _renumbered(part: Labels, order: Sequence[str], where: str) -> np.ndarray:
     places, names = {name: place for place, name in enumerate(order)}, part.names or ()
     if not names and (part.width or part.distinct()):
         raise _mixed(where)
+    if places.keys().isdisjoint(names) and {*names} == {*map(str, range(len(names)))}:
+        places = {str(place): place for place in range(len(order))}  # folders named by number
     known = (part.values >= 0) & (part.values < len(names))
     if unknown := sorted({names[n] for n in np.unique(part.values[known])} - places.keys()):
         raise InputError(

@@ -1,6 +1,7 @@
 """Every example's stored label, which a source knows without reading a picture."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -35,6 +36,10 @@ class Labels:
         """For each value, the position of its example."""
         places = np.arange(len(self.values))
         return places if self.ends is None else np.searchsorted(self.ends, places, side="right")
+
+    def add_to(self, digest: Any) -> None:
+        for numbers in (self.values, *([] if self.ends is None else [self.ends])):
+            digest.update(numbers.astype("<i8").tobytes())
 
     def distinct(self) -> set[int]:
         return set(np.unique(self.values).tolist()) - {NO_LABEL}

@@ -84,7 +84,9 @@ class Packer:
             return np.bincount(
                 label or np.zeros(0, int), None, index.width or len(index.names)
             ).tolist()
-        is_unchanged = size == stored.size and not self.split.decoder.colors
+        is_unchanged = size == stored.size and not (
+            self.split.decoder.colors or self.split.decoder.snap
+        )
         if is_unchanged and isinstance(original, bytes) and rasters.is_image_file(original):
             return original
         mask = Image.fromarray(label.astype(np.int32)).resize(size[::-1], Image.Resampling.NEAREST)

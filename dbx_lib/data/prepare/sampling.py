@@ -5,22 +5,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from dbx_lib.config.schema import suggest
 from dbx_lib.data.decode import rasters
 from dbx_lib.data.decode.decoder import Decoder
 from dbx_lib.data.labels.coding import LabelCoding, count_values, list_values
 from dbx_lib.data.loading.fetching import fetch_in_order
 from dbx_lib.data.record import Record
-from dbx_lib.data.sources.base import Source, SourceSettings
+from dbx_lib.data.sources.base import Source
 from dbx_lib.data.split import Split, refusal
 from dbx_lib.errors import InputError, UnreadableError
-from dbx_lib.specs import IGNORED, PixelRange, TargetSpec
+from dbx_lib.specs import IGNORED, PixelRange
 
 # Part of the stored fingerprint's definition. Workers check every example as they read it.
 SAMPLE_SIZE = 1000
 SAMPLE_BYTES = 128 * 2**20
-
-_MAX_INFERRED_CLASSES = 1_000_000
 
 
 def sample_positions(source: Source) -> np.ndarray:
@@ -38,48 +35,6 @@ def sample_positions(source: Source) -> np.ndarray:
 
 def _spread(total: int, count: int) -> np.ndarray:
     return np.arange(min(total, count)) * total // min(total, count)
-
-
-def make_decoder(source: Source, settings: SourceSettings, target: TargetSpec) -> Decoder:
-    """If `target` has 0 classes, there are as many as the source's labels need."""
-    labels, num_classes = source.labels, target.num_classes
-    names, label_map = source.class_names or (), {}
-    given = settings.label_map
-    # Numbers are places in the list of names, unless they can only be the names themselves.
-    if all(str(key) in names for key in given) and any(
-        key not in range(len(names)) for key in given
-    ):
-        given = {str(key): label for key, label in given.items()}
-    for key, label in given.items():
-        if isinstance(key, str) and key not in names:
-            advice = suggest(key, names[:1000]) if names else "Its labels are numbers."
-            raise InputError(f"label_map has '{key}', which is no class of the data. {advice}")
-        label_map[names.index(key) if isinstance(key, str) else key] = label
-    if labels and not num_classes:
-        stored = {*range(labels.width or len(names)), *labels.distinct()}
-        top = max((label_map.get(n, n + settings.label_offset) for n in stored), default=0)
-        if top >= _MAX_INFERRED_CLASSES:
-            raise InputError(
-                f"The labels go up to {top}, so they seem to be identifiers. Number the classes "
-                "from 0, with label_map, or store the labels as text."
-            )
-        num_classes = max(2, top + 1)
-    is_mapped = bool(label_map or settings.label_offset or names)
-    if labels and labels.width not in (None, num_classes) and not is_mapped:
-        raise InputError(
-            f"A row of labels has {labels.width} entries, but there are {num_classes} classes. "
-            "Give each class one entry, or correct task.num_classes or task.class_names."
-        )
-    coding = LabelCoding(
-        **vars(replace(target, num_classes=num_classes)),
-        label_offset=settings.label_offset,
-        label_map=label_map,
-    )
-    return Decoder(
-        coding=coding,
-        colors=getattr(settings, "colors", None),
-        pixel_range=getattr(settings, "pixel_range", None),
-    )
 
 
 class SampleScan:
@@ -149,6 +104,10 @@ def check_sample(
         "names_and_sizes": source.listing_digest[:16],
         "content": found.content.hexdigest()[:16],
     }
+    if source.groups is not None:
+        fingerprint["groups"] = hashlib.sha256(source.groups.astype("<i8").tobytes()).hexdigest()[
+            :16
+        ]
     if found.extents:
         pixel_range = rasters.infer_pixel_range(found.extents, trained_range)
         decoder = replace(decoder, pixel_range=pixel_range)
@@ -170,7 +129,11 @@ def check_sample(
     if not is_varied(found.holders, coding, training):
         raise InputError(_explain_one_class(found.holders, coding))
     return Split(
-        source=source, decoder=decoder, skip_unreadable=skip_unreadable, fingerprint=fingerprint
+        source=source,
+        decoder=decoder,
+        skip_unreadable=skip_unreadable,
+        fingerprint=fingerprint,
+        values=frozenset(found.holders),
     )
 
 

@@ -22,7 +22,7 @@ from dbx_lib.data.labels.index import Labels
 from dbx_lib.data.prepare.sampling import SampleScan, sample_positions
 from dbx_lib.data.record import Record
 from dbx_lib.data.scratch.workspace import Workspace
-from dbx_lib.data.sources import AnySource, ImageFolder, MaskFolder
+from dbx_lib.data.sources import AnySource, ImageFolder, Labelme, MaskFolder
 from dbx_lib.data.sources.base import Request, Source, Subset
 from dbx_lib.data.sources.files import FileList, FileSource, list_pictures
 from dbx_lib.errors import InputError
@@ -59,16 +59,19 @@ def picture_decoder(pixel_range: PixelRange | None) -> Decoder:
 def open_pictures(given: Any, workspace: Workspace, trained: PixelRange | None) -> Pictures:
     """`given` is a path, a source in any form, or an array of pictures."""
     files, settings = None, _interpret(given)
-    if isinstance(settings, str | ImageFolder):
+    if isinstance(settings, str | ImageFolder | Labelme):
         files = _list(settings if isinstance(settings, str) else settings.path, workspace)
     elif isinstance(settings, MaskFolder):
         files = settings.pictures()
     if files is not None:
         whole: Source = FileSource.of(files, labels=Labels(np.zeros(len(files), np.int64)))
     else:
-        key = "label_key" if hasattr(settings, "label_key") else "label_column"
+        no_labels = {key: "" for key in ("label_key", "label_column") if hasattr(settings, key)}
         request = Request(workspace=workspace, label_kind="class", wants_labels=False)
-        whole = dataclasses.replace(settings, **{key: ""}).open(request)
+        whole = dataclasses.replace(settings, **no_labels).open(request)
+        if isinstance(whole, FileSource):
+            files, labels = whole.images, Labels(np.zeros(len(whole), np.int64))
+            whole = FileSource.of(files, labels=labels, left_out=whole.left_out)
     if not len(whole):
         raise InputError(" ".join([*whole.left_out[:1], "There are no pictures. Check the input."]))
     source = _AllClassZero.of(whole, np.arange(len(whole)))

@@ -43,6 +43,7 @@ class Workspace:
         )
         self._index_home = folder if keeps_indexes else cache_folder()
         self._new: list[str] = []
+        self.has_trained = False  # if so, its data must open as it did then
 
     def find_index(self, name: str) -> Iterator[bytes]:
         for folder in dict.fromkeys((self.folder, cache_folder())):

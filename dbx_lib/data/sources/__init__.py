@@ -1,7 +1,10 @@
 """The formats that examples can come in: a file each, and an entry in `AnySource`."""
 
 from dbx_lib.data.sources.arrays import Arrays
+from dbx_lib.data.sources.coco import Coco
+from dbx_lib.data.sources.csv import Csv
 from dbx_lib.data.sources.image_folder import ImageFolder
+from dbx_lib.data.sources.labelme import Labelme
 from dbx_lib.data.sources.mask_folder import MaskFolder
 from dbx_lib.data.sources.parquet import Parquet
 from dbx_lib.data.sources.petastorm import Petastorm
@@ -9,4 +12,16 @@ from dbx_lib.data.sources.table import Table
 from dbx_lib.data.sources.tfds import Tfds
 from dbx_lib.data.sources.tfrecord import TFRecord
 
-AnySource = ImageFolder | MaskFolder | TFRecord | Parquet | Table | Petastorm | Tfds | Arrays
+AnySource = (
+    ImageFolder
+    | MaskFolder
+    | Csv
+    | Coco
+    | Labelme
+    | TFRecord
+    | Parquet
+    | Table
+    | Petastorm
+    | Tfds
+    | Arrays
+)

@@ -196,5 +196,23 @@ class _ArrayRows(Source):
             for image, label, name in zip(images, labels, names, strict=True)
         ]
 
+    def texts(self, column: str | None) -> Iterable[str]:
+        if isinstance(self.images, np.ndarray):
+            return super().texts(column)
+        archive = npz.Archive(self.images.path)
+        key = fields.require_name(column, archive.keys, self.title)
+        try:
+            rows = archive.member(key, "biufUS")
+        except ValueError as error:
+            raise InputError(
+                f"'{key}' of {self.title} cannot be read: {error}. Save it as text."
+            ) from None
+        if rows.shape != (len(self),):
+            raise InputError(
+                f"'{key}' of {self.title} has the shape {list(rows.shape)}. Give each example "
+                "one value."
+            )
+        return map(fields.as_text, _take(rows, range(len(self)), self.stage))
+
     def release(self) -> None:
         self.stage.clear()

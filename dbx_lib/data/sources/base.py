@@ -1,6 +1,6 @@
 """The Source seam: a length and a look-up. A source neither shuffles nor shards."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Annotated, Any, ClassVar, Self
 
@@ -30,6 +30,8 @@ class Source:
     example_bytes: int  # the mean stored size
     listing_digest: str  # of relative names and sizes: the same wherever the data is moved
     labels: Labels | None  # None where they are masks, which are read with the pictures
+    mask_names: tuple[str, ...] | None = None  # what the masks' values mean, if the format says
+    groups: np.ndarray | None = None  # each example's, if validation keeps groups together
     places: tuple[str, ...] = ()  # paths that a worker must see
     left_out: tuple[str, ...] = ()  # a message for each file that could not be indexed
     notes: tuple[str, ...] = ()  # what the user should know, though nothing is wrong
@@ -45,11 +47,18 @@ class Source:
     @property
     def class_names(self) -> tuple[str, ...] | None:
         """What the stored labels mean, where the format says."""
-        return self.labels.names if self.labels else None
+        return self.labels.names if self.labels else self.mask_names
 
     def read(self, positions: Sequence[int]) -> list[Record]:
         """Fetch the examples at ascending `positions`, which all lie in one block."""
         raise TypeError(f"{type(self).__name__} does not define read().")
+
+    def texts(self, column: str | None) -> Iterable[str]:
+        """Each example's value in `column`, or without one its name. A null is empty."""
+        raise InputError(
+            "validation_groups finds neither names nor columns in this source. Split the data "
+            "yourself, and give validation_data."
+        )
 
     def release(self) -> None:
         """Let go of whatever reading has left on local disk."""
@@ -68,10 +77,14 @@ class Subset(Source):
         values = {part.name: getattr(whole, part.name) for part in fields(Source)} | changes
         values["block_sizes"] = np.diff(ends, prepend=0)
         values["labels"] = whole.labels and whole.labels.take(positions)
+        values["groups"] = None
         return cls(whole=whole, positions=positions, **values)
 
     def read(self, positions: Sequence[int]) -> list[Record]:
         return self.whole.read(self.positions[list(positions)].tolist())
+
+    def texts(self, column: str | None) -> Iterable[str]:
+        return map(list(self.whole.texts(column)).__getitem__, self.positions)
 
     def release(self) -> None:
         self.whole.release()
@@ -85,6 +98,8 @@ class Request:
     label_kind: LabelKind | None = None  # None leaves it to the data
     wants_labels: bool = True
     class_names: tuple[str, ...] | None = None  # the task's, or else the training data's
+    is_numbered: bool = False  # whether the training data's classes have no names
+    group_column: str | None = None  # to keep in a snapshot
     snapshot: str | None = None  # the one that the run has been using
 
 
@@ -121,8 +136,14 @@ def object_is_gone(key: str) -> InputError:
 @dataclass(frozen=True, kw_only=True)
 class MaskSettings(SourceSettings):
     colors: tuple[tuple[_Channel, _Channel, _Channel], ...] | None = None  # in class order
+    snap: bool = False  # read each pixel as the nearest of `colors`, or of the keys of `label_map`
 
     def check(self) -> None:
+        if self.snap and not self.colors and sum(isinstance(k, int) for k in self.label_map) < 2:
+            raise InputError(
+                "'snap' needs the values to snap to. List them all in label_map, such as "
+                "{0: 0, 255: 1}, or list the 'colors'."
+            )
         if self.colors and len(set(self.colors)) < len(self.colors):
             raise InputError("'colors' lists a colour twice. Give each class its own.")
 

@@ -63,3 +63,23 @@ def name_example(place: str, own_name: Any) -> str:
     if isinstance(own_name, bytes):
         own_name = own_name[:1000].decode(errors="replace")
     return f"{own_name} ({place})" if own_name and isinstance(own_name, str) else place
+
+
+def as_text(cell: Any) -> str:
+    """A name or an identifier, the same whether it is stored as text or as a number."""
+    cell = cell.item() if isinstance(cell, np.ndarray | np.generic) and cell.size == 1 else cell
+    if isinstance(cell, bytes):
+        return cell.decode(errors="surrogateescape")
+    if isinstance(cell, float):
+        return "" if cell != cell else repr(cell).removesuffix(".0")
+    return "" if cell is None else str(cell)
+
+
+def require_name(name: str | None, present: Collection[str], path: str) -> str:
+    if name is None:
+        raise InputError(
+            f"{path} has no names for validation_groups.pattern. Also give the 'column' to search, "
+            f"one of: {', '.join(sorted(present))}."
+        )
+    require(name, "validation_groups.column", present, path)
+    return name

@@ -108,6 +108,13 @@ class FileSource(Source):
     def read(self, positions: Sequence[int]) -> list[Record]:
         return [self._record(position) for position in positions]
 
+    def texts(self, column: str | None) -> Iterable[str]:
+        if column:
+            raise InputError(
+                "Folders have no columns. Give validation_groups a 'pattern' for the files' names."
+            )
+        return (name for name, _ in self.images)
+
     def _record(self, position: int) -> Record:
         path = self.images.path(position)
         if self.masks is not None:

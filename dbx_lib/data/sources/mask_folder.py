@@ -10,13 +10,16 @@ from typing import ClassVar, Literal
 
 from dbx_lib import console, storage
 from dbx_lib.config.schema import Location
+from dbx_lib.data.formats.clutter import has_picture_suffix
 from dbx_lib.data.sources.base import MaskSettings, Request, Source
 from dbx_lib.data.sources.files import FileList, FileSource, list_pictures
-from dbx_lib.errors import InputError, StoreError
+from dbx_lib.data.sources.suffixes import guess_suffixes
+from dbx_lib.errors import InputError
 from dbx_lib.specs import LabelKind
 
 Stems = dict[str, list[str]]
 # A comment, an empty row as spreadsheets save it, or Excel's note of its separator.
+_COLUMNS = re.compile(r"[\t,;]|\.\w+ ")
 _NO_NAME = re.compile(r'#.*|[\s,;"]*|"?sep=."?')
 
 
@@ -28,28 +31,60 @@ class MaskFolder(MaskSettings):
     images: Location  # the folder of pictures
     masks: Location  # the folder of masks
     list: Location | None = None  # a text file that names the pictures to use, one on each line
+    image_suffix: str = ""  # what ends a picture's name before the extension, such as `_sat`
+    mask_suffix: str = ""  # what ends a mask's name before the extension, such as `_mask`
 
     def check(self) -> None:
         super().check()
-        if self.images == self.masks:
-            raise InputError("'images' and 'masks' are one folder. Keep masks in their own.")
+        if self.images == self.masks and self.image_suffix == self.mask_suffix:
+            raise InputError(
+                "'images' and 'masks' are one folder. Give the mask_suffix that tells the masks "
+                "apart, or keep them in their own."
+            )
+
+    def _find(self, key: Literal["images", "masks"]) -> tuple[dict[str, int], Stems]:
+        """The files' sizes by name, and their names by the stem that pairs them."""
+        sides = [(self.images, self.image_suffix), (self.masks, self.mask_suffix)]
+        (folder, suffix), (other, other_suffix) = sides if key == "images" else sides[::-1]
+        sizes, stems = _list_apart(folder, key, other=other), defaultdict(list)
+        for name in sizes:
+            stem = unicodedata.normalize("NFC", posixpath.splitext(name)[0])
+            is_other = (
+                folder == other and len(other_suffix) > len(suffix) and _ends(name, other_suffix)
+            )
+            if _ends(name, suffix) and not is_other:
+                stems[stem.removesuffix(_bare(suffix))].append(name)
+        if not stems:
+            raise InputError(
+                f"No name in {folder} ends with '{suffix}', or all are the other side's. The first "
+                f"is {next(iter(sizes))}. Correct {key[:-1]}_suffix."
+            )
+        return sizes, dict(stems)
 
     def open(self, request: Request) -> Source:
-        image_sizes = _list_apart(self.images, "images", other=self.masks)
-        mask_sizes = _list_apart(self.masks, "masks", other=self.images)
-        images, masks = _by_stem(image_sizes), _by_stem(mask_sizes)
-        stems, left_out = _read_list(self.list, images, self.images) if self.list else (images, [])
+        (image_sizes, images), (mask_sizes, masks) = self._find("images"), self._find("masks")
+        stems, left_out = (
+            _read_list(self.list, images, self.images, self.image_suffix)
+            if self.list
+            else (images, [])
+        )
         unpaired = sorted(stem for stem in stems if stem not in masks)
+        advice = "Add a mask of the same name, or name the pictures to use in a 'list' file."
+        if len(unpaired) == len(stems) and (guess := guess_suffixes(images, masks)):
+            keys = " and ".join(f"{key}: {suffix}" for key, suffix in guess.items())
+            advice = f"Their names differ at the end, so give the source {keys}."
         left_out += [
             f"{self.images}/{images[stem][0]} has no mask in {self.masks} ({len(unpaired)} of "
-            f"{len(stems)} pictures have none). Add a mask named {stem}.png, or name the pictures "
-            "to use in a 'list' file."
+            f"{len(stems)} pictures have none). {advice}"
             for stem in unpaired
         ]
         notes = []
         if spare := [] if self.list else [masks[stem][0] for stem in masks if stem not in images]:
             shown = ", ".join(spare[:10]) + ", ..." * (len(spare) > 10)
             notes.append(f"{len(spare)} mask(s) in {self.masks} have no picture: {shown}")
+        for kind, sizes, used in (("image", image_sizes, images), ("mask", mask_sizes, masks)):
+            if self.images != self.masks and (more := len(sizes) - sum(map(len, used.values()))):
+                notes.append(f"{more} file(s) lack the {kind}_suffix, and are not used.")
         paired = sorted(stem for stem in stems if stem in masks)
         return FileSource.of(
             _select(self.images, image_sizes, images, paired),
@@ -61,10 +96,11 @@ class MaskFolder(MaskSettings):
 
     def pictures(self) -> FileList:
         """Whether or not they have masks."""
-        sizes = _list_apart(self.images, "images", other=self.masks)
+        sizes, by_stem = self._find("images")
         if self.list is None:
-            return FileList(self.images, sizes.items())
-        stems, missing = _read_list(self.list, by_stem := _by_stem(sizes), self.images)
+            kept = {name for names in by_stem.values() for name in names}
+            return FileList(self.images, (file for file in sizes.items() if file[0] in kept))
+        stems, missing = _read_list(self.list, by_stem, self.images, self.image_suffix)
         for problem in missing:
             console.warn(problem)
         return FileList(self.images, ((n, sizes[n]) for stem in stems for n in by_stem[stem]))
@@ -82,11 +118,13 @@ def _list_apart(folder: str, key: str, *, other: str) -> dict[str, int]:
     return sizes
 
 
-def _by_stem(names: Collection[str]) -> Stems:
-    stems = defaultdict(list)
-    for name in names:
-        stems[unicodedata.normalize("NFC", posixpath.splitext(name)[0])].append(name)
-    return dict(stems)
+def _bare(suffix: str) -> str:
+    """People write it with the extension too."""
+    return posixpath.splitext(f"_{suffix}")[0][1:] if has_picture_suffix(suffix) else suffix
+
+
+def _ends(name: str, suffix: str) -> bool:
+    return posixpath.splitext(name)[0].endswith(_bare(suffix))
 
 
 def _select(folder: str, sizes: dict[str, int], by_stem: Stems, stems: list[str]) -> FileList:
@@ -99,25 +137,15 @@ def _select(folder: str, sizes: dict[str, int], by_stem: Stems, stems: list[str]
     return FileList(folder, ((by_stem[stem][0], sizes[by_stem[stem][0]]) for stem in stems))
 
 
-def _read_list(path: str, images: Stems, folder: str) -> tuple[Collection[str], list[str]]:
+def _read_list(
+    path: str, images: Stems, folder: str, suffix: str = ""
+) -> tuple[Collection[str], list[str]]:
     """The stems that it names, and a message for each line that names none."""
-    try:
-        content = storage.read_bytes(path)
-        text = content.decode(
-            "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        )
-    except StoreError:
-        raise
-    except OSError as error:
-        raise InputError(
-            f"Cannot read the list {path}: {error.strerror or 'it is missing'}. Check the path."
-        ) from None
-    except UnicodeError:
-        raise InputError(f"The list {path} is not UTF-8 text. Save it as UTF-8.") from None
+    text = storage.read_text(path, "list")
     stems, missing = [], []
     for number, line in enumerate(unicodedata.normalize("NFC", text).splitlines(), 1):
         line = line.strip()
-        if stem := _listed_stem(line, images):
+        if stem := _listed_stem(line, images, _bare(suffix)):
             stems.append(stem)
         elif not _NO_NAME.fullmatch(line):
             missing.append(
@@ -131,12 +159,16 @@ def _read_list(path: str, images: Stems, folder: str) -> tuple[Collection[str], 
     return stems, missing
 
 
-def _listed_stem(line: str, images: Stems) -> str | None:
+def _listed_stem(line: str, images: Stems, suffix: str) -> str | None:
     """A line starts with a name, which may hold spaces, and may go on with other columns."""
     ends = [len(line), *reversed([match.start() for match in re.finditer(r"[\s,;]", line)])]
     for end in ends:
         name = line[:end].strip('"').replace("\\", "/").removeprefix("./")
         for stem in (name, posixpath.splitext(name)[0]):
-            if stem in images:
+            if (stem := stem if stem in images else stem.removesuffix(suffix)) in images:
                 return stem
+        first, _, last = name.rpartition(" ")
+        is_pair = "/" in last or last.startswith(first)  # a stem, and then its mask's file
+        if has_picture_suffix(name) and not (is_pair or _COLUMNS.search(name)):
+            break  # a whole file's name, which must not be taken for a shorter one
     return None

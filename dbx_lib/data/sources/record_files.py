@@ -19,6 +19,7 @@ from dbx_lib.data.sources.base import Request, Source
 from dbx_lib.data.sources.shard_index import ShardIndex, describe, index_shards
 from dbx_lib.data.sources.shard_listing import Shards
 from dbx_lib.data.sources.sharded import ShardedSource, reading
+from dbx_lib.errors import InputError
 from dbx_lib.specs import LabelKind
 
 # Part of the order's definition, like all block sizes.
@@ -167,6 +168,19 @@ class _Records(ShardedSource):
             self.scan.record(f"record {position - first} of {path}", framed, self.labels, position)
             for position, framed in zip(positions, frames, strict=True)
         ]
+
+    def texts(self, column: str | None) -> Iterator[str]:
+        for shard, count in enumerate(np.diff(self.shard_starts).tolist()):
+            path, size = self.shards.path(shard), self.shards.files[shard].size
+            for framed in itertools.islice(
+                _frames(path, size, compressed=self.compressed[shard]), count
+            ):
+                if isinstance(features := _features(framed), str):
+                    raise InputError(
+                        f"A record of {path} {features}. Copy or write the file again."
+                    )
+                name = column or fields.find_name(features.by_key, ())
+                yield fields.as_text(features.get(fields.require_name(name, features.by_key, path)))
 
     def _inflate(self, shard: int, count: int) -> Iterator[bytes]:
         def frames() -> Iterator[bytes]:

@@ -35,12 +35,13 @@ class _File:
         self.footer = parquet.read_footer(path, size)
         self._own, self._choice = parquet.column_names(self.footer), choice
         self.partitions = {k: v for k, v in partitions_of(path).items() if k not in self._own}
+        self.present = [*self._own, *self.partitions]
         groups = map(self.footer.row_group, range(self.footer.num_row_groups))
         self.group_sizes = np.array([group.num_rows for group in groups], np.int64)
 
     @property
     def columns(self) -> Columns:
-        return self._choice.find([*self._own, *self.partitions], self.path)
+        return self._choice.find(self.present, self.path)
 
     def rows(self, group: int, columns: Sequence[str]) -> Iterator[dict[str, Any]]:
         if own := [name for name in columns if name in self._own]:
@@ -81,6 +82,7 @@ class _Scan:
                 "bytes": sum(held),
                 "largest": max(held),
                 "parents": sorted(parents),
+                "class_names": parquet.class_names(file.footer, columns.label),
                 "is_partitioned": columns.label in file.partitions,
             },
         )
@@ -101,6 +103,18 @@ def _with_numbered_partitions(indexes: list[ShardIndex], known: Sequence[str]) -
         return dataclasses.replace(index, labels=Labels(labels))
 
     return list(map(numbered, indexes))
+
+
+def _noted_names(shards: Shards, indexes: list[ShardIndex], request: Request) -> list[str] | None:
+    """They are of no use where the training data or the task knows none of them."""
+    noted = {tuple(names) for index in indexes if (names := index.facts.get("class_names"))}
+    if len(noted) > 1:
+        raise InputError(f"The files in {shards.folder} name their classes differently. Part them.")
+    names, known = list(next(iter(noted), ())), request.class_names
+    if not all(index.labels and not index.labels.names for index in indexes if index.counts.sum()):
+        return None
+    is_useful = not set(names).isdisjoint(known) if known else not request.is_numbered
+    return names if is_useful and not all(map(is_whole_number, names)) else None
 
 
 def open_row_groups(
@@ -129,7 +143,7 @@ def open_row_groups(
         shard_starts=np.cumsum([0, *counts]),
         choice=choice,
         roots=(root,) if root else (shards.folder, posixpath.dirname(shards.folder)),
-        **describe(shards, indexes, request),
+        **describe(shards, indexes, request, _noted_names(shards, indexes, request)),
     )
 
 
@@ -159,6 +173,13 @@ class _RowGroups(ShardedSource):
         return [
             self._record(columns, *parts) for parts in zip(positions, places, rows, strict=True)
         ]
+
+    def texts(self, column: str | None) -> Iterator[str]:
+        for shard in np.flatnonzero(np.diff(self.shard_starts)).tolist():
+            file = _File(self.shards.path(shard), self.shards.files[shard].size, self.choice)
+            name = fields.require_name(column or file.columns.name, file.present, file.path)
+            for group in np.flatnonzero(file.group_sizes).tolist():
+                yield from (fields.as_text(row[name]) for row in file.rows(group, [name]))
 
     def _rows(self, shard: int, numbers: list[int]) -> tuple[Columns, list[dict[str, Any]]]:
         if (file := self.files.get(shard)) is None:

@@ -14,6 +14,7 @@ import numpy as np
 
 from dbx_lib import storage
 from dbx_lib.data.formats.clutter import is_sidecar
+from dbx_lib.data.formats.split_names import find_split
 from dbx_lib.data.labels.classes import join_labels
 from dbx_lib.data.labels.index import Labels
 from dbx_lib.data.parallel.spark_jobs import is_large
@@ -113,6 +114,18 @@ def _from_bytes(content: bytes) -> list[ShardIndex] | None:
         return None
 
 
+def _refuse_mixed_splits(shards: Shards, filled: list[int]) -> None:
+    found = filter(None, (find_split(shards.files[number].name) for number in filled))
+    patterns = {split: f"{start}*" for split, start in found}
+    if len(patterns) > 1:
+        example = patterns.get("train") or min(patterns.values())
+        raise InputError(
+            f"{shards.folder} has files of the splits {' and '.join(sorted(patterns))}, which must "
+            f"not mix. Give each a source, such as path: {shards.folder}/{example}. To read them "
+            f"as one, write path: {shards.folder}/*."
+        )
+
+
 def describe(
     shards: Shards,
     indexes: Sequence[ShardIndex],
@@ -126,6 +139,8 @@ def describe(
         raise InputError(
             f"{shards.folder} has files with masks and others with classes. Part them."
         )
+    if request.wants_labels and not (shards.is_chosen or request.workspace.has_trained):
+        _refuse_mixed_splits(shards, filled)
     digest = hashlib.sha256()
     for number in filled:
         digest.update(json.dumps(shards.files[number][:2]).encode())
@@ -136,11 +151,13 @@ def describe(
             parts = [replace(part, names=tuple(stored_names)) for part in parts]
             order = order or tuple(stored_names)
         labels = join_labels(parts, order, shards.folder)
-        for numbers in (labels.values, _nothing() if labels.ends is None else labels.ends):
-            digest.update(numbers.astype("<i8").tobytes())
+        labels.add_to(digest)
     return {
         "listing_digest": digest.hexdigest(),
         "labels": labels,
+        "mask_names": None
+        if labels
+        else tuple((shards.manifest or {}).get("class_names") or ()) or None,
         "places": tuple(shards.path(number) for number in filled[:1]),
         "left_out": tuple(index.problem for index in indexes if index.problem),
     }

@@ -23,6 +23,7 @@ class Shards:
     folder: str
     files: Sequence[storage.FileInfo]  # by relative name
     manifest: dict[str, Any] | None = None
+    is_chosen: bool = True  # by name or pattern, and not as all that a folder holds
 
     def path(self, number: int) -> str:
         return storage.join(self.folder, self.files[number].name)
@@ -63,7 +64,7 @@ def find_shards(path: str) -> Shards:
                 f"{folder}/{name} is {'altered' if name in sizes else 'missing'}, by the list in "
                 f"{manifest.MANIFEST}. Copy the folder again, or pack the data again."
             )
-    return Shards(folder=folder, files=files, manifest=record)
+    return Shards(folder=folder, files=files, manifest=record, is_chosen=bool(pattern))
 
 
 def _walk(folder: str, pattern: list[str]) -> list[storage.FileInfo]:

@@ -43,6 +43,7 @@ class Table(ColumnSettings):
     def open(self, request: Request) -> Source:
         workspace, title = request.workspace, self.name or "the DataFrame"
         origin = {"type": "table", "name": self.name, **to_plain(vars(self.choice))}
+        origin |= {"group_column": request.group_column} if request.group_column else {}
         if folder := workspace.find_snapshot(request.snapshot, origin):
             console.say(
                 f"Using the run's snapshot of {title}, in {folder}. Rows that have changed since "
@@ -51,7 +52,7 @@ class Table(ColumnSettings):
         else:
             from dbx_lib.data.sources.table_snapshot import prepare_snapshot
 
-            write = prepare_snapshot(self._rows(request), self.choice, title)
+            write = prepare_snapshot(self._rows(request), self.choice, request.group_column, title)
             console.say(f"Writing a snapshot of {title} to {workspace.folder}.")
             folder = workspace.take_snapshot(origin, write)
         source = self.open_shards(find_shards(folder), request, root=os.getcwd())

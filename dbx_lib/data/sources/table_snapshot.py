@@ -18,6 +18,7 @@ from pyspark.sql import functions, types
 from dbx_lib import storage
 from dbx_lib.data.formats import clutter, parquet
 from dbx_lib.data.parallel.spark_jobs import OnExecutor, run_job
+from dbx_lib.data.sources import fields
 from dbx_lib.data.sources.columns import ColumnChoice
 from dbx_lib.errors import InputError
 
@@ -49,12 +50,15 @@ def _without_clutter(rows: Any) -> Any:
     return rows.where(~_column("path").rlike(f"(?i)(/({names})|{suffixes})$"))
 
 
-def prepare_snapshot(rows: Any, choice: ColumnChoice, title: str) -> Callable[[str], list[str]]:
+def prepare_snapshot(
+    rows: Any, choice: ColumnChoice, group_column: str | None, title: str
+) -> Callable[[str], list[str]]:
     """Check the columns, and return the function that writes the shards to a folder."""
     columns = choice.find(rows.columns, title[0].upper() + title[1:] if " " in title else title)
     if (columns.image, columns.name) == ("content", "path"):
         rows = _without_clutter(rows)
-    rows = rows.select(*map(_column, columns.all()))
+    kept = [fields.require_name(group_column, rows.columns, title)] if group_column else []
+    rows = rows.select(*map(_column, dict.fromkeys([*columns.all(), *kept])))
     for field in rows.schema.fields:
         if isinstance(field.dataType, types.UserDefinedType | types.MapType):
             raise InputError(

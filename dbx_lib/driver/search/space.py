@@ -12,6 +12,7 @@ from dbx_lib import extras
 from dbx_lib.config import document
 from dbx_lib.config.schema import Positive, Settings, convert, to_plain
 from dbx_lib.errors import InputError
+from dbx_lib.experiment.definition import HOLD_OUT_KEYS
 
 _EXAMPLE = "optimizer.learning_rate={low: 1e-4, high: 1e-1, log: true}"
 _RANDOM_TRIALS = 5
@@ -60,7 +61,7 @@ def read_space(
 
     space: Space = {}
     for key, values in given.items():
-        if key.split(".")[0] in ("monitor", "mlflow", "validation_data", "validation_fraction"):
+        if key.split(".")[0] in ("monitor", "mlflow", "validation_data", *HOLD_OUT_KEYS):
             raise InputError(f"Trials that differ in {key} cannot be compared. Leave it out.")
         if isinstance(values, Mapping):
             span = convert(values, Range, f"search.{key}")

@@ -8,8 +8,11 @@ from typing import Any
 
 from dbx_lib import storage
 from dbx_lib.data.formats import npz
-from dbx_lib.data.formats.clutter import has_picture_suffix, is_clutter
+from dbx_lib.data.formats.clutter import has_picture_suffix, is_clutter, is_sidecar
+from dbx_lib.data.formats.split_names import find_split
 from dbx_lib.data.prepare.unlabelled import container_type
+from dbx_lib.data.sources.suffixes import guess_suffixes
+from dbx_lib.driver.starter.annotations import find_annotations, kind_of
 from dbx_lib.errors import InputError
 
 Sources = dict[str, dict[str, Any]]  # by the experiment's key
@@ -25,6 +28,7 @@ _MASKS = (
     *("masks", "mask", "annotations/trimaps", "segmentationclass", "trimaps"),
     *("segmentations", "annotations", "labels"),
 )
+_MASK_ENDS = ("annot", "_labels", "_masks", "_mask", "_gt")
 _LISTS = ("", "annotations", "imagesets/segmentation")
 # The usual names of a picture and its label, after the source's own defaults.
 _FIELDS = (
@@ -52,7 +56,19 @@ def _lay_out(path: str) -> Sources:
     images, masks = _folder_of_pictures(path, _IMAGES), _folder_of_pictures(path, _MASKS)
     if images and masks:
         return _pairs(images, masks, path)
+    if annotated := find_annotations(path):
+        return _by_file_name(annotated, path)
     if parts := _by_split(path):
+        siblings = {
+            k: _find(path, [posixpath.basename(p).lower() + end for end in _MASK_ENDS])
+            for k, p in parts.items()
+        }
+        if siblings["train_data"]:
+            return {
+                k: _pairs(parts[k], masks, None)["train_data"]
+                for k, masks in siblings.items()
+                if masks
+            }
         found = {key: _lay_out(part)["train_data"] for key, part in parts.items()}
         # A test folder without classes has no labels to score.
         return {k: s for k, s in found.items() if k == "train_data" or _has_labels(s)}
@@ -60,20 +76,76 @@ def _lay_out(path: str) -> Sources:
         names = [name for name in storage.list_names(path) if not is_clutter(name)]
         if len(archives := [n for n in names if n.lower().endswith(".npz")]) == len(names) == 1:
             return _file(storage.join(path, archives[0]))
+        if suffixes := _masks_among_pictures(path):
+            return {"train_data": {"type": "mask_folder", "images": path, "masks": path} | suffixes}
+        _refuse_as_classes(path, names)
+        nested = [name for name in _first_files(path) if name.lower().endswith(".json")]
+        if nested and kind_of(storage.join(path, nested[0])) == "labelme":
+            return {"train_data": {"type": "labelme", "path": path}}
         return {"train_data": {"type": "image_folder", "path": path}}
+    while len(inner := _data_names(path)) == 1 and storage.is_folder(storage.join(path, inner[0])):
+        if "=" in inner[0]:  # a partition's name is a column
+            break
+        path = storage.join(path, inner[0])  # such as the hub's `data/`
+    found_splits = filter(None, map(find_split, _data_names(path)))
+    patterns = {f"{split}_data": storage.join(path, f"{start}*") for split, start in found_splits}
     starts = {re.split(r"[-_.\d]", name)[0] for name in storage.list_names(path)}
-    patterns = {
-        key: storage.join(path, f"{start}*")
-        for key, names in _SPLITS.items()
-        for start in sorted(starts)
-        if start.lower() in names
-    }
+    for key, start in itertools.product(_SPLITS, sorted(starts)):
+        if start.lower() in _SPLITS[key]:
+            patterns[key] = storage.join(path, f"{start}*")
+    patterns = {key: patterns[key] for key in _SPLITS if key in patterns}
     places = patterns if "train_data" in patterns else {"train_data": path}
     return {key: {"type": kind, "path": place} for key, place in places.items()}
 
 
+def _data_names(folder: str) -> list[str]:
+    names = storage.list_names(folder)
+    return [name for name in names if not (is_clutter(name) or is_sidecar(name))]
+
+
+def _refuse_as_classes(path: str, names: list[str]) -> None:
+    folders = sorted(name.lower() for name in names if storage.is_folder(storage.join(path, name)))
+    words = {word for folder in folders for word in re.findall("[a-z]+", folder)}
+    splits = set(folders).intersection(itertools.chain(*_SPLITS.values()))
+    if len(splits) > 1 or (words.intersection(_IMAGES) and words.intersection(_MASKS)):
+        raise InputError(
+            f"{path} has the folders {', '.join(folders[:8])}, which are not classes. Give the "
+            "folder of the pictures, and that of their masks as --masks DIR."
+        )
+
+
+def _masks_among_pictures(path: str) -> dict[str, str]:
+    """The suffixes that pair them, if about half the files are named as masks."""
+    stems = [posixpath.splitext(name)[0] for name in _first_files(path) if has_picture_suffix(name)]
+    masks = [stem for stem in stems if stem.lower().endswith(_MASK_ENDS)]
+    return guess_suffixes([stem for stem in stems if stem not in masks], masks)
+
+
+def _by_file_name(sources: list[dict[str, Any]], folder: str) -> Sources:
+    if len(sources) == 1:
+        return {"train_data": sources[0]}
+    found: Sources = {}
+    for source in sources:
+        words = set(re.findall("[a-z]+", posixpath.basename(source["path"]).lower()))
+        key = next((key for key, names in _SPLITS.items() if words.intersection(names)), None)
+        if key is None or found.setdefault(key, source) is not source:
+            raise InputError(
+                f"{folder} has several COCO files, and their names do not tell the splits apart. "
+                f"Give one as a source: '{{type: coco, path: {source['path']}, images: {folder}}}'."
+            )
+    if "train_data" not in found:
+        raise InputError(
+            f"No COCO file in {folder} is named as the training data. Give one of them."
+        )
+    return found
+
+
 def _file(path: str) -> Sources:
     start = storage.read_range(path, 0, 4)
+    if path.lower().endswith(".json"):
+        return {"train_data": {"type": "coco", "path": path}}
+    if path.lower().endswith((".csv", ".tsv")):
+        return {"train_data": {"type": "csv", "path": path}}
     if has_picture_suffix(path):
         raise InputError(f"{path} is one picture. Give the folder that holds the whole data set.")
     if not start.startswith(b"PK"):
@@ -99,6 +171,10 @@ def _file(path: str) -> Sources:
 
 def _pairs(images: str, masks: str, root: str | None) -> Sources:
     source = {"type": "mask_folder", "images": images, "masks": masks}
+    stems = (
+        [posixpath.splitext(n)[0] for n in _first_files(folder, 2000)] for folder in (images, masks)
+    )
+    source |= guess_suffixes(*stems) if images != masks else {}
     inner, inner_masks = _by_split(images), _by_split(masks)
     if inner and inner_masks:
         shared = (key for key in inner if key in inner_masks)
@@ -131,8 +207,8 @@ def _find_in(path: str, rest: str) -> str | None:
     return _find(path, [rest]) if rest else path
 
 
-def _first_files(folder: str) -> list[str]:
-    return [f.name for f in itertools.islice(storage.walk_files(folder, skip=is_clutter), 100)]
+def _first_files(folder: str, count: int = 100) -> list[str]:
+    return [f.name for f in itertools.islice(storage.walk_files(folder, skip=is_clutter), count)]
 
 
 def _folder_of_pictures(root: str, names: Iterable[str]) -> str | None:

@@ -19,6 +19,7 @@ class Facts:
     examples: int
     shorter_side: int  # the median
     has_masks: bool
+    has_sets: bool
     values: Collection[int]  # the stored labels; of masks, those in the sample
     class_names: tuple[str, ...] | None
 
@@ -58,11 +59,13 @@ def write_starter(name: str, sources: Sources, facts: Facts) -> str:
         about = f"A sample of the masks holds the values {list_values(facts.values)}."
         model = "{name: pspnet, backbone: resnet18, weights: imagenet, head_channels: 128}"
     else:
-        task, model = "classification", "{name: resnet18, weights: imagenet}"
+        task = "multilabel" if facts.has_sets else "classification"
+        model = "{name: resnet18, weights: imagenet}"
         # As JSON, a name cannot end the comment's line.
         shown = [json.dumps(text) for text in (names or ())[:_MOST_NAMED]]
         listed = ", ".join(shown) + ", ..." * (len(names or ()) > _MOST_NAMED)
         about = f"The labels are {listed or list_values(facts.values)}."
+    monitor = "val_miou" if facts.has_masks else "val_f1" if facts.has_sets else "val_accuracy"
     side = min(max(64, facts.shorter_side // 32 * 32), 128 if facts.has_masks else 224)
     held_out = "validation_data" not in sources
     trained = facts.examples - held_out * (facts.examples // 10 + 1)
@@ -88,7 +91,7 @@ def write_starter(name: str, sources: Sources, facts: Facts) -> str:
         "  schedule: {name: cosine, warmup_epochs: 1}",
         f"global_batch_size: {batch}  # over all workers, however many there are",
         "epochs: 10",
-        f"monitor: {'val_miou' if facts.has_masks else 'val_accuracy'}  # picks the best epoch",
+        f"monitor: {monitor}  # picks the best epoch",
         "\n# early_stopping: {patience: 3}",
         "# checkpoint: {every_minutes: 10}  # for long epochs on spot machines",
         "# precision: float16  # on GPUs",

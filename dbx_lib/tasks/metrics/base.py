@@ -5,7 +5,7 @@ from typing import get_args
 
 import numpy as np
 
-from dbx_lib.specs import LabelKind
+from dbx_lib.specs import LabelKind, TargetSpec
 from dbx_lib.tasks.scores import Scores, total
 from dbx_lib.tasks.tensors import Tensor, tf
 
@@ -28,6 +28,9 @@ class Metric(ABC):
     def suits(self, kind: LabelKind, classes: int) -> bool:
         return kind in self.kinds
 
+    def for_target(self, target: TargetSpec) -> "Metric":
+        return self
+
 
 class Mean(Metric):
     """Of a value for each label that is not ignored."""
@@ -43,5 +46,13 @@ class Mean(Metric):
 
 
 class ClassCounts(Metric):
+    """Predicting the ignored label is a miss for the true class, but that label is no class."""
+
+    def __init__(self, ignore_label: int | None = None) -> None:
+        self._ignore_label = ignore_label
+
+    def for_target(self, target: TargetSpec) -> Metric:
+        return type(self)(target.ignore_label)
+
     def sums(self, scores: Scores) -> Tensor:
-        return scores.class_counts()
+        return scores.class_counts() * np.float64(np.arange(scores.classes) != self._ignore_label)

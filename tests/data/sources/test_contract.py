@@ -17,7 +17,7 @@ from dbx_lib.experiment.definition import load_experiment
 from dbx_lib.launch.worker import Worker
 from dbx_lib.training.evaluation import Evaluator
 from tests import stack
-from tests.formats import WRITERS, label_of
+from tests.formats import MASK_WRITERS, WRITERS, label_of
 from tests.pictures import numbered_scene, numbers_of
 from tests.splits import evaluated, examples, global_batches, numbers, open_split, ranks
 
@@ -45,7 +45,7 @@ def masks(request):
 @pytest.fixture(scope="module")
 def cases(spark, masks, tmp_path_factory):
     written = {}
-    for name, write in WRITERS.items():
+    for name, write in (WRITERS | (MASK_WRITERS if masks else {})).items():
         root = tmp_path_factory.mktemp("source") / "data"
         case = written[name] = Case(name, masks, root, write(root, PARTS, masks))
         # As a rank gets it.
@@ -53,8 +53,10 @@ def cases(spark, masks, tmp_path_factory):
     return written
 
 
-@pytest.fixture(params=WRITERS)
+@pytest.fixture(params=WRITERS | MASK_WRITERS)
 def case(request, cases):
+    if request.param not in cases:
+        pytest.skip("the format holds only masks")
     return cases[request.param]
 
 

@@ -1,0 +1,98 @@
+"""Segmentation data as LabelMe saves it: a JSON file beside each picture."""
+
+import base64
+import math
+import posixpath
+import unicodedata
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from dbx_lib import storage
+from dbx_lib.config.schema import Location
+from dbx_lib.data.decode.image_files import decode_mask
+from dbx_lib.data.formats.clutter import is_clutter
+from dbx_lib.data.labels.cells import doubt_names
+from dbx_lib.data.labels.classes import sort_classes
+from dbx_lib.data.parallel.spark_jobs import in_threads
+from dbx_lib.data.sources.base import Request, Source, SourceSettings
+from dbx_lib.data.sources.drawn import Drawing, open_drawings, read_json
+from dbx_lib.data.sources.naming import PictureFinder
+from dbx_lib.errors import InputError, UnreadableError
+from dbx_lib.specs import LabelKind, Size
+
+_IGNORE = {"__ignore__": 255}
+_LINE_WIDTH, _POINT_RADIUS = 10, 5  # in pixels, as in LabelMe's own export
+
+
+@dataclass(frozen=True, kw_only=True)
+class Labelme(SourceSettings):
+    label_kind: ClassVar[LabelKind] = "mask"
+
+    type: Literal["labelme"] = "labelme"  # pictures, each with LabelMe's JSON file
+    path: Location  # the folder that holds both
+
+    def open(self, request: Request) -> Source:
+        finder = PictureFinder(self.path, "path")
+        listed = storage.walk_files(self.path, skip=is_clutter)
+        files = [file.name for file in listed if file.name.lower().endswith(".json")]
+        if not files:
+            raise InputError(f"{self.path} holds no JSON file. Name the folder that has LabelMe's.")
+        drawings: dict[str, Drawing] = {}
+        left_out = []
+        for found in in_threads(lambda file: self._read(file, finder), files):
+            if isinstance(found, str):
+                left_out.append(found)
+            elif drawings.setdefault(*found) is not found[1]:
+                raise InputError(f"{self.path} has two JSON files for {found[0]}. Remove one.")
+        labels = {label for _, shapes in drawings.values() for label, _ in shapes} - _IGNORE.keys()
+        notes = finder.describe_unused(drawings, "have no JSON file") + doubt_names(sorted(labels))
+        about = {"origin": self.path, "cover": _cover, "left_out": tuple(left_out), "notes": notes}
+        return open_drawings(drawings, sort_classes(labels), finder, request, _IGNORE, **about)
+
+    def _read(self, file: str, finder: PictureFinder) -> tuple[str, Drawing] | str:
+        path = storage.join(self.path, file)
+        try:
+            document = read_json(path)
+            written = document["imagePath"].replace("\\", "/")
+            size = int(document["imageHeight"]), int(document["imageWidth"])
+            shapes = [
+                (
+                    unicodedata.normalize("NFC", shape["label"].strip()),
+                    [shape.get("shape_type") or "polygon", shape["points"], shape.get("mask")],
+                )
+                for shape in document["shapes"]
+            ]
+        except UnreadableError as error:
+            return str(error)
+        except (KeyError, TypeError, AttributeError, ValueError):
+            return f"{path} is not an annotation of LabelMe. Move or remove it."
+        # Renaming both files leaves the old name inside, so the JSON's own name comes first.
+        beside = posixpath.join(posixpath.dirname(file), written)
+        stem = posixpath.splitext(file)[0]
+        for spelling in (*[beside] * (posixpath.splitext(beside)[0] == stem), stem, beside):
+            if name := finder.find(spelling, path):
+                return name, (size, shapes)
+        return f"{path} is about '{written}', which is not in {self.path}. Add the picture."
+
+
+def _cover(shape: Any, size: Size) -> np.ndarray:
+    kind, points, bitmap = shape[0], [(float(x), float(y)) for x, y in shape[1]], shape[2]
+    draw = ImageDraw.Draw(canvas := Image.new("1", size[::-1]))
+    if kind in ("circle", "point"):
+        (x, y), radius = points[0], math.dist(*points) if kind == "circle" else _POINT_RADIUS
+        draw.ellipse((x - radius, y - radius, x + radius, y + radius), fill=1)
+    elif kind == "rectangle":
+        draw.rectangle((*np.min(points, axis=0), *np.max(points, axis=0)), fill=1)
+    elif kind in ("line", "linestrip"):
+        draw.line(points, fill=1, width=_LINE_WIDTH)
+    elif kind in ("polygon", "oriented_rectangle"):
+        draw.polygon(points, fill=1, outline=1)
+    elif kind == "mask":
+        pixels = decode_mask(base64.b64decode(bitmap), "its mask") > 0
+        canvas.paste(Image.fromarray(pixels), (int(points[0][0]), int(points[0][1])))
+    else:
+        raise ValueError(f"its shape '{kind}' covers no known area")
+    return np.asarray(canvas)
