@@ -13,7 +13,9 @@ def draw_contact_sheet(batch: Batch[np.ndarray], task: Task, names: Sequence[str
     def panel(pixels: np.ndarray, label: np.ndarray) -> Panel:
         shown = "skipped" if (label == IGNORED).all() else task.show(label, names)
         return (
-            Panel(pixels, None, as_text(shown)) if isinstance(shown, str) else Panel(pixels, shown)
+            Panel(pixels, None, as_text(shown, lines=4))
+            if isinstance(shown, str)
+            else Panel(pixels, shown)
         )
 
     panels = list(map(panel, batch.images, batch.labels))

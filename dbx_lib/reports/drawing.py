@@ -53,7 +53,7 @@ def draw_panels(panels: Sequence[Panel], names: Sequence[str], title: str) -> by
     height = 2 * float(np.clip(aspect, 0.3, 1.3)) + 0.25 * lines
     figure = Figure(figsize=(2 * max(columns, 3), height * rows + 0.7), layout="constrained")
     for number, (pixels, mask, text, is_wrong) in enumerate(panels, 1):
-        axis = figure.add_subplot(rows, columns, number)
+        axis = figure.add_subplot(rows, columns, number, anchor="S")
         axis.set_axis_off()
         axis.imshow(pixels if mask is None else _tinted(pixels, mask), interpolation="nearest")
         axis.set_title(text, fontsize=10, color="firebrick" if is_wrong else "black")

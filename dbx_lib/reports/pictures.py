@@ -72,7 +72,8 @@ def draw_samples(
     for sample in samples:
         truth, said = (task.show(label, names) for label in (sample.truth, sample.prediction))
         if isinstance(truth, str) and isinstance(said, str):
-            text = as_text(said) + ("\n" + as_text(f"should be {truth}")) * (said != truth)
+            lines = [said, f"should be {truth}"][: 1 + (said != truth)]
+            text = "\n".join(as_text(line, lines=4) for line in lines)
             panels.append(Panel(sample.pixels, None, caption(sample) + text, said != truth))
         else:
             panels.append(Panel(sample.pixels, sample.truth, f"{caption(sample)}truth"))
