@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -93,7 +95,7 @@ def experiment_on(root, source, groups, **keys):
 
 
 def held_patients(experiment):
-    with preparation.temporary_workspace("work") as workspace:
+    with preparation.temporary_workspace(os.path.abspath("work")) as workspace:
         data = preparation.open_data(load_experiment(experiment), workspace, None)
         kept, held = ({n % 6 for n in numbers(part)} for part in (data.train, data.validation))
     assert kept.isdisjoint(held) and len(kept | held) == 6
