@@ -2,13 +2,15 @@
 
 import pytest
 
+from tests import stack
 from tests.release import batches
 from tests.release.pinned import assert_kept, released
 
+# A table takes a Spark job for each augmentation, which is too long for the short selection.
+CASES = [pytest.param(*c, marks=[pytest.mark.short] * (c[0] != "table")) for c in batches.SOURCES]
 pytestmark = [
-    pytest.mark.short,
     pytest.mark.usefixtures("in_process"),
-    pytest.mark.parametrize(("kind", "labels"), batches.SOURCES),
+    pytest.mark.parametrize(("kind", "labels"), CASES),
 ]
 
 
@@ -30,4 +32,8 @@ def test_a_source_gives_the_released_batches(source, kind, labels, tmp_path):
 
 def test_a_source_keeps_its_fingerprint(source, kind, labels, tmp_path, tracking_uri):
     found = batches.fingerprint(source, labels, tmp_path / "run", tracking_uri)
-    assert found == released("fingerprints")[f"{kind} of {labels}"]
+    expected = released("fingerprints")[f"{kind} of {labels}"]
+    if kind == "table" and not stack.IS_DBR15:
+        # A new snapshot's size depends on the PyArrow that writes it. A run keeps its own.
+        del found["names_and_sizes"], expected["names_and_sizes"]
+    assert found == expected
