@@ -76,10 +76,11 @@ def _lay_out(path: str) -> Sources:
         names = [name for name in storage.list_names(path) if not is_clutter(name)]
         if len(archives := [n for n in names if n.lower().endswith(".npz")]) == len(names) == 1:
             return _file(storage.join(path, archives[0]))
-        if suffixes := _masks_among_pictures(path):
+        files = _first_files(path)
+        if suffixes := _masks_among_pictures(files):
             return {"train_data": {"type": "mask_folder", "images": path, "masks": path} | suffixes}
         _refuse_as_classes(path, names)
-        nested = [name for name in _first_files(path) if name.lower().endswith(".json")]
+        nested = [name for name in files if name.lower().endswith(".json")]
         if nested and kind_of(storage.join(path, nested[0])) == "labelme":
             return {"train_data": {"type": "labelme", "path": path}}
         return {"train_data": {"type": "image_folder", "path": path}}
@@ -87,7 +88,7 @@ def _lay_out(path: str) -> Sources:
         if "=" in inner[0]:  # a partition's name is a column
             break
         path = storage.join(path, inner[0])  # such as the hub's `data/`
-    found_splits = filter(None, map(find_split, _data_names(path)))
+    found_splits = filter(None, map(find_split, inner))
     patterns = {f"{split}_data": storage.join(path, f"{start}*") for split, start in found_splits}
     starts = {re.split(r"[-_.\d]", name)[0] for name in storage.list_names(path)}
     for key, start in itertools.product(_SPLITS, sorted(starts)):
@@ -114,9 +115,9 @@ def _refuse_as_classes(path: str, names: list[str]) -> None:
         )
 
 
-def _masks_among_pictures(path: str) -> dict[str, str]:
+def _masks_among_pictures(files: list[str]) -> dict[str, str]:
     """The suffixes that pair them, if about half the files are named as masks."""
-    stems = [posixpath.splitext(name)[0] for name in _first_files(path) if has_picture_suffix(name)]
+    stems = [posixpath.splitext(name)[0] for name in files if has_picture_suffix(name)]
     masks = [stem for stem in stems if stem.lower().endswith(_MASK_ENDS)]
     return guess_suffixes([stem for stem in stems if stem not in masks], masks)
 

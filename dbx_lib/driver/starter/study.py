@@ -69,8 +69,7 @@ def _study(sources: Sources, workspace: Workspace) -> Facts:
     return Facts(
         examples=len(source),
         shorter_side=statistics.median_low(map(min, stats.sizes.elements())),
-        has_masks=decoder.coding.per_pixel,
-        has_sets=decoder.coding.kind == "set",
+        kind=decoder.coding.kind,
         values=values,
         class_names=source.class_names,
     )

@@ -9,6 +9,7 @@ import yaml
 
 from dbx_lib.data.labels.coding import list_values
 from dbx_lib.driver.starter.layouts import Sources
+from dbx_lib.specs import LabelKind
 
 _IGNORED = 255
 _MOST_NAMED = 10
@@ -18,8 +19,7 @@ _MOST_NAMED = 10
 class Facts:
     examples: int
     shorter_side: int  # the median
-    has_masks: bool
-    has_sets: bool
+    kind: LabelKind
     values: Collection[int]  # the stored labels; of masks, those in the sample
     class_names: tuple[str, ...] | None
 
@@ -47,29 +47,30 @@ def _block(key: str, value: Any) -> str:
 
 def write_starter(name: str, sources: Sources, facts: Facts) -> str:
     given, names = sources["train_data"], facts.class_names
+    has_masks, has_sets = facts.kind == "mask", facts.kind == "set"
     count, coding = len(names or ()), dict[str, Any]()
     if not names:
-        count, coding = number_classes(facts.values, has_masks=facts.has_masks)
+        count, coding = number_classes(facts.values, has_masks=has_masks)
     if {"label_map", "label_offset"} & set(given):
         offset, mapped = given.get("label_offset", 0), given.get("label_map", {})
         classes = {mapped.get(value, value + offset) for value in facts.values}
         count, coding = max(classes - {_IGNORED, _IGNORED + offset}, default=1) + 1, {}
-    if facts.has_masks:
+    if has_masks:
         task = f"{{type: segmentation, num_classes: {count}, ignore_label: {_IGNORED}}}"
         about = f"A sample of the masks holds the values {list_values(facts.values)}."
         model = "{name: pspnet, backbone: resnet18, weights: imagenet, head_channels: 128}"
     else:
-        task = "multilabel" if facts.has_sets else "classification"
+        task = "multilabel" if has_sets else "classification"
         model = "{name: resnet18, weights: imagenet}"
         # As JSON, a name cannot end the comment's line.
         shown = [json.dumps(text) for text in (names or ())[:_MOST_NAMED]]
         listed = ", ".join(shown) + ", ..." * (len(names or ()) > _MOST_NAMED)
         about = f"The labels are {listed or list_values(facts.values)}."
-    monitor = "val_miou" if facts.has_masks else "val_f1" if facts.has_sets else "val_accuracy"
-    side = min(max(64, facts.shorter_side // 32 * 32), 128 if facts.has_masks else 224)
+    monitor = "val_miou" if has_masks else "val_f1" if has_sets else "val_accuracy"
+    side = min(max(64, facts.shorter_side // 32 * 32), 128 if has_masks else 224)
     held_out = "validation_data" not in sources
     trained = facts.examples - held_out * (facts.examples // 10 + 1)
-    batch = max(2, min(8 if facts.has_masks else 32, trained // 2))
+    batch = max(2, min(8 if has_masks else 32, trained // 2))
     data = [_block(key, source | coding) for key, source in sources.items()]
     data += ["validation_fraction: 0.1  # held out of train_data"] * held_out
     lines = [
