@@ -44,6 +44,7 @@ def evaluate_run(
 ) -> Result:
     """Inside a group, only rank 0 calls `find`."""
     workspace = Workspace(run_folder.data_folder(folder))
+    is_reported = bool(report_folder or mlflow)
 
     def prepare() -> EvaluationJob:
         trained = find()
@@ -54,12 +55,10 @@ def evaluate_run(
         with spark_on_demand() as workspace.parallelizer:
             data = _open(trained, split, workspace)
         console.say(f"Evaluating {trained.checkpoint.name} on {len(data)} {split} examples.")
-        return EvaluationJob(
-            trained=trained, split=data, tta=tta, is_reported=bool(report_folder or mlflow)
-        )
+        return EvaluationJob(trained=trained, split=data, tta=tta, worst=12 * is_reported)
 
     def report() -> dict[str, bytes]:
-        return _report(job, found, split, report_folder, mlflow) if job.is_reported else {}
+        return _report(job, found, split, report_folder, mlflow) if is_reported else {}
 
     try:
         if membership.in_group():

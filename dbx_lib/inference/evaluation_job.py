@@ -16,7 +16,9 @@ class EvaluationJob:
     trained: TrainedModel
     split: Split
     tta: TtaSettings
-    is_reported: bool
+    worst: int = 0  # how many examples of the highest losses become the samples
+    keeps_records: bool = False  # of each example
+    sums_curves: bool = False  # of precision and recall, and of calibration
 
     @heartbeat.watching()
     @advising_on_memory("evaluation", EVALUATION_ADVICE)
@@ -31,6 +33,12 @@ class EvaluationJob:
         use_faster_kernels(model := self.trained.open())
         digests = worker.gather(digest(read_values(named_weights(model))))
         parts = model, self.split, self.trained.experiment, worker, self.tta
-        found = Evaluator(*parts, finds_worst=self.is_reported)()
+        found = Evaluator(
+            *parts,
+            finds_worst=bool(self.worst),
+            most_samples=self.worst,
+            keeps_records=self.keeps_records,
+            sums_curves=self.sums_curves,
+        )()
         assert found
         return found, digests

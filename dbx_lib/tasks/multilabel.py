@@ -45,8 +45,17 @@ class Sigmoid(Scores):
         return self.counted * losses
 
     def class_counts(self) -> Tensor:
+        return tf.reduce_sum(self.example_counts(), axis=0)
+
+    def example_counts(self) -> Tensor:
         true, said = self.labels > 0, (self.decisions > 0) & (self.labels >= 0)
-        return tf.reduce_sum(tf.cast(tf.stack([true & said, true, said]), tf.float64), axis=1)
+        return tf.cast(tf.stack([true & said, true, said], axis=1), tf.float64)
+
+    def confidences(self) -> Tensor:
+        return tf.sigmoid(tf.abs(self.logits)) * self.counted
+
+    def claims(self) -> tuple[Tensor, Tensor]:
+        return self.by_class()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -51,6 +51,18 @@ class Scores(ABC):
     def class_counts(self) -> Tensor:
         """Three rows with an entry for each class: rightly predicted, true, and predicted."""
 
+    @abstractmethod
+    def example_counts(self) -> Tensor:
+        """`class_counts` for each example, shaped (examples, 3, classes)."""
+
+    @abstractmethod
+    def confidences(self) -> Tensor:
+        """The probability of each decision, shaped like the labels; 0 where ignored."""
+
+    def claims(self) -> tuple[Tensor, Tensor]:
+        """For calibration, shaped like the labels: a probability, and whether it came true."""
+        return self.confidences(), self.is_right
+
     def overlaps(self) -> tuple[Tensor, ...]:
         """`class_counts` with probabilities for predictions, each shaped (examples, regions)."""
         chances, truth = map(by_region, self.by_class())
@@ -198,3 +210,16 @@ class Softmax(Scores):
         said = tf.where(self.labels >= 0, self.decisions, -1)
         right = tf.where(said == self.labels, said, -1)
         return tf.stack([tally(cells, self.classes) for cells in (right, self.labels, said)])
+
+    def example_counts(self) -> Tensor:
+        examples = tf.shape(self.labels, tf.int64)[0]
+        starts = tf.reshape(tf.range(examples), [-1] + [1] * (len(self.labels.shape) - 1))
+        said = tf.where(self.labels >= 0, self.decisions, -1)
+        counts = [
+            tally(tf.where(own >= 0, starts * self.classes + own, -1), examples * self.classes)
+            for own in (tf.where(said == self.labels, said, -1), self.labels, said)
+        ]
+        return tf.stack([tf.reshape(own, (-1, self.classes)) for own in counts], axis=1)
+
+    def confidences(self) -> Tensor:
+        return tf.reduce_max(self._chances, axis=-1) * self.counted

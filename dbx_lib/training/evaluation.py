@@ -19,9 +19,11 @@ from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import Experiment
 from dbx_lib.launch.heartbeat import heartbeat
 from dbx_lib.launch.worker import Worker
+from dbx_lib.tasks.metrics.curves import report_metrics
 from dbx_lib.tasks.scores import by_example
 from dbx_lib.training.jobs import Evaluation
 from dbx_lib.training.memory import uses_gpu
+from dbx_lib.training.record_keeper import RecordKeeper, label_digest, measure_examples
 from dbx_lib.training.samples import SAMPLES, SampleKeeper, Subject, make_thumbnail
 from dbx_lib.training.scorer import Scorer, Views
 from dbx_lib.training.tta import ONE_VIEW, TtaSettings
@@ -54,6 +56,7 @@ class Evaluator:
     """With `finds_worst` or several views, a picture is scored whole, however it is cut.
 
     The sums stay on the device until the end, so that the host does not wait to read each batch's.
+    Only `keeps_records` makes it wait, since the records are made compact on the host.
     """
 
     def __init__(
@@ -65,6 +68,9 @@ class Evaluator:
         tta: TtaSettings = ONE_VIEW,
         *,
         finds_worst: bool = False,
+        most_samples: int = SAMPLES,  # of the worst
+        keeps_records: bool = False,
+        sums_curves: bool = False,
         logits: Callable[[np.ndarray], tf.Tensor] | None = None,  # in place of the model's
     ) -> None:
         self._worker, self._task, self._skips = worker, experiment.task, SkipLog()
@@ -77,6 +83,10 @@ class Evaluator:
         self._scorer = Scorer(model, experiment, split.image, tta, own_size, xla=xla, logits=logits)
         self._is_full = tta.full_resolution or self._scorer.keeps_resolution
         self._metrics = experiment.task.metrics(split.target.num_classes)
+        if sums_curves:
+            has_ranking = "ranking" in self._metrics
+            self._metrics |= report_metrics(split.target.num_classes, has_ranking=has_ranking)
+        self._worst, self._keeps_records = most_samples * finds_worst, keeps_records
         self._sampled = {len(split) * (2 * n + 1) // (2 * SAMPLES) for n in range(SAMPLES)}
         any_size: Any = (None, None)
         signature = [
@@ -89,27 +99,30 @@ class Evaluator:
             self._measure = tf.function(self._measured, signature, autograph=False)
         self._traced = False
 
-    def _measured(self, logits: tf.Tensor, labels: tf.Tensor) -> tuple[Any, tf.Tensor, tf.Tensor]:
-        """Each metric's sums, and each example's loss and decisions."""
+    def _measured(self, logits: tf.Tensor, labels: tf.Tensor) -> tuple[Any, ...]:
+        """Each metric's sums, each example's loss and decisions, and what its record needs."""
         scores = self._task.scores(logits, labels)
         sums = {key: metric.sums(scores) for key, metric in self._metrics.items()}
         losses = by_example(scores.cross_entropies()) / tf.maximum(by_example(scores.counted), 1)
-        return sums, losses, scores.decisions
+        for_records = measure_examples(scores) if self._keeps_records else ()
+        return sums, losses, scores.decisions, for_records
 
     def __call__(self, give_up: Callable[[], bool] = lambda: False) -> Evaluation | None:
         """Every rank must call it, and gets the same; None if `give_up` came true on any."""
         heartbeat.tick(slow_phase=not self._traced)
         self._traced = True
         sums, gave_up = self._measure(*self._no_batch)[0], False
-        samples = SampleKeeper(only_worst=self._finds_worst)
+        samples, records = SampleKeeper(worst=self._worst), RecordKeeper(self._loader.split)
         with contextlib.closing(self._scored()) as groups:
             for subjects, logits in groups:
                 if gave_up := give_up():
                     break
                 labels = np.stack([subject.labels for subject in subjects])
-                more, losses, decisions = self._measure(logits, labels)
+                more, losses, decisions, for_records = self._measure(logits, labels)
                 sums = tf.nest.map_structure(tf.add, sums, more)
                 samples.add(subjects, losses, decisions)
+                if self._keeps_records:
+                    records.add(subjects, *for_records)
                 heartbeat.tick()
         with tf.device("CPU"):
             counts = np.array([self._skips.take_count(), gave_up], np.float64)
@@ -131,6 +144,7 @@ class Evaluator:
             metrics={f"val_{name}": value for name, value in metrics.items()},
             sums=sums,
             samples=samples.choose([*itertools.chain(*self._worker.gather(samples.read()))]),
+            records=records.gather(self._worker) if self._keeps_records else None,
         )
 
     def _scored(self) -> Generator[tuple[list[Subject], Any], None, None]:
@@ -149,7 +163,10 @@ class Evaluator:
         for piece in example.windows(size) if is_cut else [example]:
             seen = piece if self._is_full else piece.resized(size)
             thumbnail = make_thumbnail(piece) if is_shown and not found else None
-            subject = Subject(name, seen.labels(), thumbnail)
+            subject = Subject(name, seen.labels(), thumbnail, position)
+            if self._keeps_records and not found:
+                whole = example.labels() if is_cut else subject.labels
+                subject = subject._replace(label_digest=label_digest(whole))
             found.append((subject, self._scorer.views(piece.pixels(), seen.size)))
         return found
 

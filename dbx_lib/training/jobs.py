@@ -9,6 +9,7 @@ from dbx_lib.data.split import Split
 from dbx_lib.experiment.definition import Experiment
 from dbx_lib.runs.checkpoints import Checkpoint
 from dbx_lib.runs.run_folder import Attempt
+from dbx_lib.training.example_records import ExampleRecords
 from dbx_lib.training.progress import Progress
 
 PRETRAINED_FILE, MODEL_FILE = "pretrained.safetensors", "model.safetensors"
@@ -31,6 +32,7 @@ class Sample(NamedTuple):
     pixels: np.ndarray
     truth: np.ndarray
     prediction: np.ndarray
+    position: int = 0  # in the split
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,7 @@ class Evaluation:
     metrics: dict[str, float]
     sums: dict[str, np.ndarray]  # pooled, by metric
     samples: list[Sample]  # from all over the data; for a report, those with the highest losses
+    records: ExampleRecords | None = None  # if they were asked for
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,6 +19,8 @@ class Subject(NamedTuple):
     name: str
     labels: np.ndarray
     thumbnail: np.ndarray | None  # if it may become a sample
+    position: int  # in the split
+    label_digest: int = 0  # for a record, on the first window of its example
 
 
 def make_thumbnail(example: Example) -> np.ndarray:
@@ -27,17 +29,17 @@ def make_thumbnail(example: Example) -> np.ndarray:
 
 
 class SampleKeeper:
-    """Keeps each subject that has a thumbnail, or with `only_worst` those of the highest losses."""
+    """Keeps each subject that has a thumbnail, or with `worst` that many of the highest losses."""
 
-    def __init__(self, *, only_worst: bool) -> None:
-        self._only_worst, self._kept = only_worst, list[Sample]()
+    def __init__(self, *, worst: int) -> None:
+        self._worst, self._kept = worst, list[Sample]()
         self._waiting: list[tuple[list[Subject], tf.Tensor, tf.Tensor]] = []
         self._waiting_bytes = 0
 
     def add(self, subjects: Sequence[Subject], losses: tf.Tensor, decisions: tf.Tensor) -> None:
         """Both tensors have a row for each subject."""
         rows = []
-        for row, (_, labels, thumbnail) in enumerate(subjects):
+        for row, (_, labels, thumbnail, *_) in enumerate(subjects):
             if thumbnail is not None:
                 rows.append(row)
                 self._waiting_bytes += thumbnail.nbytes + labels.nbytes + 8 * labels.size
@@ -74,14 +76,14 @@ class SampleKeeper:
         return [samples[n] for n in self._chosen([(-one.loss, one.name) for one in samples])]
 
     def _chosen(self, keys: Sequence[tuple[float, str]]) -> Iterable[int]:
-        if not self._only_worst:
+        if not self._worst:
             return range(len(keys))
-        return heapq.nsmallest(SAMPLES, range(len(keys)), key=keys.__getitem__)
+        return heapq.nsmallest(self._worst, range(len(keys)), key=keys.__getitem__)
 
 
 def _as_sample(subject: Subject, loss: float, said: np.ndarray) -> Sample:
-    name, truth, pixels = subject
+    name, truth, pixels, position, _ = subject
     assert pixels is not None
     size, labels = (pixels.shape[0], pixels.shape[1]), (truth, said.astype(np.int32))
-    both = (Example(image=pixels, label=label, size=size) for label in labels)
-    return Sample(name, loss, pixels, *(one.labels().copy() for one in both))
+    truth, said = (Example(image=pixels, label=one, size=size).labels().copy() for one in labels)
+    return Sample(name, loss, pixels, truth, said, position)

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from PIL import Image
 
 from dbx_lib.experiment.definition import load_experiment
 from dbx_lib.launch.worker import Worker
@@ -35,10 +36,10 @@ def make_model(task, side=16):
     return keras.Sequential(layers + pooling)
 
 
-def make_evaluator(sources, task, batch_size, *, side=16, tta=None, **options):
+def make_evaluator(sources, task, batch_size, *, side=16, tta=None, augment=(), **options):
     plain = {"task": {"type": task, "num_classes": 2}, "train_data": sources[task], "epochs": 1}
     plain |= {"model": {"builder": "unused.py:build"}, "image_size": side, "optimizer": "sgd"}
-    experiment = load_experiment(plain | {"global_batch_size": batch_size})
+    experiment = load_experiment(plain | {"global_batch_size": batch_size, "augment": augment})
     parts = make_model(task, side), open_split(sources[task]), experiment, Worker()
     return Evaluator(*parts, TtaSettings(**(tta or {})), **options)
 
@@ -110,3 +111,36 @@ def test_an_error_of_the_model_reaches_the_caller_from_the_other_thread(sources,
     act_as_on_a_gpu(monkeypatch)
     with pytest.raises(ZeroDivisionError):
         make_evaluator(sources, "classification", 4, logits=lambda pixels: 1 // 0)()
+
+
+@pytest.mark.parametrize("task", ["segmentation", "classification"])
+def test_each_examples_record_is_its_own_and_they_add_up_to_the_metrics(sources, task):
+    assert make_evaluator(sources, task, 7)().records is None
+    found = make_evaluator(sources, task, 7, keeps_records=True, sums_curves=True)()
+    records, model = found.records, make_model(task)
+    assert records.positions.tolist() == list(range(COUNT)) and records.groups is None
+    loss, right, counted = records.totals.sum(axis=0)
+    assert loss / counted == pytest.approx(found.metrics["val_loss"])
+    assert right / counted == found.metrics["val_accuracy"]
+    counts = records.counts.toarray().reshape(COUNT, 3, 2)
+    np.testing.assert_array_equal(counts.sum(axis=0), found.sums["class_counts"])
+    sure = records.confidences @ records.totals[:, 2]
+    assert found.sums["calibration"].sum(axis=1) == pytest.approx([counted, sure, right])
+    for row in (0, 17, COUNT - 1):
+        name, file = records.names[row], records.files[row]
+        assert name.endswith(f"/{file}") and not file.startswith("/")
+        chances = tf.nn.softmax(model(np.float32(Image.open(name))[None])).numpy()
+        said = np.bincount(chances.argmax(-1).ravel(), minlength=2)
+        assert counts[row, 2].tolist() == said.tolist()
+        assert records.confidences[row] == pytest.approx(chances.max(-1).mean(), 1e-5)
+
+
+def test_the_windows_of_a_picture_make_one_record(sources):
+    keys = {"side": 12, "augment": ["random_crop"], "keeps_records": True}
+    cut, whole = (
+        make_evaluator(sources, "segmentation", 5, finds_worst=is_whole, **keys)().records
+        for is_whole in (False, True)
+    )
+    assert len(cut) == COUNT and not (cut.counts != whole.counts).nnz
+    np.testing.assert_array_equal(cut.label_digests, whole.label_digests)
+    np.testing.assert_allclose(cut.losses, whole.losses, rtol=1e-5)
