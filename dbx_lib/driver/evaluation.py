@@ -5,14 +5,13 @@ from dataclasses import replace
 from typing import Literal
 
 from dbx_lib import console, storage
-from dbx_lib.config.schema import convert, to_plain
+from dbx_lib.config.schema import to_plain
 from dbx_lib.data.scratch.workspace import Workspace
-from dbx_lib.data.split import Split
 from dbx_lib.driver import joined
 from dbx_lib.driver.launching import launch
-from dbx_lib.driver.preparation import Classes, check_apart, open_split, spark_on_demand
-from dbx_lib.errors import InputError, RunError
-from dbx_lib.experiment.definition import HOLD_OUT_KEYS, Experiment, to_record
+from dbx_lib.driver.preparation import check_apart, spark_on_demand
+from dbx_lib.driver.run_data import open_run_split
+from dbx_lib.errors import RunError
 from dbx_lib.inference.evaluation_job import EvaluationJob
 from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.launch import membership
@@ -53,7 +52,7 @@ def evaluate_run(
             check_apart(trained.experiment, report_folder, only_pictures=True)
             check_replaceable(report_folder, _REPORT_FILES, "sliding_window")
         with spark_on_demand() as workspace.parallelizer:
-            data = _open(trained, split, workspace)
+            data = open_run_split(trained, split, workspace)
         console.say(f"Evaluating {trained.checkpoint.name} on {len(data)} {split} examples.")
         return EvaluationJob(trained=trained, split=data, tta=tta, worst=12 * is_reported)
 
@@ -105,35 +104,3 @@ def _report(
             ) from None
         console.say(f"The report is in the MLflow run {run.id}.")
     return files
-
-
-def _open(trained: TrainedModel, split: SplitName, workspace: Workspace) -> Split:
-    experiment, description = trained.experiment, trained.description
-    before = convert(description.experiment, Experiment, "")
-    key, names = f"{split}_data", description.stored_names
-    is_held_out = split == "validation" and experiment.validation_fraction is not None
-    if getattr(experiment, key) is None and not is_held_out:
-        raise InputError(
-            f"The experiment has no {key}. Give some with --set, such as "
-            f"--set '{key}={{type: {experiment.train_data.type}, ...}}'."
-        )
-    key = "train_data" if is_held_out else key
-    classes = Classes(
-        stored_names=tuple(names) if names else None,
-        count=len(trained.class_names),
-        scaling=trained.scaling,
-    )
-    snapshot = description.snapshots.get(key)
-    workspace.has_trained = to_record(experiment)[key] == to_record(before)[key]
-    data = open_split(experiment, key, workspace, classes, snapshot)
-    if not is_held_out:
-        return data
-    is_same = all(getattr(before, name) == getattr(experiment, name) for name in HOLD_OUT_KEYS)
-    if not is_same or data.fingerprint != description.data[key]:
-        raise InputError(
-            "train_data or validation_fraction has changed since training, or the fold or the "
-            "groups have, so the held-out part would include training examples. Restore them, or "
-            "evaluate on --split test."
-        )
-    assert experiment.validation_fraction
-    return data.divide(experiment.validation_fraction, experiment.validation_fold)[1]
