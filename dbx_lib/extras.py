@@ -11,11 +11,13 @@ _EXTRAS = {
     "deltalake": ("deltalake", "delta"),
     "horovod": ("Horovod", "horovod"),
     "mlflow": ("MLflow", "local"),
+    "onnxruntime": ("ONNX Runtime", "onnx"),
     "optuna": ("Optuna", "tune"),
     "pycocotools": ("pycocotools", "coco"),
     "pyspark": ("PySpark", "spark"),
     "sklearn": ("scikit-learn", "local"),
     "tensorflow": ("TensorFlow", "local"),
+    "tf2onnx": ("tf2onnx", "onnx"),
     "tifffile": ("tifffile", "tiff"),
     "tensorflow_datasets": ("TensorFlow Datasets", "tfds"),
 }
