@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from dbx_lib.commands.benchmark_predict import benchmark_predict
     from dbx_lib.commands.benchmark_train import benchmark_train
     from dbx_lib.commands.check import check
+    from dbx_lib.commands.compare import compare
     from dbx_lib.commands.doctor import doctor
     from dbx_lib.commands.evaluate import evaluate
     from dbx_lib.commands.export import export
@@ -41,6 +42,7 @@ __all__ = [
     "benchmark_predict",
     "benchmark_train",
     "check",
+    "compare",
     "current_worker",
     "data",
     "distribute",

@@ -109,8 +109,17 @@ def _training(commands: Any) -> None:
     add = _command(commands, "evaluate", summary, _run, _test_time_augmentation, _launch, _json)
     add("--split", "Which data to score.", choices=("validation", "test"), default="validation")
     add("--full-resolution", "Compare masks at their own size, and not at image_size.")
-    add("--output DIR", "The folder for a report on each class and on the worst examples.")
+    add("--output DIR", "The folder for a report: a page, and a row for each class and example.")
     add("--mlflow", "Log that report to MLflow, as a child of the run.")
+
+    summary = "Score runs on the same data, and say whether they differ by more than noise."
+    add = _command(commands, "compare", summary, _overrides, _launch, _json)
+    add("RUN_DIRS RUN_DIR", "The folders of two or more runs.", nargs="+")
+    add("--checkpoint best|last", "Which of each run's checkpoints to use.", default="best")
+    add("--split", "Which data to score.", choices=("validation", "test"), default="validation")
+    text = "What ranks the runs. The default is val_accuracy, val_f1 or val_miou, by the task."
+    add("--metric NAME", text)
+    add("--output DIR", "The folder for a page that shows the runs side by side.")
 
     summary = "Search an experiment's keys with Optuna, or go on with a search."
     add = _command(commands, "tune", summary, _experiment, _launch, _restarts, _json)

@@ -45,14 +45,14 @@ def evaluate(
         flip: Average each prediction with that of the mirror image.
         scales: Average the predictions at these zoom factors.
         full_resolution: Compare masks at their own size, and not at `image_size`.
-        output: A folder for a report on each class and on the worst examples.
+        output: A folder for a report: a page, and a row for each class and example.
         mlflow: Log that report to MLflow, as a child of the run.
         overrides: Changes to the experiment, such as other data to score.
         builder: The function that built the model, if it has layers of your own.
         workers, launcher, stall_timeout_seconds, network_interface: As in `train`.
 
     Returns:
-        A result whose `metrics` are the scores.
+        A result whose `metrics` are the scores. A notebook shows a report's page.
 
     Raises:
         InputError: The run has no such checkpoint or split, or the data is wrong.

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
 from dbx_lib import console, storage
 from dbx_lib.config.schema import to_plain
 from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.driver import joined
+from dbx_lib.driver.groups import with_groups
 from dbx_lib.driver.launching import launch
 from dbx_lib.driver.preparation import check_apart, spark_on_demand
 from dbx_lib.driver.run_data import open_run_split
@@ -24,11 +25,15 @@ from dbx_lib.training.jobs import Evaluation
 from dbx_lib.training.tta import TtaSettings
 
 SplitName = Literal["validation", "test"]
+T = TypeVar("T")
+Job = TypeVar("Job", bound=Callable[[], Any])
 
 _REPORT_FILES = (
     *("metrics.json", "classes.csv", "classes.png", "worst.csv", "worst.png"),
     *("confusion_matrix.json", "confusion_matrix.png"),
 )
+_LATER_FILES = ("report.html", "examples.csv")  # which the first release did not write
+_WORST_SHOWN = 24
 
 
 def evaluate_run(
@@ -51,31 +56,47 @@ def evaluate_run(
         if report_folder:
             check_apart(trained.experiment, report_folder, only_pictures=True)
             check_replaceable(report_folder, _REPORT_FILES, "sliding_window")
+            check_replaceable(report_folder, _LATER_FILES, "intervals", summary=_REPORT_FILES[0])
         with spark_on_demand() as workspace.parallelizer:
             data = open_run_split(trained, split, workspace)
+            if is_reported:
+                data = with_groups(data, trained.experiment, split, workspace)
         console.say(f"Evaluating {trained.checkpoint.name} on {len(data)} {split} examples.")
-        return EvaluationJob(trained=trained, split=data, tta=tta, worst=12 * is_reported)
+        return EvaluationJob(
+            trained=trained,
+            split=data,
+            tta=tta,
+            worst=_WORST_SHOWN * is_reported,
+            keeps_records=is_reported,
+            sums_curves=is_reported,
+        )
 
-    def report() -> dict[str, bytes]:
-        return _report(job, found, split, report_folder, mlflow) if is_reported else {}
+    def report(job: EvaluationJob, outcome: tuple[Evaluation, list[str]]) -> Result:
+        (found, digests), trained = outcome, job.trained
+        files = _report(job, found, split, report_folder, mlflow) if is_reported else {}
+        progress = replace(trained.progress, metrics=found.metrics)
+        run_id = linked_run_id(folder, trained.description.history)
+        result = make_result(folder, run_id, progress, digests, finished=True)
+        best = zip(trained.class_names, trained.task.thresholds(found.sums), strict=False)
+        result = replace(result, thresholds={name: own[0] for name, own in best if own} or None)
+        return result._showing(())._showing_page(files.get("report.html"))
 
     try:
-        if membership.in_group():
-            job = joined.on_rank_zero(worker := joined.join(options), prepare)
-            found, digests = job()
-            files = joined.on_rank_zero(worker, report)
-        else:
-            job = prepare()
-            found, digests = launch(job, options)[0]
-            files = report()
+        return prepare_and_run(prepare, report, options)
     finally:
         workspace.discard_new_snapshots()
-    progress = replace(job.trained.progress, metrics=found.metrics)
-    run_id = linked_run_id(folder, job.trained.description.history)
-    result = make_result(folder, run_id, progress, digests, finished=True)
-    best = zip(job.trained.class_names, job.trained.task.thresholds(found.sums), strict=False)
-    result = replace(result, thresholds={name: own[0] for name, own in best if own} or None)
-    return result._showing(files[name] for name in sorted(files) if name.endswith(".png"))
+
+
+def prepare_and_run(
+    prepare: Callable[[], Job], report: Callable[[Job, Any], T], options: LaunchOptions
+) -> T:
+    """The job runs on every rank. The rest is the driver's work, or in a group that of rank 0."""
+    if not membership.in_group():
+        job = prepare()
+        return report(job, launch(job, options)[0])
+    job = joined.on_rank_zero(worker := joined.join(options), prepare)
+    outcome = job()
+    return joined.on_rank_zero(worker, lambda: report(job, outcome))
 
 
 def _report(
@@ -85,12 +106,13 @@ def _report(
 
     trained, experiment = job.trained, job.trained.experiment
     about = {"checkpoint": trained.checkpoint.name, "split": split, **to_plain(job.tta)}
-    files = report_files(found, trained.task, trained.class_names, about)
+    run_dir = trained.checkpoint.run_dir
+    files = report_files(found, trained.task, trained.class_names, run_dir, about)
     if folder:
         storage.replace_files(folder, files)
         console.say(f"The report is in {folder}.")
     if to_mlflow:
-        link = find_link(trained.checkpoint.run_dir, trained.description.history)
+        link = find_link(run_dir, trained.description.history)
         metrics = [(name, value, trained.progress.step) for name, value in found.metrics.items()]
         try:
             with side_run.opened(

@@ -2,14 +2,17 @@
 
 import io
 import textwrap
+import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
+from matplotlib.text import Text
 
 from dbx_lib.portable.pictures import as_rgb, colours_of
+from dbx_lib.reports.fonts import USUAL, family_for
 from dbx_lib.specs import IGNORED
 
 _MOST_KEYS = 24
@@ -23,9 +26,16 @@ def _colour(label: int) -> tuple[float, ...]:
 
 
 def as_text(name: str, width: int = 22, lines: int = 2) -> str:
-    """Between dollar signs, Matplotlib would read a name as a formula."""
-    name = name.encode(errors="backslashreplace").decode()
-    return textwrap.fill(name, width, max_lines=lines, placeholder="...").replace("$", r"\$")
+    """A name that is too long loses its middle, since similar names mostly differ at an end."""
+    name = " ".join(name.encode(errors="backslashreplace").decode().split())
+    name = "".join(letter if family_for(letter) else "?" for letter in name)
+    wide = sum(unicodedata.east_asian_width(letter) in "WF" for letter in name)
+    width = width * len(name) // (len(name) + wide) if wide else width
+    if len(name) > (room := width * lines):
+        name = f"{name[: (room - 1) // 2]}\u2026{name[-(room // 2) :]}"
+    if len(parts := textwrap.wrap(name, width)) > lines:
+        parts = [name[start : start + width] for start in range(0, len(name), width)]
+    return "\n".join(parts).replace("$", r"\$")  # or Matplotlib would read a formula
 
 
 def _tinted(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
@@ -34,8 +44,8 @@ def _tinted(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
     return (1 - _MASK_OPACITY) * image / 255 + _MASK_OPACITY * tint
 
 
-def _key(label: int, name: str) -> str:
-    return f"class {label}" if name == str(label) else as_text(name, lines=1)
+def legend_name(label: int, names: Sequence[str]) -> str:
+    return f"class {label}" if names[label] == str(label) else names[label]
 
 
 class Panel(NamedTuple):
@@ -61,12 +71,19 @@ def draw_panels(panels: Sequence[Panel], names: Sequence[str], title: str) -> by
     if masks := [panel.mask.ravel() for panel in panels if panel.mask is not None]:
         labels = np.unique(np.concatenate(masks)).tolist()[:_MOST_KEYS]
         keys = [Patch(facecolor=_colour(label), edgecolor="black") for label in labels]
-        titles = ["ignored" if n == IGNORED else _key(n, names[n]) for n in labels]
-        figure.legend(keys, titles, loc="outside lower center", ncols=6, frameon=False)
+        titles = [
+            "ignored" if n == IGNORED else as_text(legend_name(n, names), lines=1) for n in labels
+        ]
+        across = max(columns, 3) * 2 // 3
+        figure.legend(keys, titles, loc="outside lower center", ncols=across, frameon=False)
+        figure.set_figheight(figure.get_figheight() + 0.22 * ((len(keys) - 1) // across))
     figure.suptitle(title)
     return as_png(figure)
 
 
-def as_png(figure: Figure) -> bytes:
-    figure.savefig(buffer := io.BytesIO(), format="png", dpi=100)
+def as_png(figure: Figure, dpi: int = 100) -> bytes:
+    for text in figure.findobj(Text):
+        if others := sorted({family_for(letter) or USUAL for letter in text.get_text()} - {USUAL}):
+            text.set_fontfamily([USUAL, *others])
+    figure.savefig(buffer := io.BytesIO(), format="png", dpi=dpi)
     return buffer.getvalue()

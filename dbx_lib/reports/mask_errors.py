@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dbx_lib.portable.pictures import colours_of
+from dbx_lib.reports.drawing import legend_name
 from dbx_lib.reports.page import Card, Key, thumbnail
 from dbx_lib.specs import IGNORED
 from dbx_lib.training.jobs import Sample
@@ -43,4 +44,4 @@ def mask_legend(samples: Sequence[Sample], names: Sequence[str]) -> list[Key]:
     keys = [Key(_WRONG, "wrong pixel"), Key(_RIGHT, "right pixel")]
     keys += [Key(_IGNORED, "ignored")] if areas[0] else []
     largest = np.argsort(-areas[1:], kind="stable")[: min(_MOST_KEYS, np.count_nonzero(areas[1:]))]
-    return keys + [Key(colours_of(n).tolist(), names[n]) for n in np.sort(largest)]
+    return keys + [Key(colours_of(n).tolist(), legend_name(n, names)) for n in np.sort(largest)]

@@ -35,6 +35,7 @@ class Key(NamedTuple):
 
     colour: Sequence[float]  # red, green and blue, from 0 to 255
     text: str
+    note: str = ""
 
 
 def data_uri(content: bytes) -> str:

@@ -9,6 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from dbx_lib.reports import drawing
 from dbx_lib.reports.drawing import Panel, as_text
+from dbx_lib.reports.fonts import drawable_names
 from dbx_lib.tasks.base import Task
 from dbx_lib.training.jobs import Evaluation, Sample
 
@@ -41,7 +42,7 @@ def confusion_files(evaluation: Evaluation, names: Sequence[str]) -> dict[str, b
     table = {"classes": list(names), "truth_by_prediction": confusion.tolist()}
     return {
         "confusion_matrix.json": json.dumps(table).encode(),
-        "confusion_matrix.png": drawing.as_png(_confusion(confusion, names)),
+        "confusion_matrix.png": drawing.as_png(_confusion(confusion, drawable_names(names))),
     }
 
 
@@ -68,7 +69,7 @@ def draw_samples(
     caption: Callable[[Sample], str] = lambda _: "",
 ) -> bytes:
     """A `caption` has been through `as_text`, and ends its last line."""
-    panels = []
+    panels, names = [], drawable_names(names)
     for sample in samples:
         truth, said = (task.show(label, names) for label in (sample.truth, sample.prediction))
         if isinstance(truth, str) and isinstance(said, str):
@@ -81,17 +82,28 @@ def draw_samples(
     return drawing.draw_panels(panels, names, title)
 
 
+def _most_confused(counts: np.ndarray) -> list[int]:
+    """Both classes of each of the most frequent confusions, and then the first of the others."""
+    rows, columns = np.nonzero(counts)
+    pairs = np.column_stack([rows, columns])[np.argsort(-counts[rows, columns], kind="stable")]
+    confused = pairs[pairs[:, 0] != pairs[:, 1]].ravel().tolist()
+    return list(dict.fromkeys([*confused, *range(_MOST_NAMED)]))[:_MOST_NAMED]
+
+
 def _confusion(counts: np.ndarray, names: Sequence[str]) -> Figure:
-    shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
-    side = float(np.clip(3 + 0.45 * len(names), 5, 12))
+    title, wholes = "Share of each true class", np.maximum(counts.sum(axis=1, keepdims=True), 1)
+    if len(names) > _MOST_NAMED:
+        title += f", for the {_MOST_NAMED} most confused of {len(names):,}"
+        kept = _most_confused(counts)
+        counts, wholes, names = counts[np.ix_(kept, kept)], wholes[kept], [names[n] for n in kept]
+    shares, labels = counts / wholes, [as_text(name, lines=1) for name in names]
+    side = float(np.clip(3 + 0.45 * len(names), 5, 12)) + 0.05 * max(map(len, labels))
     figure = Figure(figsize=(side + 1, side), layout="constrained")
     axis = figure.subplots()
-    axis.set(title="Share of each true class", xlabel="prediction", ylabel="truth")
+    axis.set(title=title, xlabel="prediction", ylabel="truth")
     figure.colorbar(axis.imshow(shares, cmap="Blues", vmin=0, vmax=1), shrink=0.8)
-    if len(names) <= _MOST_NAMED:
-        labels = [drawing.as_text(name, lines=1) for name in names]
-        axis.set_xticks(range(len(names)), labels, rotation=45, ha="right")
-        axis.set_yticks(range(len(names)), labels)
+    axis.set_xticks(range(len(names)), labels, rotation=45, ha="right", rotation_mode="anchor")
+    axis.set_yticks(range(len(names)), labels)
     for (row, column), share in np.ndenumerate(shares) if len(names) <= _MOST_NUMBERED else ():
         if share >= 0.005:
             colour = "white" if share > 0.5 else "black"

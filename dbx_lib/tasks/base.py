@@ -28,6 +28,7 @@ class Task(Settings):
     label_kind: ClassVar[LabelKind]
     scores: ClassVar[type[Scores]]  # how its logits are read
     chief_figure: ClassVar[str] = "f1"  # by which a report ranks the classes
+    chief_metric: ClassVar[str] = "val_f1"  # by which `compare` ranks runs
 
     type: str  # which task it is
     num_classes: ClassCount | None = None  # by default, as many as the training data has

@@ -19,6 +19,7 @@ class Segmentation(Task):
     label_kind = "mask"
     scores = Softmax
     chief_figure = "iou"
+    chief_metric = "val_miou"
 
     type: Literal["segmentation"] = "segmentation"
     ignore_label: int | None = 255  # the value of pixels that count in neither loss nor metrics

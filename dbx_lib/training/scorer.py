@@ -19,7 +19,7 @@ from dbx_lib.training.compiling import as_graph
 from dbx_lib.training.memory import uses_gpu
 from dbx_lib.training.stitching import stitch_whole
 from dbx_lib.training.strips import ResizedRows
-from dbx_lib.training.tta import TtaSettings
+from dbx_lib.training.tta import TtaSettings, keeps_resolution
 
 T = TypeVar("T")
 
@@ -61,7 +61,7 @@ class Scorer:
         self._per_pixel = experiment.task.target.per_pixel
         self._tiles, self._classes = experiment.tiles, experiment.task.num_classes or 0
         is_cropped = isinstance(self._crop, RandomCrop)
-        self.keeps_resolution = tta.sliding_window or is_cropped or bool(self._tiles)
+        self.keeps_resolution = tta.sliding_window or keeps_resolution(experiment)
         # A run on crops is validated on windows side by side, and by default predicts so too.
         self._overlap = 0 if is_cropped and not tta.sliding_window else _SLIDING_OVERLAP
         if self._tiles:

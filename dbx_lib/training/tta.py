@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from dbx_lib.config.schema import Must, Settings
+from dbx_lib.data.augment import RandomCrop, find_crop
 from dbx_lib.errors import InputError
+from dbx_lib.experiment.definition import Experiment
 from dbx_lib.specs import TargetSpec
 
 _Scale = Annotated[float, Must("between 0.1 and 8", lambda value: 0.1 <= value <= 8)]
@@ -24,3 +26,8 @@ class TtaSettings(Settings):
 
 
 ONE_VIEW = TtaSettings()
+
+
+def keeps_resolution(experiment: Experiment) -> bool:
+    """Whether its model sees windows of a picture, and not all of it at `image_size`."""
+    return isinstance(find_crop(experiment.augment), RandomCrop) or bool(experiment.tiles)

@@ -49,11 +49,19 @@ def test_a_report_on_two_ranks_goes_to_a_folder_and_a_child_run(trained, monkeyp
     assert child.data.metrics["val_miou"] == scored["metrics"]["val_miou"]
     logged = {artifact.path for artifact in client.list_artifacts(child.info.run_id)}
     assert logged == {file.name for file in Path("two").iterdir()} > {"classes.png", "worst.png"}
-    assert alone._repr_html_().count("<img") == 3
+    assert {"report.html", "examples.csv"} < logged
+    assert alone._repr_html_().count("<img") == 2 + 4 * 3
+    for two, one in zip(table("two/examples.csv"), table("one/examples.csv"), strict=True):
+        assert float(two.pop("loss")) == pytest.approx(float(one.pop("loss")), abs=1e-5)
+        assert two == one
     dbx_lib.evaluate(result, output="one")
-    Path("one/metrics.json").write_text('{"mine": 1}')
-    with pytest.raises(dbx_lib.InputError, match="no earlier report's"):
-        dbx_lib.evaluate(result, output="one")
+    for summary, mine in (
+        ('{"mine": 1}', "classes.csv"),
+        ('{"sliding_window": 0}', "examples.csv"),
+    ):
+        Path("one/metrics.json").write_text(summary)
+        with pytest.raises(dbx_lib.InputError, match=f"{mine} that is no earlier report's"):
+            dbx_lib.evaluate(result, output="one")
 
 
 def test_a_result_shows_its_pictures_in_a_notebook_and_its_text_stays_text(experiment, in_process):

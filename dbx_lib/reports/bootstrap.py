@@ -1,0 +1,155 @@
+"""How far a score would move on other examples of the same kind, found by resampling them.
+
+A unit is an example, or a group of examples that are not independent. The draws have a fixed seed.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import special
+
+from dbx_lib.training.example_records import ExampleRecords
+
+LEVEL = 0.95
+# Fewer would all fall to one side by chance in more than one case out of twenty.
+LEAST_DIFFERING = 6
+_MOST_DRAWS, _LEAST_DRAWS, _MOST_VALUES = 1000, 100, 2**22
+_Z = float(special.ndtri((1 + LEVEL) / 2))
+# The metrics that records give, and for each the figure whose mean over the classes it is.
+POOLED = {
+    "val_loss": None,
+    "val_accuracy": None,
+    "val_f1": "f1",
+    "val_dice": "f1",
+    "val_miou": "iou",
+}
+
+
+class Estimate(NamedTuple):
+    """NaN where the data says nothing. For a figure by class, each is an array."""
+
+    value: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+class Difference(NamedTuple):
+    value: float
+    low: float  # NaN if too few units differ
+    high: float
+    differing: int  # the units on which the two runs do not score alike
+
+    @property
+    def is_clear(self) -> bool:
+        return self.low > 0 or self.high < 0
+
+
+def plain(values: Iterable[Any]) -> list[float | None]:
+    """For JSON and CSV, which have no NaN."""
+    return [None if math.isnan(value) else float(value) for value in values]
+
+
+def _share(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    return part / np.where(whole > 0, whole, np.nan)
+
+
+def class_figure(name: str, right: np.ndarray, true: np.ndarray, said: np.ndarray) -> np.ndarray:
+    if name in ("precision", "recall"):
+        return _share(right, said if name == "precision" else true)
+    return _share(right, (true + said) / 2 if name == "f1" else true + said - right)
+
+
+def _student(count: np.ndarray | int, level: float) -> np.ndarray:
+    """How many of the draws' deviations an interval needs: more, the fewer units there are."""
+    freedom = np.where(np.asarray(count) > 1, np.subtract(count, 1), np.nan)
+    return special.stdtrit(freedom, (1 + level) / 2) * np.sqrt(count / freedom)
+
+
+def _quantiles(draws: np.ndarray) -> np.ndarray:
+    """Both ends, of the draws that are not NaN. `np.nanquantile` would loop over the classes."""
+    last = np.maximum(np.isfinite(draws).sum(axis=0) - 1, 0)
+    places = np.rint(np.multiply.outer([(1 - LEVEL) / 2, (1 + LEVEL) / 2], last)).astype(int)
+    return np.take_along_axis(np.sort(draws, axis=0), places, axis=0)
+
+
+def _as_shares(value: np.ndarray, ends: np.ndarray, count: np.ndarray | int) -> Estimate:
+    """No draw of all right, or all wrong, is any different. Wilson's interval then stands in."""
+    low, high = np.clip(ends, 0, 1)
+    doubt = _Z**2 / (count + _Z**2)
+    low, high = np.where(value == 1, 1 - doubt, low), np.where(value == 0, doubt, high)
+    low, high = np.where(value == 0, 0, low), np.where(value == 1, 1, high)
+    ends = np.where(
+        np.asarray(count) > 1, [np.minimum(low, value), np.maximum(high, value)], np.nan
+    )
+    return Estimate(value, *ends)
+
+
+class Resampled:
+    """Sums of the units, first as they are and then for each draw.
+
+    Any two with the same number of units and classes have the same draws, and so are paired.
+    """
+
+    def __init__(self, records: ExampleRecords) -> None:
+        self.units = units = records if records.groups is None else records.pooled(records.groups)
+        classes, count = units.classes, len(units)
+        self._present = np.unique(units.counts.indices % classes)
+        counts = units.counts[:, np.add.outer(np.arange(3) * classes, self._present).ravel()]
+        draws = int(np.clip(_MOST_VALUES // classes, _LEAST_DRAWS, _MOST_DRAWS))
+        random, by_column = np.random.RandomState(0), counts.T.tocsr()
+        self._totals = np.empty((draws + 1, 3))
+        self._counts = np.empty((3, draws + 1, len(self._present)))
+        weights = np.ones(count, np.int64)
+        for draw in range(draws + 1):
+            self._totals[draw] = weights @ units.totals
+            self._counts[:, draw] = (by_column @ weights).reshape(3, -1)
+            weights = np.bincount(random.randint(count, size=count), minlength=count)
+
+    def draws(self, metric: str) -> np.ndarray:
+        """Of one of `POOLED`. The first is its value."""
+        if figure := POOLED[metric]:
+            by_class = class_figure(figure, *self._counts)
+            return np.nansum(by_class, axis=1) / np.maximum(np.isfinite(by_class).sum(axis=1), 1)
+        return _share(self._totals[:, int(metric == "val_accuracy")], self._totals[:, 2])
+
+    def estimate(self, metric: str) -> Estimate:
+        draws, count = self.draws(metric), len(self.units)
+        # Around their own mean, since draws that miss rare classes shift a mean over the classes.
+        offsets = _quantiles(draws[1:]) - np.nanmean(draws[1:])
+        ends = draws[0] + offsets * _student(count, LEVEL) / _Z
+        if metric == "val_loss":
+            return Estimate(draws[0], *np.maximum(ends, 0))
+        return _as_shares(draws[0], ends, count)
+
+    def by_class(self, figure: str) -> Estimate:
+        """Of precision, recall, f1 or iou."""
+        _, true, said = self.units.class_counts()
+        among = {"precision": said, "recall": true}.get(figure, true + said)
+        count = np.asarray((among > 0).sum(axis=0))[0, self._present]
+        draws = class_figure(figure, *self._counts)
+        ends = draws[0] + (_quantiles(draws[1:]) - draws[0]) * _student(count, LEVEL) / _Z
+        found = np.full((3, self.units.classes), np.nan)
+        found[:, self._present] = _as_shares(draws[0], ends, count)
+        return Estimate(*found)
+
+
+def difference(one: Resampled, other: Resampled, metric: str, runs: int = 2) -> Difference:
+    """`one` less `other`, which hold the same units in the same order.
+
+    With more `runs` it is wider, so that a false alarm among all their pairs stays as rare.
+    """
+    if POOLED[metric]:
+        differing = np.count_nonzero((one.units.counts != other.units.counts).getnnz(axis=1))
+    else:
+        own, others = (x.units.totals[:, int(metric == "val_accuracy")] for x in (one, other))
+        rounding = 1e-5 if metric == "val_loss" else 0
+        differing = np.count_nonzero(~np.isclose(own, others, rounding, rounding))
+    draws, count = one.draws(metric) - other.draws(metric), len(one.units)
+    reach = math.nan
+    if differing >= LEAST_DIFFERING:
+        student = special.stdtrit(differing - 1, 1 - (1 - LEVEL) / 2 / math.comb(runs, 2))
+        reach = float(student * np.nanstd(draws[1:]) * math.sqrt(count / (count - 1)))
+    value = float(draws[0])
+    return Difference(value, value - reach, value + reach, int(differing))

@@ -1,0 +1,109 @@
+"""Ranks runs that were scored on the same examples, and makes the page that shows them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dbx_lib.config.schema import flatten
+from dbx_lib.experiment.definition import to_record
+from dbx_lib.inference.trained import TrainedModel
+from dbx_lib.reports import charts
+from dbx_lib.reports.bootstrap import POOLED, Resampled, difference, plain
+from dbx_lib.reports.comparison import Comparison, as_setting, describe
+from dbx_lib.reports.evaluation_page import FIGURE_TITLES, MOST_CLASS_ROWS
+from dbx_lib.reports.page import render
+from dbx_lib.reports.pictures import History
+from dbx_lib.training.example_records import ExampleRecords
+
+
+class ScoredRun(NamedTuple):
+    name: str
+    trained: TrainedModel
+    metrics: dict[str, float]
+    records: ExampleRecords  # of the same pictures as the other runs', in the same order
+    history: History
+
+
+def differing_keys(experiments: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    flat = [flatten(experiment) for experiment in experiments]
+    rows = {key: [own.get(key) for own in flat] for one in flat for key in one}
+    return {key: row for key, row in rows.items() if any(value != row[0] for value in row)}
+
+
+def compare_scored(runs: Sequence[ScoredRun], split: str, metric: str) -> tuple[Comparison, bytes]:
+    """Also returns the page."""
+    resampled, first = [Resampled(run.records) for run in runs], runs[0]
+    pooled = [name for name in first.metrics if name in POOLED]
+    estimates = [{name: own.estimate(name) for name in pooled} for own in resampled]
+    sign = 1 if metric == "val_loss" else -1
+    order = sorted(range(len(runs)), key=lambda n: sign * float(estimates[n][metric].value))
+    leader, groups = order[0], None if first.records.groups is None else len(resampled[0].units)
+    found = {n: difference(resampled[leader], resampled[n], metric, len(runs)) for n in order[1:]}
+    units = "groups" if groups else "examples"
+    verdict = [describe(runs[leader].name, runs[n].name, metric, found[n], units) for n in found]
+
+    figure, names = first.trained.task.chief_figure, first.trained.class_names
+    by_class = np.array([own.by_class(figure) for own in resampled])  # runs, three, classes
+    gaps = np.ptp(np.nan_to_num(by_class[:, 0]), axis=0)
+    scored = np.flatnonzero(np.isfinite(by_class[:, 0]).any(axis=0))
+    widest = scored[np.argsort(-gaps[scored], kind="stable")].tolist()
+    comparison = Comparison(
+        split=split,
+        examples=len(first.records),
+        groups=groups,
+        metric=metric,
+        verdict="\n".join(verdict),
+        best=runs[leader].trained.checkpoint.run_dir
+        if all(one.is_clear for one in found.values())
+        else None,
+        runs=[
+            {
+                "name": run.name,
+                "run_dir": run.trained.checkpoint.run_dir,
+                "checkpoint": run.trained.checkpoint.name,
+                "rank": order.index(n) + 1,
+                "metrics": run.metrics,
+                "intervals": {name: plain(own[1:]) for name, own in estimates[n].items()},
+            }
+            for n, run in enumerate(runs)
+        ],
+        differences=[
+            {
+                "run": runs[leader].name,
+                "other": runs[n].name,
+                **dict(zip(("difference", "low", "high"), plain(one[:3]), strict=True)),
+                "is_clear": one.is_clear,
+            }
+            for n, one in found.items()
+        ],
+        keys=differing_keys([to_record(run.trained.experiment) for run in runs]),
+        class_figure=figure,
+        classes={names[n]: plain(by_class[:, 0, n]) for n in widest},
+    )
+    shown = widest[: math.ceil(2 * MOST_CLASS_ROWS / len(runs))]
+    page = render(
+        "comparison.html",
+        comparison=comparison,
+        legend=[charts.key_of(n, run.name) for n, run in enumerate(runs)],
+        keys={key: list(map(as_setting, row)) for key, row in comparison.keys.items()},
+        curves=_curves(runs, metric),
+        figure=FIGURE_TITLES[figure],
+        classes=[(names[n], by_class[:, :, n], gaps[n]) for n in shown],
+    )
+    return comparison._showing_page(page), page
+
+
+def _curves(runs: Sequence[ScoredRun], metric: str) -> str | None:
+    wanted = dict.fromkeys([metric, "val_loss", "val_accuracy", "loss", "learning_rate"])
+    if metric not in ("val_loss", "val_accuracy"):
+        del wanted["val_accuracy"]
+    keys = [key for key in wanted if any(key in run.history for run in runs)]
+
+    def curve(run: ScoredRun, key: str) -> charts.Curve:
+        steps, values = np.array(sorted(run.history[key].items())).T
+        return steps * run.trained.experiment.global_batch_size, values
+
+    histories = [{key: curve(run, key) for key in keys if key in run.history} for run in runs]
+    return charts.draw_histories(histories, keys) if keys else None

@@ -1,0 +1,108 @@
+"""The page of an evaluation's report."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dbx_lib.reports import charts, mask_errors
+from dbx_lib.reports.bootstrap import Estimate
+from dbx_lib.reports.confusions import frequent_confusions
+from dbx_lib.reports.drawing import legend_name
+from dbx_lib.reports.example_rows import Columns
+from dbx_lib.reports.page import Card, Key, render, thumbnail
+from dbx_lib.tasks.base import Task
+from dbx_lib.tasks.metrics.curves import precision_recall
+from dbx_lib.training.jobs import Evaluation, Sample
+
+FIGURE_TITLES = {"iou": "IoU", "f1": "F1", "precision": "Precision", "recall": "Recall"}
+MOST_CLASS_ROWS = 2000
+_CONFUSIONS, _NAMED_CURVES, _LONGEST_LINE = 15, 10, 200
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationPage:
+    evaluation: Evaluation  # with its records and curves
+    task: Task
+    names: Sequence[str]
+    overall: Mapping[str, Estimate]  # by metric
+    by_class: Mapping[str, Estimate]  # by figure
+    columns: Columns
+
+    def render(self, run_dir: str, about: Mapping[str, Any]) -> bytes:
+        found, kind = self.evaluation, self.task.label_kind
+        assert found.records
+        things = {"class": "examples", "mask": "pixels", "set": "labels"}[kind]
+        chief = self.by_class[self.task.chief_figure].value
+        weakest = np.argsort(chief, kind="stable")[: np.isfinite(chief).sum()].tolist()
+        counts, claimed, held = found.sums["calibration"]
+        groups = found.records.groups
+        return render(
+            "evaluation.html",
+            run_dir=run_dir,
+            about=about,
+            kind=kind,
+            names=self.names,
+            examples=len(found.records),
+            skipped=found.metrics.get("val_skipped"),
+            groups=None if groups is None else len(np.unique(groups)),
+            metrics={
+                name: self.overall.get(name, (value, None, None))
+                for name, value in found.metrics.items()
+                if not name.startswith(("val_iou_", "val_examples", "val_skipped"))
+            },
+            figures={
+                FIGURE_TITLES[figure]: np.column_stack(self.by_class[figure])
+                for figure in (self.task.chief_figure, "precision", "recall")
+            },
+            counts=found.sums["class_counts"][1],
+            scored_classes=len(weakest),
+            weakest=weakest[:MOST_CLASS_ROWS],
+            confusions=frequent_confusions(found, _CONFUSIONS),
+            cards=[self._card(sample) for sample in found.samples],
+            card_titles=mask_errors.TITLES if kind == "mask" else (),
+            mask_keys=mask_errors.mask_legend(found.samples, self.names) if kind == "mask" else (),
+            curves=self._curves(weakest),
+            calibration=charts.draw_calibration(found.sums["calibration"], things),
+            calibration_error=np.abs(claimed - held).sum() / counts.sum(),
+            claimed=claimed.sum() / counts.sum(),
+            held=held.sum() / counts.sum(),
+        )
+
+    def _card(self, sample: Sample) -> Card:
+        assert self.evaluation.records
+        place = np.searchsorted(self.evaluation.records.positions, sample.position)
+        row = {title: cells[place] for title, cells in self.columns.items()}
+        title = f"{row['file']} at {row['tile']}" if row.get("tile") else row["file"]
+        loss = "All its labels are ignored." if row["loss"] is None else f"Loss {sample.loss:.2f}"
+        if self.task.target.per_pixel:
+            scores = row["loss"] is not None and (
+                f", mIoU {row['miou']:.2f}, {1 - row['accuracy']:.0%} of the pixels wrong"
+            )
+            return mask_errors.mask_card(sample, title, [loss + (scores or "")])
+        truth, said = (
+            str(self.task.show(x, self.names)) for x in (sample.truth, sample.prediction)
+        )
+        sure = row.get("prediction_probability")
+        lines = [f"Label: {truth}", f"Prediction: {said}"]
+        lines = [x if len(x) <= _LONGEST_LINE else f"{x[:_LONGEST_LINE]}..." for x in lines]
+        return Card(
+            [thumbnail(sample.pixels)],
+            title,
+            [*lines, loss + (f", {sure:.0%} sure" if sure else "")],
+        )
+
+    def _curves(self, weakest: Sequence[int]) -> tuple[str, list[Key]] | None:
+        sums = self.evaluation.sums
+        if (histograms := sums.get("ranking", sums.get("curves"))) is None:
+            return None
+        curves = {n: precision_recall(histograms[n]) for n in weakest if histograms[n, 1].any()}
+        named, keys = sorted(list(curves)[:_NAMED_CURVES]), []
+        for place, number in enumerate(named):
+            precision, recall = curves[number]
+            average = precision @ np.diff(recall, prepend=0)
+            keys.append(charts.key_of(place, legend_name(number, self.names), f"AP {average:.3f}"))
+        others = list(curves.values())[_NAMED_CURVES:]
+        keys += [Key(charts.GREY, "stronger classes")] if others else []
+        return charts.draw_precision_recall([curves[n] for n in named], others), keys
