@@ -10,6 +10,7 @@ from tests import runs, s3_server, stack, tiers
 
 os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
+    ORT_DISABLE_TELEMETRY="1",
     HF_HUB_OFFLINE="1",
     SPARK_LOCAL_IP="127.0.0.1",
     TF_ENABLE_ONEDNN_OPTS="1",

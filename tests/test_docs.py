@@ -22,7 +22,7 @@ from dbx_lib.experiment.definition import load_experiment
 from docs import make_reference
 from tests import builders, runs, toy_pets
 from tests.databricks import bundle
-from tests.pictures import write_image_folder
+from tests.pictures import encode, smooth_photo, write_image_folder
 
 ROOT = Path(__file__).parents[1]
 PAGES = {file.stem: file for file in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -77,7 +77,7 @@ def test_what_a_page_names_exists(page):
     for job in re.findall(r"bundle run (\w+)", text):
         assert job in bundle.deploy()
     for words in (w for kind, body in blocks(page) if not kind for w in commands(body)):
-        flags = set(re.findall(r"--[a-z-]+", " ".join(words)))
+        flags = set(re.findall(r"--[a-z0-9-]+", " ".join(words)))
         assert flags <= flags_of(make_parser(), words[1:])
 
 
@@ -234,7 +234,9 @@ def test_tuning_and_serving(reader, spark, tmp_path, monkeypatch):
     shutil.copytree(run_dir, "runs/pets")
     monkeypatch.setitem(SHRINKING, '"/Volumes', f'"{tmp_path}/Volumes')  # for Spark's own reader
     monkeypatch.setitem(SHRINKING, r"ml\.vision\.", "default.")
+    Path("cat.jpg").write_bytes(encode(smooth_photo((20, 30), 0), "JPEG"))
     names = run_examples("serving", reader | {"spark": spark, "mlflow": mlflow, "run_dir": run_dir})
     assert Path("runs/export/export-1.json").exists()
+    np.testing.assert_allclose(names["logits"], names["same_logits"], atol=1e-4)
     assert spark.table("default.scored").where("error IS NULL").count() == 2
     assert [row.found.error for row in names["found"].collect()] == ["", ""]

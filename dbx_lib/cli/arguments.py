@@ -142,9 +142,11 @@ def _using(commands: Any) -> None:
     add("--pixel-range VALUE", text, type=float, nargs=2)
     add("--batch-size N", "How many pictures a worker predicts at once.", type=int, default=32)
 
-    summary = "Write a SavedModel, a Keras file and an MLflow model."
+    summary = "Write a SavedModel, a Keras file and an MLflow model, and ONNX or TFLite if asked."
     add = _command(commands, "export", summary, _run, _json)
     add("--output DIR", "The folder in which each export gets the next number.", required=True)
+    add("--format onnx,tflite", "Also write these formats, each checked on the run's data.")
+    add("--int8", "Also write the TFLite file in int8, and report what that costs in score.")
 
     summary = "Register a finished run's best model with MLflow."
     add = _command(commands, "register", summary, _overrides, _json)

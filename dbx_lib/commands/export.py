@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 from dbx_lib import storage
-from dbx_lib.driver.exporting import Export, write_export
+from dbx_lib.driver.exporting import Export, choose_formats, write_export
 from dbx_lib.inference.trained import find_trained
 from dbx_lib.models.builders import Builder
 from dbx_lib.reports.result import Result, folder_of
@@ -17,21 +17,30 @@ def export(
     checkpoint: str = "best",
     overrides: Sequence[str] = (),
     builder: str | Builder | None = None,
+    format: str | Sequence[str] | None = None,
+    int8: bool = False,
 ) -> Export:
-    """Write a checkpoint as a SavedModel, a Keras file and an MLflow model.
+    """Write a checkpoint as a SavedModel, a Keras file and an MLflow model, and in each `format`.
 
     Example:
-        print(dbx_lib.export("runs/pets", "models/pets").saved_model)
+        print(dbx_lib.export("runs/pets", "models/pets", format="onnx,tflite").onnx)
 
     Args:
         output: The folder for the exports. Each export there gets the next free number.
+        format: `onnx`, `tflite` or both, as a list or with a comma. Each is checked against the
+            Keras model on the run's data.
+        int8: Also write the TFLite file in int8, calibrated on the training data, and score it
+            on the validation data.
         run_dir, checkpoint, overrides, builder: As in `evaluate`.
 
     Returns:
-        The export's number, and the paths of its three forms.
+        The export's number, the path of each of its forms, and what the checks found.
 
     Raises:
-        InputError: The run has no such checkpoint, or a SavedModel cannot hold the model.
+        InputError: The run has no such checkpoint, a format cannot hold the model or lacks its
+            extra, or the data for the check is gone.
+        RunError: A converted file disagrees with the Keras model. Nothing is written then.
     """
+    formats = choose_formats(format, int8=int8)
     trained = find_trained(folder_of(run_dir), checkpoint, overrides, builder)
-    return write_export(trained, storage.absolute(output))
+    return write_export(trained, storage.absolute(output), formats, int8=int8)

@@ -84,7 +84,7 @@ def _publish(trained: TrainedModel, result: Registration, description: str) -> R
             )
         registry = Registry(run, result.name)
         if (version := registry.find(checkpoint.name)) is None:
-            with exported(trained) as local:
+            with exported(trained) as (local, _):
                 version = registry.add(checkpoint, str(local / MLFLOW_MODEL), description)
         if result.alias:
             registry.point(result.alias, version)

@@ -1,4 +1,4 @@
-"""Writes a model's three exports into a folder on this machine's own disk."""
+"""Writes a model's exports into a folder on this machine's own disk."""
 
 import dataclasses
 import io
@@ -12,6 +12,7 @@ from PIL import Image
 
 from dbx_lib import console, portable
 from dbx_lib.errors import InputError, first_line
+from dbx_lib.inference.conversion import Conversion, Findings
 from dbx_lib.inference.model_environment import pip_requirements
 from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.portable.mlflow_model import ABOUT_FILE
@@ -43,8 +44,9 @@ def describe(trained: TrainedModel) -> dict[str, Any]:
 class ExportJob:
     trained: TrainedModel
     folder: Path
+    conversion: Conversion | None
 
-    def __call__(self) -> None:
+    def __call__(self) -> Findings | None:
         from dbx_lib.inference import saved_model
 
         model, saved = self.trained.open(), self.folder / SAVED_MODEL
@@ -58,6 +60,9 @@ class ExportJob:
         about.write_text(json.dumps(describe(self.trained)))
         self._save_keras(model)
         self._save_mlflow(saved)
+        if self.conversion is None:
+            return None
+        return self.conversion.write(model, self.folder, describe(self.trained))
 
     def _save_keras(self, model: Any) -> None:
         from dbx_lib.models.saving import is_miswired
