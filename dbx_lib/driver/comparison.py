@@ -101,12 +101,10 @@ def compare_runs(
         cuts = {run.experiment.tiles and run.experiment.height_width for run in runs}
         records = [found.records for found in evaluations if found.records]
         records = same_data.paired(names, records, pictures, are_cut_alike=len(cuts) == 1)
-        scored = [
-            ScoredRun(name, run, found.metrics, own, read_metrics(folder, run.description.history))
-            for name, folder, run, found, own in zip(
-                names, folders, runs, evaluations, records, strict=True
-            )
-        ]
+        scored = []
+        for name, job, found, own in zip(names, work.jobs, evaluations, records, strict=True):
+            history = read_metrics(job.trained.checkpoint.run_dir, job.trained.description.history)
+            scored.append(ScoredRun(name, job.trained, found.metrics, own, history, job.tta))
         comparison, page = compare_scored(scored, split, _choose_metric(metric, runs[0]))
         if output:
             summary = json.dumps(dataclasses.asdict(comparison), indent=2).encode()

@@ -16,6 +16,7 @@ from dbx_lib.reports.evaluation_page import FIGURE_TITLES, MOST_CLASS_ROWS
 from dbx_lib.reports.page import render
 from dbx_lib.reports.pictures import History
 from dbx_lib.training.example_records import ExampleRecords
+from dbx_lib.training.tta import TtaSettings
 
 
 class ScoredRun(NamedTuple):
@@ -24,6 +25,7 @@ class ScoredRun(NamedTuple):
     metrics: dict[str, float]
     records: ExampleRecords  # of the same pictures as the other runs', in the same order
     history: History
+    tta: TtaSettings
 
 
 def differing_keys(experiments: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
@@ -86,6 +88,7 @@ def compare_scored(runs: Sequence[ScoredRun], split: str, metric: str) -> tuple[
     page = render(
         "comparison.html",
         comparison=comparison,
+        is_full=any(run.tta.full_resolution for run in runs),
         legend=[charts.key_of(n, run.name) for n, run in enumerate(runs)],
         keys={key: list(map(as_setting, row)) for key, row in comparison.keys.items()},
         curves=_curves(runs, metric),

@@ -29,13 +29,14 @@ def as_text(name: str, width: int = 22, lines: int = 2) -> str:
     """A name that is too long loses its middle, since similar names mostly differ at an end."""
     name = " ".join(name.encode(errors="backslashreplace").decode().split())
     name = "".join(letter if family_for(letter) else "?" for letter in name)
-    wide = sum(unicodedata.east_asian_width(letter) in "WF" for letter in name)
-    width = width * len(name) // (len(name) + wide) if wide else width
+    # A filler after each wide letter makes it count twice.
+    name = "".join(x + "\0" * (unicodedata.east_asian_width(x) in ("W", "F")) for x in name)
     if len(name) > (room := width * lines):
         name = f"{name[: (room - 1) // 2]}\u2026{name[-(room // 2) :]}"
     if len(parts := textwrap.wrap(name, width)) > lines:
         parts = [name[start : start + width] for start in range(0, len(name), width)]
-    return "\n".join(parts).replace("$", r"\$")  # or Matplotlib would read a formula
+    text = "\n".join(parts).replace("\0", "")
+    return text.replace("$", r"\$")  # or Matplotlib would read a formula
 
 
 def _tinted(image: np.ndarray, mask: np.ndarray) -> np.ndarray:

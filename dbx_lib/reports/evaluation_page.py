@@ -57,6 +57,7 @@ class EvaluationPage:
                 for figure in (self.task.chief_figure, "precision", "recall")
             },
             counts=found.sums["class_counts"][1],
+            thresholds=self.task.thresholds(found.sums),
             scored_classes=len(weakest),
             weakest=weakest[:MOST_CLASS_ROWS],
             confusions=frequent_confusions(found, _CONFUSIONS),
@@ -80,7 +81,8 @@ class EvaluationPage:
             scores = row["loss"] is not None and (
                 f", mIoU {row['miou']:.2f}, {1 - row['accuracy']:.0%} of the pixels wrong"
             )
-            return mask_errors.mask_card(sample, title, [loss + (scores or "")])
+            missed = [f"Most missed class: {row['most_missed']}"] if row["most_missed"] else []
+            return mask_errors.mask_card(sample, title, [loss + (scores or ""), *missed])
         truth, said = (
             str(self.task.show(x, self.names)) for x in (sample.truth, sample.prediction)
         )

@@ -85,7 +85,7 @@ def _draw_classes(figures: dict[str, list[Any]], names: Sequence[str], chief: st
         values = [figures[key][number] for number in shown]
         bars = axis.barh(range(len(shown)), [value or 0 for value in values])
         axis.bar_label(bars, ["" if value is None else f" {value:.2f}" for value in values])
-        axis.set(title=FIGURE_TITLES[key], xlim=(0, 1.15), xticks=[0, 0.5, 1])
+        axis.set(title=FIGURE_TITLES[key], xlim=(0, 1.25), xticks=[0, 0.5, 1])
     names = drawable_names(names)
     axes[0].set_yticks(range(len(shown)), [drawing.as_text(names[n], 40, lines=1) for n in shown])
     if len(shown) < len(present):

@@ -59,6 +59,7 @@ def test_two_workers_rank_masks_at_their_own_resolution(good, poor, monkeypatch)
     assert json.loads(Path("out/comparison.json").read_text()) == found
     page = Path("out/comparison.html").read_text()
     assert "&lt;poor&gt;" in page and "<poor>" not in page and page.count("<img") == 1
+    assert "scored at their own resolution" in page
 
     runs.join_group_of_one(monkeypatch)
     alone = dbx_lib.compare([poor, good], output="out")
@@ -88,6 +89,16 @@ def test_other_pictures_or_labels_are_refused_and_the_advice_works(root, good, i
         dbx_lib.compare(good, other)
     found = dbx_lib.compare(good, other, split="test", overrides=[f"test_data={source}"])
     assert found.best == good.run_dir
+
+
+def test_only_the_examples_that_are_really_scored_must_match(root, good, in_process):
+    source = write_mask_folder(root / "damaged", 8) | {"skip_unreadable": True}
+    write(root / "damaged/images/007.png", b"no picture")
+    damaged = train(root, "damaged run", validation_data=source)
+    assert dbx_lib.compare(good, damaged).examples == 7
+    write(root / "damaged/masks/000.png", b"no mask")
+    with pytest.raises(dbx_lib.InputError, match="7 and 6 pictures"):
+        dbx_lib.compare(good, damaged)
 
 
 def test_groups_are_resampled_and_rows_join_with_predictions(root, good, in_process, capsys):

@@ -36,6 +36,14 @@ def test_it_holds_all_the_source_and_the_recipes(installed_wheel):
         assert copy.read() == (ROOT / "conf/cifar10_small.yaml").read_text()
 
 
+def test_it_has_the_templates_of_the_pages(installed_wheel):
+    shipped, own = (
+        {file.name for file in (root / "dbx_lib/reports/templates").iterdir()}
+        for root in (installed_wheel, ROOT)
+    )
+    assert shipped == own > {"base.html", "page.css"}
+
+
 def test_it_brings_no_second_spark_mlflow_or_tensorflow(installed_wheel):
     (wheel,) = metadata.distributions(name="dbx-lib", path=[str(installed_wheel)])
     asked = map(Requirement, wheel.requires)

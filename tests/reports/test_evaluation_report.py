@@ -100,7 +100,7 @@ def test_multilabel_rows_say_what_is_missed_and_added():
     ]
     assert frequent_confusions(found, 9) == [(0, 2, 2, 2 / 3)]
     # Six labels have the probability 0.881, and three hold. Six have 0.119, and two hold.
-    assert "calibration error is 0.297" in text_of(files)
+    assert "calibration error is 0.297" in text_of(files) and "Best threshold" in text_of(files)
 
 
 def test_tiles_are_named_and_resampled_by_picture(tmp_path):

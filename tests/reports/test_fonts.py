@@ -78,6 +78,7 @@ def test_a_name_is_drawn_in_any_font_that_has_it(installed, tmp_path, capsys):
         ]
         assert black[0] - black[1] > 300
     assert not capsys.readouterr().err
+    assert as_text("猫猫猫abcdef", 6) == "猫猫猫\nabcdef"
 
 
 def test_a_long_name_keeps_both_its_ends():
