@@ -14,6 +14,7 @@ from dbx_lib.data.prepare.sampling import check_sample, sample_scaling
 from dbx_lib.data.prepare.statistics import BLANK_HASH, NO_HASH, Statistics, collect_statistics
 from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.data.sources.base import Source
+from dbx_lib.data.sources.tiles import Tiles
 from dbx_lib.data.split import Split
 from dbx_lib.driver import preparation
 from dbx_lib.driver.doubts import doubt_framing, doubt_split
@@ -53,7 +54,9 @@ def check_data(loaded: Experiment, folder: str) -> CheckReport:
             warnings += (f"{key}: {doubt}" for doubt in doubt_split(read.split, read.stats))
         overlaps, sheet = [], None
         if train := reads.get("train_data"):
-            with contextlib.suppress(InputError):  # too few groups, which is reported below
+            with contextlib.suppress(
+                InputError
+            ):  # too few groups or a wrong list: that is reported below
                 overlaps = _find_overlaps(loaded, reads)
             doubts = (
                 doubt_coding(loaded.train_data, getattr(loaded, k), k, read.split)
@@ -159,6 +162,10 @@ def _find_overlaps(experiment: Experiment, reads: dict[str, _Read]) -> list[Over
     if experiment.validation_fraction and len(source):
         trained, held = source.held_out(experiment.validation_fraction, experiment.validation_fold)
         parts["validation_fraction"] = source, hashes, held
+    if experiment.leave_out and len(source):
+        left_out = preparation.parts_of(experiment, reads["train_data"].split).left_out
+        owners = source.owners[trained] if isinstance(source, Tiles) else trained
+        trained = trained[~np.isin(owners, left_out)]
     trained = trained[~np.isin(hashes[trained], (NO_HASH, BLANK_HASH))]
     overlaps = []
     for key, (other, other_hashes, positions) in parts.items():

@@ -31,6 +31,7 @@ class PackedData(TypedDict, total=False):
     validation_fraction: None  # present if the held-out part has become `validation_data`
     validation_groups: None
     validation_fold: None
+    leave_out: None  # present if its examples were left out of the shards
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +83,8 @@ def pack_experiment(loaded: Experiment, request: PackRequest) -> PackedData:
                 raise InputError(f"Cannot pack into {request.output}: {error}") from None
             raise
     entries: Any = {key: _entry(settings[key], request.format, folders[key]) for key in splits}
-    return entries | {key: None for key in HOLD_OUT_KEYS if getattr(loaded, key) is not None}
+    applied = (*HOLD_OUT_KEYS, "leave_out")
+    return entries | {key: None for key in applied if getattr(loaded, key) is not None}
 
 
 def _check_free(folder: str) -> None:
@@ -101,11 +103,10 @@ def _check_free(folder: str) -> None:
 def _open(experiment: Experiment, workspace: Workspace) -> dict[str, Split]:
     splits = {"train_data": preparation.open_split(experiment, "train_data", workspace)}
     classes = preparation.Classes.of(splits["train_data"])
-    if experiment.validation_fraction:  # now, since the shuffle would change who is held out
-        parts = splits["train_data"].divide(
-            experiment.validation_fraction, experiment.validation_fold
-        )
-        splits["train_data"], splits["validation_data"] = parts
+    # Now, since the shuffle would change who is held out.
+    splits["train_data"], held, _ = preparation.divide(experiment, splits["train_data"])
+    if held is not None:
+        splits["validation_data"] = held
     for key in (key for key in SPLIT_KEYS[1:] if getattr(experiment, key)):
         splits[key] = preparation.open_split(experiment, key, workspace, classes)
     return splits

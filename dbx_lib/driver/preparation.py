@@ -4,12 +4,13 @@ import contextlib
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from dbx_lib import console
 from dbx_lib.data.augment import describe_colour_steps, with_functions_loaded
 from dbx_lib.data.decode.decoder import Decoder
 from dbx_lib.data.holdout import Grouping
+from dbx_lib.data.leave_out import Parts, find_parts, with_pictures
 from dbx_lib.data.order import MAX_LANES
 from dbx_lib.data.parallel.spark_jobs import Parallelizer
 from dbx_lib.data.prepare.decoders import doubt_coding, make_decoder
@@ -249,19 +250,41 @@ def check_apart(experiment: Experiment, output: str, *, only_pictures: bool = Fa
                 raise InputError(f"{output} lies in {key}, {folder}. Give an output outside it.")
 
 
-def training_parts(experiment: Experiment, whole: Split) -> tuple[Split, Split | None]:
-    """What is trained on, and what `validation_fraction` holds out."""
+class Division(NamedTuple):
+    train: Split
+    held: Split | None  # by `validation_fraction`
+    parts: Parts | None  # where there is a `leave_out`
+
+
+def parts_of(experiment: Experiment, whole: Split) -> Parts:
+    fraction, fold = experiment.validation_fraction, experiment.validation_fold
+    return find_parts(whole, experiment.leave_out, fraction, fold)
+
+
+def divide(experiment: Experiment, whole: Split) -> Division:
     fraction = experiment.validation_fraction
     train, held = whole.divide(fraction, experiment.validation_fold) if fraction else (whole, None)
+    if not experiment.leave_out:
+        return Division(train, held, None)
+    console.say((parts := parts_of(experiment, whole)).describe())
+    train = with_pictures(whole, parts.trained) if len(parts.left_out) else train
+    return Division(train, held, parts)
+
+
+def training_parts(experiment: Experiment, whole: Split) -> Division:
+    """As `divide`, if that leaves a batch to train on."""
+    train, _, _ = division = divide(experiment, whole)
+    keys = [key for key in ("validation_fraction", "leave_out") if getattr(experiment, key)]
+    after = f" after {' and '.join(keys)}" if keys else ""
     if len(train) < experiment.global_batch_size:
         may_tile = whole.target.per_pixel and not experiment.tiles
         advice = " If the pictures are large scenes, set tiles: true to train on their parts."
         raise InputError(
-            f"train_data has {len(train)} examples{' after validation_fraction' * bool(fraction)}, "
+            f"train_data has {len(train)} examples{after}, "
             f"fewer than the global_batch_size of {experiment.global_batch_size}. Lower "
             "global_batch_size, or add examples." + advice * may_tile
         )
-    return train, held
+    return division
 
 
 def open_data(experiment: Experiment, workspace: Workspace, stored: RunDescription | None) -> Data:
@@ -273,13 +296,15 @@ def open_data(experiment: Experiment, workspace: Workspace, stored: RunDescripti
         known = Classes(stored_names=None, count=0, scaling=scaling, are_numbered=are_numbered)
     whole = open_split(experiment, "train_data", workspace, known, snapshots.get("train_data"))
     splits, classes = {"train_data": whole}, Classes.of(whole)
-    train, validation = training_parts(experiment, whole)
+    train, validation, parts = training_parts(experiment, whole)
     if experiment.validation_data:
         key = "validation_data"
         splits[key] = validation = open_split(
             experiment, key, workspace, classes, snapshots.get(key)
         )
     fingerprints = {key: split.fingerprint for key, split in splits.items()}
+    if parts and len(parts.left_out):
+        fingerprints["leave_out"] = parts.fingerprint
     if experiment.test_data and experiment.test_data.objects():  # or `evaluate` could not have it
         splits["test_data"] = open_split(experiment, "test_data", workspace, classes)
     taken = {key: name for key, split in splits.items() if (name := split.source.snapshot)}

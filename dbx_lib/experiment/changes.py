@@ -20,7 +20,7 @@ def fixed_settings(record: dict[str, Any]) -> dict[str, Any]:
     """By dotted key, the settings of a stored experiment that a resume may not change."""
     # Parsing fills in keys that are newer than the record.
     plain = to_record(convert(record, Experiment, ""))
-    for key in (*FREE_KEYS, "test_data"):
+    for key in (*FREE_KEYS, "test_data", "leave_out"):  # a list is known by its fingerprint too
         del plain[key]
     for key in SPLIT_KEYS:
         if source := plain.get(key):

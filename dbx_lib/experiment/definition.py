@@ -24,6 +24,7 @@ from dbx_lib.config.schema import (
 from dbx_lib.config.sizes import BatchSize, PictureSize
 from dbx_lib.data.augment import Augmentation
 from dbx_lib.data.holdout import Grouping, count_folds
+from dbx_lib.data.leave_out import LeaveOut
 from dbx_lib.data.loading.settings import LoaderSettings
 from dbx_lib.data.prepare.pixels import Bands
 from dbx_lib.data.sources import AnySource
@@ -103,6 +104,8 @@ class Experiment(Settings):
     validation_fraction: ProperShare | None = None  # or else, a share of `train_data` to hold out
     validation_groups: Grouping | None = None  # keep each group, such as a patient, on one side
     validation_fold: Whole | None = None  # which of the parts of that size to hold out, from 0
+    # Examples not to train on: a list of names, a CSV file with a column `file`, or a .txt file.
+    leave_out: LeaveOut | None = None
     test_data: AnySource | None = None  # examples that only `evaluate` uses
     augment: tuple[Augmentation, ...] = ()  # a list of random changes to training examples
     loader: LoaderSettings = field(default_factory=LoaderSettings)  # how examples are read
