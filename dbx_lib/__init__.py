@@ -10,12 +10,14 @@ from dbx_lib.errors import InputError, RunError, WorkerError
 
 if TYPE_CHECKING:
     from dbx_lib import data, models
+    from dbx_lib.commands.audit import audit
     from dbx_lib.commands.benchmark_input import benchmark_input
     from dbx_lib.commands.benchmark_predict import benchmark_predict
     from dbx_lib.commands.benchmark_train import benchmark_train
     from dbx_lib.commands.check import check
     from dbx_lib.commands.compare import compare
     from dbx_lib.commands.doctor import doctor
+    from dbx_lib.commands.embed import embed
     from dbx_lib.commands.evaluate import evaluate
     from dbx_lib.commands.export import export
     from dbx_lib.commands.init import init
@@ -38,6 +40,7 @@ __all__ = [
     "Result",
     "RunError",
     "WorkerError",
+    "audit",
     "benchmark_input",
     "benchmark_predict",
     "benchmark_train",
@@ -47,6 +50,7 @@ __all__ = [
     "data",
     "distribute",
     "doctor",
+    "embed",
     "evaluate",
     "export",
     "init",

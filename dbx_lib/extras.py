@@ -8,6 +8,7 @@ from dbx_lib.errors import InputError
 _EXTRAS = {
     "adlfs": ("adlfs", "azure"),
     "boto3": ("boto3", "s3"),
+    "cleanlab": ("cleanlab", "audit"),
     "deltalake": ("deltalake", "delta"),
     "horovod": ("Horovod", "horovod"),
     "mlflow": ("MLflow", "local"),

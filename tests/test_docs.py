@@ -20,7 +20,7 @@ from dbx_lib.cli.arguments import make_parser
 from dbx_lib.config import document
 from dbx_lib.experiment.definition import load_experiment
 from docs import make_reference
-from tests import builders, runs, toy_pets
+from tests import audit_data, builders, runs, toy_pets
 from tests.databricks import bundle
 from tests.pictures import encode, smooth_photo, write_image_folder
 
@@ -202,6 +202,20 @@ def test_models_and_augmentation(reader, in_process):
     own = {"model": {"builder": reader["build"]}, "augment": [reader["add_noise"]]}
     result = dbx_lib.train(yaml.safe_load(Path("pets.yaml").read_text()) | own, "run")
     assert result.status == "finished"
+
+
+@pytest.mark.slow
+def test_audit_and_embeddings(reader, in_process, monkeypatch):
+    own = yaml.safe_load(Path("pets.yaml").read_text()) | {"test_data": None}
+    dbx_lib.train(runs.save_yaml(own, Path("pets.yaml")), "runs/pets")
+    small = f" --weights {audit_data.random_weights()} --image-size 32"
+    monkeypatch.setitem(SHRINKING, r"(dbx-lib audit .*)", rf"\1 --backbone resnet18{small}")
+    monkeypatch.setitem(SHRINKING, r"embed dinov2_small(.*)", rf"embed resnet18\1{small}")
+    monkeypatch.setitem(SHRINKING, r".*spark\.table.*\n.*", "")  # test_embed.py starts Spark
+    write_image_folder(Path("photos"), 2)
+    run_examples("audit", reader)
+    assert Path("runs/masks-audit/labels.csv").exists()
+    assert run_examples("embeddings", reader)["vectors"].shape == (2, 512)
 
 
 @pytest.mark.cluster

@@ -56,8 +56,8 @@ def _experiment(add: Add) -> None:
     _overrides(add)
 
 
-def _run(add: Add) -> None:
-    add("RUN_DIR", "The run's folder.")
+def _run(add: Add, text: str = "The run's folder.") -> None:
+    add("RUN_DIR", text)
     add("--checkpoint best|last|NAME", "Which of the run's checkpoints to use.", default="best")
     _overrides(add)
 
@@ -71,6 +71,23 @@ def _test_time_augmentation(add: Add) -> None:
     add("--sliding-window", "Segment each picture at its own resolution, in overlapping windows.")
     add("--flip", "Average each prediction with that of the mirror image.")
     add("--scales A,B", "Average the predictions at these zooms.", type=_scales, default=[1.0])
+
+
+def _pictures(add: Add) -> None:
+    add("INPUT", "A picture, a folder, or a source as YAML text or a YAML file.")
+    text = "The input's values of black and white, where they are not the run's."
+    add("--pixel-range VALUE", text, type=float, nargs=2)
+    _batch_size(add)
+
+
+def _batch_size(add: Add) -> None:
+    add("--batch-size N", "How many pictures a worker's model takes at once.", type=int, default=32)
+
+
+def _backbone(add: Add) -> None:
+    add("--weights WEIGHTS", "The backbone's weights, as for model.weights. By default, its own.")
+    text = "The size at which the backbone sees a picture. The default is 224."
+    add("--image-size SIZE", text, type=_size)
 
 
 def _json(add: Add) -> None:
@@ -134,13 +151,16 @@ def _training(commands: Any) -> None:
 def _using(commands: Any) -> None:
     summary = "Predict the classes or masks of pictures."
     add = _command(commands, "predict", summary, _run, _test_time_augmentation, _launch, _json)
-    add("INPUT", "A picture, a folder, or a source as YAML text or a YAML file.")
+    _pictures(add)
     add("--output DIR", "The folder for predictions.csv and any masks.", required=True)
     add("--top-k K", "How many of the likeliest classes a classifier lists.", type=int, default=5)
     add("--overlay", "Also draw each mask over its picture.")
-    text = "The input's values of black and white, where they are not the run's."
-    add("--pixel-range VALUE", text, type=float, nargs=2)
-    add("--batch-size N", "How many pictures a worker predicts at once.", type=int, default=32)
+
+    add = _command(commands, "embed", "Give each picture a vector of features.", _launch, _json)
+    _run(add, "The run's folder, or the name of a backbone, such as dinov2_small.")
+    _pictures(add)
+    add("--output DIR", "The folder for embeddings.parquet.", required=True)
+    _backbone(add)
 
     summary = "Write a SavedModel, a Keras file and an MLflow model, and ONNX or TFLite if asked."
     add = _command(commands, "export", summary, _run, _json)
@@ -161,6 +181,13 @@ def _data(commands: Any) -> None:
     summary = "Read all the data, and say whether training would fail."
     add = _command(commands, "check", summary, _experiment, _json)
     add("--output DIR", "The folder for a sheet of augmented examples.", default="runs/check")
+
+    summary = "Find labels that are probably wrong, duplicates and outliers."
+    add = _command(commands, "audit", summary, _experiment, _launch, _batch_size, _json)
+    add("--output DIR", "The folder for labels.csv, other lists and a page.", required=True)
+    add("--run-dir DIR", "For segmentation, the run whose disagreement ranks the masks.")
+    add("--backbone NAME", "The network that compares the pictures.", default="dinov2_small")
+    _backbone(add)
 
     summary = "Rewrite the data as evenly sized, shuffled shards."
     add = _command(commands, "pack", summary, _experiment, _json)

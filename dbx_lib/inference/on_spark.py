@@ -1,11 +1,11 @@
-"""Adds predictions to a Spark DataFrame. Each executor process loads the model once."""
+"""Adds predictions or embeddings to a DataFrame. Each executor process loads the model once."""
 
 import contextlib
 import functools
 import itertools
 import os
 import sys
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,13 +23,15 @@ from dbx_lib.data.sources import Table
 from dbx_lib.data.sources.columns import ColumnChoice, Columns
 from dbx_lib.data.sources.fields import name_example, shape_of
 from dbx_lib.errors import InputError
-from dbx_lib.inference.predictor import Answer, PredictOptions, Predictor, Prepared
+from dbx_lib.inference.embedder import EMBEDDING, Embedder
+from dbx_lib.inference.features import Features
+from dbx_lib.inference.predictor import Answer, PredictOptions, Predictor
 from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.launch import devices, shipping
 from dbx_lib.portable.pictures import mask_png
 from dbx_lib.portable.predictions import MASK, RANKING, TYPES
 from dbx_lib.portable.ranges import Extent
-from dbx_lib.portable.scaling import Pixels, Ranges
+from dbx_lib.portable.scaling import Pixels, Ranges, Scaling
 from dbx_lib.training.memory import PREDICTION_ADVICE, advising_on_memory
 
 _CHOICE = pa.struct([("class_name", pa.string()), ("probability", pa.float64())])
@@ -39,24 +41,55 @@ _ARROW_TYPES = {
     "double": pa.float64(),
     "array<string>": pa.list_(pa.string()),
     "array<double>": pa.list_(pa.float64()),
+    "array<float>": pa.list_(pa.float32()),
+    MASK: pa.binary(),
     RANKING: pa.list_(_CHOICE),
 }
 _READ_THREADS, _KEPT_MODELS = 8, 2
 
 
-class _ModelKey(NamedTuple):
-    run_dir: str
-    checkpoint: str
-    precision: str
-    options: PredictOptions
+class _Model(NamedTuple):
+    key: Hashable
+    opener: bytes  # unpacked late: a builder may import TensorFlow before it is configured
+    run_dir: str | None
+    scaling: Scaling
+    batch_size: int
+    kinds: dict[str, str]  # of the columns that it adds
+    classes: int = 0  # of its masks
 
 
-_predictors: dict[_ModelKey, Predictor] = {}
+_opened: dict[Hashable, Predictor | Embedder] = {}
 
 
 def with_predictions(
-    table: Table, trained: TrainedModel, predict_options: PredictOptions, prefix: str
+    table: Table, trained: TrainedModel, options: PredictOptions, prefix: str
 ) -> Any:
+    checkpoint, names = trained.checkpoint, trained.class_names
+    model = _Model(
+        key=(checkpoint.run_dir, checkpoint.name, trained.experiment.precision, options),
+        opener=shipping.pack(functools.partial(Predictor, trained, options)),
+        run_dir=checkpoint.run_dir,
+        scaling=trained.scaling,
+        batch_size=options.batch_size,
+        kinds={n: TYPES[n] for n in (*trained.task.prediction(names).table_columns, "error")},
+        classes=len(names),
+    )
+    return _with_columns(table, model, prefix)
+
+
+def with_embeddings(table: Table, features: Features, batch_size: int, prefix: str) -> Any:
+    model = _Model(
+        key=(features.key, batch_size),
+        opener=shipping.pack(functools.partial(Embedder, features, batch_size)),
+        run_dir=features.run_dir,
+        scaling=features.scaling,
+        batch_size=batch_size,
+        kinds={EMBEDDING: "array<float>", "error": "string"},
+    )
+    return _with_columns(table, model, prefix)
+
+
+def _with_columns(table: Table, model: _Model, prefix: str) -> Any:
     from pyspark.sql import functions, types
 
     rows: Any = table.dataframe
@@ -69,19 +102,16 @@ def with_predictions(
             f"The column '{columns.image}' is of type {kind.simpleString()}. Set image_column to "
             "one of binary data, paths or arrays."
         )
-    added = _added_columns(trained)
     present = {name.lower() for name in rows.columns}
-    if taken := [prefix + name for name in added if (prefix + name).lower() in present]:
+    if taken := [prefix + name for name in model.kinds if (prefix + name).lower() in present]:
         raise InputError(
             f"The DataFrame has a column '{taken[0]}' already. Rename it, or pass a prefix for "
             "the new ones, such as prefix='new_'."
         )
-    kinds = {name: "binary" if TYPES[name] == MASK else TYPES[name] for name in added}
+    kinds = {name: "binary" if kind == MASK else kind for name, kind in model.kinds.items()}
     blanks = (functions.lit(None).cast(sql).alias(prefix + name) for name, sql in kinds.items())
-    checkpoint, precision = trained.checkpoint, trained.experiment.precision
     task = _Task(
-        key=_ModelKey(checkpoint.run_dir, checkpoint.name, precision, predict_options),
-        trained=shipping.pack(trained),
+        model=model,
         columns=columns,
         prefix=prefix,
         ranges=table.ranges,
@@ -114,8 +144,7 @@ class _RowDecoder(Decoder):
 
 @dataclass(frozen=True, kw_only=True)
 class _Task:
-    key: _ModelKey
-    trained: bytes  # unpacked late: a builder may import TensorFlow before it is configured
+    model: _Model
     columns: Columns
     prefix: str
     ranges: Ranges
@@ -125,19 +154,18 @@ class _Task:
     def run(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         os.environ.update(self.variables)
         _claim_devices()
-        trained: TrainedModel = shipping.unpack(self.trained)
         with advising_on_memory("prediction", PREDICTION_ADVICE):
             for batch in filter(len, batches):
-                yield from self._predict(batch, trained)
+                yield from self._predict(batch)
 
-    def _predict(self, batch: pa.RecordBatch, trained: TrainedModel) -> Iterator[pa.RecordBatch]:
+    def _predict(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
         """It reads ahead within one of Spark's batches, since a second would double the memory."""
-        predictor, added = self._predictor(trained), _added_columns(trained)
-        size, classes = self.key.options.batch_size, len(trained.class_names)
-        decoder = _RowDecoder(**vars(picture_decoder(trained.scaling, self.ranges)))
+        predictor: Any = self._open()
+        size, added = self.model.batch_size, self.model.kinds
+        decoder = _RowDecoder(**vars(picture_decoder(self.model.scaling, self.ranges)))
         parts = [batch.slice(start, size) for start in range(0, len(batch), size)]
 
-        def prepare_all() -> Generator[Prepared, None, None]:
+        def prepare_all() -> Generator[Any, None, None]:
             records = itertools.chain.from_iterable(map(self._records, parts))
             with pool_of(_READ_THREADS) as pool:
                 begun = (pool.submit(predictor.prepare, record, decoder) for record in records)
@@ -146,23 +174,24 @@ class _Task:
         with contextlib.closing(predictor.ahead(prepare_all())) as ready:
             for part in parts:
                 answers = predictor.whole_answers(itertools.islice(ready, len(part)))
-                rows = [_cells(answer, added, classes) for answer in answers]
-                kinds = (_ARROW_TYPES.get(TYPES[name], pa.binary()) for name in added)
+                rows = [_cells(answer, self.model) for answer in answers]
+                kinds = map(_ARROW_TYPES.get, added.values())
                 new = list(map(pa.array, zip(*rows, strict=True), kinds))
                 titles = [*part.schema.names, *(self.prefix + name for name in added)]
                 yield pa.RecordBatch.from_arrays([*part.columns, *new], titles)
 
-    def _predictor(self, trained: TrainedModel) -> Predictor:
-        if self.key not in _predictors:
-            if not storage.exists(self.key.run_dir):
+    def _open(self) -> Predictor | Embedder:
+        key, run_dir = self.model.key, self.model.run_dir
+        if key not in _opened:
+            if run_dir and not storage.exists(run_dir):
                 raise InputError(
-                    f"An executor cannot see {self.key.run_dir}. Keep the run on a shared store, "
-                    "such as a Volume."
+                    f"An executor cannot see {run_dir}. Keep the run on a shared store, such as a "
+                    "Volume."
                 )
-            if len(_predictors) >= _KEPT_MODELS:
-                del _predictors[next(iter(_predictors))]
-            _predictors[self.key] = Predictor(trained, self.key.options)
-        return _predictors[self.key]
+            if len(_opened) >= _KEPT_MODELS:
+                del _opened[next(iter(_opened))]
+            _opened[key] = shipping.unpack(self.model.opener)()
+        return _opened[key]
 
     def _records(self, part: pa.RecordBatch) -> Iterator[Record]:
         columns, wanted = self.columns, self.columns.all()
@@ -190,11 +219,7 @@ def _claim_devices() -> None:
         devices.pin_gpu(assigned=gpus.addresses if gpus else (), place=0, local_rank=0)
 
 
-def _added_columns(trained: TrainedModel) -> list[str]:
-    return [*trained.task.prediction(trained.class_names).table_columns, "error"]
-
-
-def _cells(answer: Answer, columns: list[str], classes: int) -> list[Any]:
+def _cells(answer: Answer, model: _Model) -> list[Any]:
     fields: dict[str, Any] = answer.fields or {"error": answer.error}
-    masks = {name: mask_png(fields[name], classes) for name in fields if TYPES[name] == MASK}
-    return list(map((fields | masks).get, columns))
+    masks = {n: mask_png(fields[n], model.classes) for n in fields if model.kinds.get(n) == MASK}
+    return list(map((fields | masks).get, model.kinds))

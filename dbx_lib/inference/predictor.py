@@ -27,7 +27,7 @@ from dbx_lib.training.tta import TtaSettings
 if TYPE_CHECKING:
     from dbx_lib.training.scorer import Views
 
-_AHEAD_BYTES = 256 << 20
+AHEAD_BYTES = 256 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,8 +70,10 @@ def describe_fault(name: str, error: Exception) -> str:
     return f"Cannot read {name}: {error.strerror or error}."
 
 
-def _describe_blank(pixels: np.ndarray, picture: StoredPicture, scaling: Scaling) -> str | None:
+def describe_loss(pixels: np.ndarray, picture: StoredPicture, scaling: Scaling) -> str | None:
     """Values on another scale than the run's come out nearly all black or all white."""
+    if picture.lost:
+        return picture.lost
     if not scaling.is_for(picture.dtype.name) or not pixels.any():
         return None
     if pixels.max() > 2 and (pixels == 255).mean() < 0.9:
@@ -119,7 +121,7 @@ class Predictor:
         image, valid = decoder.pixels(stored)
         name, size, placed = record.image_name, stored.size, stored.picture.georeference
         pixels = np.asarray(image)
-        lost = stored.picture.lost or _describe_blank(pixels, stored.picture, decoder.scaling)
+        lost = describe_loss(pixels, stored.picture, decoder.scaling)
         del stored, image  # two more copies of what may be a large picture
         canvas = None
         if self._per_pixel:
@@ -132,7 +134,7 @@ class Predictor:
     def ahead(self, prepared: Generator[Prepared, None, None]) -> Generator[Prepared, None, None]:
         """Keeps a batch ready. Close what it returns."""
         return read_ahead(
-            prepared, most=self._batch_size, most_bytes=_AHEAD_BYTES, bytes_of=self._held_bytes
+            prepared, most=self._batch_size, most_bytes=AHEAD_BYTES, bytes_of=self._held_bytes
         )
 
     def _held_bytes(self, prepared: Prepared) -> int:
@@ -140,7 +142,7 @@ class Predictor:
         if views is None:
             return 0
         if self._scorer.is_large(views.size):  # it is scored alone, so it is a whole batch
-            return _AHEAD_BYTES
+            return AHEAD_BYTES
         held = sum(np.asarray(one.canvas).nbytes for one in views.passes if not one.is_flipped)
         if canvas := answer.canvas:  # which pixels are valid, and the preview
             held += math.prod(canvas.size) * (1 if canvas.preview is None else 4)

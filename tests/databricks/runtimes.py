@@ -10,4 +10,4 @@ RUNTIMES = {
     name: {row["package"]: row[name] for row in _ROWS if row[name]} for name in list(_ROWS[0])[1:]
 }
 # The extras that replace none of them.
-HARMLESS_EXTRAS = ("tune", "coco", "dicom", "s3", "azure", "onnx")
+HARMLESS_EXTRAS = ("audit", "tune", "coco", "dicom", "s3", "azure", "onnx")

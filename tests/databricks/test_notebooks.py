@@ -10,9 +10,10 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from tests import recipe_data, runs, stack
+from tests import audit_data, recipe_data, runs, stack
 from tests.databricks import bundle, notebook
 from tests.databricks.notebook import run_notebook
+from tests.pictures import write
 
 SHORT = "epochs=1 steps_per_epoch=2 global_batch_size=4 eager=true"
 
@@ -149,6 +150,24 @@ def test_tuning(spark, workspace):
     assert ([trial["status"] for trial in search.trials], pictures(search)) == (["finished"], 1)
     assert Path(f"{workspace}{file}").is_file()
     assert runs.saved_steps(f"{workspace}{run_dir}") == [2]
+
+
+def test_wrong_labels(spark, workspace, in_process):
+    for part, numbers in (("trainval", range(40)), ("test", range(40, 52))):
+        names = [f"{('red_cat', 'green_dog')[number % 2]}_{number}" for number in numbers]
+        for number, name in zip(numbers, names, strict=True):
+            write(workspace / f"data/images/{name}.png", audit_data.tinted(number, number % 2))
+        write(workspace / f"data/annotations/{part}.txt", " 1 1 1\n".join([*names, ""]).encode())
+    widgets = {"data": workspace / "data", "folder": workspace / "work"}
+    widgets["overrides"] = "epochs=1 global_batch_size=2 reports.pictures=false"
+    found, count, compared = run_notebook(
+        "wrong_labels", spark, **widgets, **audit_data.small_backbone()
+    )
+    assert count == "4 of the first 4 rows were planted."
+    assert found.to_leave_out >= 2
+    steps = [runs.saved_steps(workspace / "work" / name)[-1] for name in ("as-given", "cleaned")]
+    assert steps == [18, (36 - found.to_leave_out) // 2]
+    assert (compared.examples, list(compared.keys)) == (12, ["leave_out"])
 
 
 def test_moving_from_horovod(spark):

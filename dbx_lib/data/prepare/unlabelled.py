@@ -61,6 +61,12 @@ def picture_decoder(trained: Scaling, given: Ranges = ()) -> Decoder:
     )
 
 
+def without_labels(source: Source, decoder: Decoder, positions: np.ndarray) -> Pictures:
+    """Some pictures of a source that is open for training, read as they are there."""
+    decoder = dataclasses.replace(decoder, coding=LabelCoding(num_classes=1))
+    return Pictures(source=_AllClassZero.of(source, positions), decoder=decoder, files=None)
+
+
 def open_pictures(
     given: Any, workspace: Workspace, trained: Scaling, ranges: Ranges = ()
 ) -> Pictures:

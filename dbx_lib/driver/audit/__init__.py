@@ -1,0 +1,1 @@
+"""Finds wrong labels, duplicates and outliers in an experiment's data."""

@@ -1,0 +1,156 @@
+"""Has the ranks embed files or a source, and writes their vectors as one Parquet file."""
+
+import contextlib
+import itertools
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from dbx_lib import console, storage
+from dbx_lib.config.schema import convert
+from dbx_lib.config.sizes import PictureSize
+from dbx_lib.data.prepare.unlabelled import open_pictures
+from dbx_lib.driver.first_weights import first_weights
+from dbx_lib.driver.launching import launch_unless_alone
+from dbx_lib.driver.preparation import temporary_workspace
+from dbx_lib.errors import InputError
+from dbx_lib.inference.embedder import EMBEDDING
+from dbx_lib.inference.embedding_job import Embedded, EmbeddingJob
+from dbx_lib.inference.features import BackboneFeatures, Features
+from dbx_lib.launch.options import LaunchOptions
+from dbx_lib.models.backbones import BackboneName
+from dbx_lib.models.heads.classifier import Classifier
+from dbx_lib.portable.scaling import Ranges
+from dbx_lib.reports.notebook import NotebookResult
+from dbx_lib.specs import Size, as_size
+
+TABLE = "embeddings.parquet"
+_SCHEMA = pa.schema(
+    [("file", pa.string()), (EMBEDDING, pa.list_(pa.float32())), ("error", pa.string())],
+    metadata={"dbx_lib_format_version": "1"},
+)
+_MOST_NAMED, _GROUP_ROWS = 20, 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class Embeddings(NotebookResult):
+    table: str  # the path of a Parquet file with a row for each picture
+    model: str  # the checkpoint or the backbone
+    dimensions: int
+    embedded: int
+    unreadable: int
+
+    def __str__(self) -> str:
+        rest = f" {self.unreadable} could not be read: see its error column."
+        return (
+            f"Embedded {self.embedded} picture(s) with {self.model}, as {self.dimensions} numbers "
+            f"each.\n{self.table}{rest * bool(self.unreadable)}"
+        )
+
+
+def backbone_features(name: str, weights: str, size: int | Size, **more: Any) -> BackboneFeatures:
+    name, size = convert(name, BackboneName, "backbone"), convert(size, PictureSize, "image_size")
+    settings = convert({"name": name, "weights": weights}, Classifier, "")
+    if settings.weights is None:
+        raise InputError("Random weights give no useful features. Give weights: pretrained.")
+    return BackboneFeatures(
+        settings=settings,
+        weights=first_weights(settings, []),
+        title=name,
+        key=(name, settings.weights, as_size(size)),
+        size=as_size(size),
+        **more,
+    )
+
+
+def run_embedding(
+    job: EmbeddingJob, options: LaunchOptions, command: str, keep: Callable[[Embedded], None]
+) -> int:
+    """Returns how many pictures were unreadable."""
+    errors, warned, total = list[str](), 0, sum(map(len, job.parts))
+    with console.progress("Embedding", total, delay=0) as bar:
+
+        def note(found: Embedded) -> None:
+            nonlocal warned
+            keep(found)
+            for answer in found.answers:
+                errors.extend(filter(None, [answer.error]))
+                warning = answer.error or (answer.lost and f"{answer.name} {answer.lost}")
+                if warning and (warned := warned + 1) <= _MOST_NAMED:
+                    console.warn(warning)
+            bar.update(len(found.answers))
+
+        launch_unless_alone(job, options, command, note)
+    if len(errors) == total:
+        raise InputError(f"None of {total} picture(s) can be read. {errors[0]}")
+    return len(errors)
+
+
+def check_free(folder: str) -> None:
+    storage.refuse_file(folder, "The output")
+    if storage.exists(storage.join(folder, TABLE)):
+        raise InputError(f"{folder} has {TABLE} already. Move that, or give another output.")
+
+
+def embed_to_folder(
+    features: Features,
+    input: Any,
+    folder: str,
+    batch_size: int,
+    options: LaunchOptions,
+    ranges: Ranges,
+) -> Embeddings:
+    """The rows wait on local disk, so the driver holds one batch or row group at a time."""
+    waiting: dict[int, tuple[IO[bytes], Any]] = {}  # by rank
+    dimensions = 0
+    with contextlib.ExitStack() as stack:
+        workspace = stack.enter_context(temporary_workspace(storage.join(folder, "_work")))
+        pictures = open_pictures(input, workspace, features.scaling, ranges)
+        for problem in pictures.source.left_out:
+            console.warn(f"Left out: {problem}")
+
+        def keep(found: Embedded) -> None:
+            nonlocal dimensions
+            if found.rank not in waiting:
+                file = stack.enter_context(tempfile.TemporaryFile())
+                waiting[found.rank] = file, pa.ipc.new_stream(file, _SCHEMA)
+            names, vectors, errors = [], [], []
+            for position, answer in enumerate(found.answers, found.first):
+                name = answer.name if pictures.files is None else pictures.files[position][0]
+                names.append(_storable(name))
+                errors.append(answer.error and _storable(answer.error))
+                vectors.append(vector := (answer.fields or {}).get(EMBEDDING))
+                dimensions = dimensions if vector is None else len(vector)
+            waiting[found.rank][1].write_batch(pa.record_batch([names, vectors, errors], _SCHEMA))
+
+        job = EmbeddingJob(features=features, parts=[pictures], batch_size=batch_size)
+        unreadable = run_embedding(job, options, "embed", keep)
+        table = stack.enter_context(tempfile.TemporaryFile())
+        with pq.ParquetWriter(table, _SCHEMA, use_dictionary=False) as writer:
+            batches = itertools.chain.from_iterable(_read(*waiting[r]) for r in sorted(waiting))
+            while group := [*itertools.islice(batches, max(1, _GROUP_ROWS // batch_size))]:
+                writer.write_table(pa.Table.from_batches(group))
+        with storage.writing_to(folder):
+            storage.write_file(storage.join(folder, TABLE), table)
+    return Embeddings(
+        table=storage.join(folder, TABLE),
+        model=features.title,
+        dimensions=dimensions,
+        embedded=len(pictures) - unreadable,
+        unreadable=unreadable,
+    )
+
+
+def _storable(text: str) -> str:
+    """A file's name need not be UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _read(file: IO[bytes], stream: Any) -> Iterator[pa.RecordBatch]:
+    stream.close()
+    file.seek(0)
+    yield from pa.ipc.open_stream(file)
