@@ -27,6 +27,7 @@ Arrays = dict[str, np.ndarray]
 Variables = Mapping[str, Any]
 
 ARCHITECTURE_FILE = "architecture.json"
+_HALVES = ("float16", "bfloat16")
 
 
 def read_values(variables: Variables) -> Arrays:
@@ -110,6 +111,13 @@ class TrainingState:
             self.assign(*worker.broadcast(own))
 
 
+def _cast_to_float32(node: dict[str, Any]) -> dict[str, Any]:
+    """Keras 3.5 records mixed precision's casts as operations, which would round deep pictures."""
+    if node.get("class_name") == "Cast" and node["config"].get("dtype") in _HALVES:
+        node["config"]["dtype"] = "float32"
+    return node
+
+
 def open_model(
     checkpoint: Checkpoint, builder: str | Builder | None, precision: str = "float32"
 ) -> keras.Model:
@@ -117,6 +125,8 @@ def open_model(
     description, model = checkpoint.manifest.description, None
     described = json.loads(checkpoint.read(ARCHITECTURE_FILE))
     architecture = described.get("keras" if precision == "float32" else precision)
+    if precision == "float32" and described.keys() & set(_HALVES):
+        architecture = json.loads(json.dumps(architecture), object_hook=_cast_to_float32)
     with contextlib.suppress(TypeError, ValueError):  # another version of Keras may have written it
         model = saving.from_architecture(architecture)
     if model is None:
