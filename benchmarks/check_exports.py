@@ -3,10 +3,12 @@
     python benchmarks/check_exports.py FOLDER [MODEL ...]   # FOLDER has photos
 
 A figure is the largest difference over the largest logit. The backbones that this library builds
-have their pretrained weights. Keras' own networks, and all heads, have random ones.
+have their pretrained weights. Keras' own networks, and the heads on a ResNet-18, have random ones.
 """
 
 import argparse
+import resource
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import get_args
 
@@ -28,12 +30,12 @@ SHAPE, PHOTOS = (161, 225, 3), 4  # odd sides, at which a padding or a resize ca
 
 
 def measure(name: str, views: list[np.ndarray]) -> str:
-    keras.backend.clear_session()
     keras.utils.set_random_seed(0)
     if name in OWN:
         model = classifier(SHAPE, 10, name=name, weights="pretrained")
     else:
-        model = main_model(build_model(convert({"name": name}, AnyModel, "model"), SHAPE, 10, None))
+        keys = {"name": name} | ({"backbone": "resnet18"} if name in head_names(True) else {})
+        model = main_model(build_model(convert(keys, AnyModel, "model"), SHAPE, 10, None))
         settle_statistics(model, np.stack(views))
     function, reference = conversion.as_function(model, (None, *SHAPE))
     cells = []
@@ -43,7 +45,8 @@ def measure(name: str, views: list[np.ndarray]) -> str:
             cells.append(f"{found.largest_difference / found.largest_logit:.0e}")
         except (InputError, RunError) as error:
             cells.append(str(error))
-    return f"| `{name}` | {' | '.join(cells)} |"
+    peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    return f"| `{name}` | {' | '.join(cells)} | {peak_gb:.1f} GiB |"
 
 
 def settle_statistics(model: keras.Model, images: np.ndarray) -> None:
@@ -61,8 +64,10 @@ def main() -> None:
     arguments = parser.parse_args()
     photos = (Image.open(file) for file in sorted(arguments.folder.glob("*.jpg"))[:PHOTOS])
     views = [np.asarray(one.convert("RGB").resize(SHAPE[1::-1]), np.float32) for one in photos]
-    for name in arguments.models:
-        print(measure(name, views), flush=True)
+    # A process for each, since the converters do not give their memory back.
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        for name in arguments.models:
+            print(pool.submit(measure, name, views).result(), flush=True)
 
 
 if __name__ == "__main__":

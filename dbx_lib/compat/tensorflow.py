@@ -1,7 +1,6 @@
 """TensorFlow's private parts. All of them are needed from 2.16 to 2.22."""
 
 import re
-from typing import Any
 
 # A failed collective has no status code of its own, in TensorFlow or in Horovod 0.28.
 _PEER_SYMPTOMS = ("Horovod has been shut down", "gloo/", "Collective ops is aborted", "NCCL")
@@ -34,10 +33,3 @@ def is_peer_failure(error: BaseException) -> bool:
     kind = type(error)
     is_cut_off = kind.__name__ == "UnavailableError" or any(s in str(error) for s in _PEER_SYMPTOMS)
     return is_cut_off and kind.__module__.startswith(("tensorflow", "horovod"))
-
-
-def with_constant_weights(concrete_function: Any) -> Any:
-    """TFLite's own way to freeze a Keras 3 model aborts the process on TensorFlow 2.16."""
-    from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
-
-    return convert_variables_to_constants_v2(concrete_function)

@@ -1,7 +1,9 @@
 """A model's function as the content of an ONNX file, and that file run by ONNX Runtime."""
 
+import contextlib
+import gc
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,9 +18,10 @@ def convert(function: Any) -> bytes:
     import onnx
     import tf2onnx
 
-    model, _ = tf2onnx.convert.from_function(
-        function, function.input_signature, OPSET, custom_op_handlers={"Erfc": (_erfc, [])}
-    )
+    with _collecting_often():
+        model, _ = tf2onnx.convert.from_function(
+            function, function.input_signature, OPSET, custom_op_handlers={"Erfc": (_erfc, [])}
+        )
     # tf2onnx leaves what it does not know in the graph.
     used = {node.op_type for node in model.graph.node if not node.domain}
     if unknown := sorted(name for name in used if not onnx.defs.has(name)):
@@ -27,6 +30,24 @@ def convert(function: Any) -> bytes:
     for end in (*model.graph.input, *model.graph.output):
         end.type.tensor_type.shape.dim[0].dim_param = "batch"
     return model.SerializeToString()
+
+
+@contextlib.contextmanager
+def _collecting_often() -> Iterator[None]:
+    """tf2onnx copies all weights for each of its passes, and only a full collection frees a copy.
+
+    Python seldom makes one while it counts TensorFlow's many objects, so those are set aside.
+    """
+    thresholds = gc.get_threshold()
+    gc.collect()
+    gc.freeze()
+    gc.collect()
+    gc.set_threshold(thresholds[0], 0, 0)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.unfreeze()
 
 
 def _erfc(graph: Any, node: Any, *_: Any) -> None:

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from dbx_lib.compat.tensorflow import with_constant_weights
 from dbx_lib.data.loading.cores import own_cores
 
 
@@ -22,8 +21,12 @@ def convert(function: Any, calibration: Callable[[], Iterable[np.ndarray]] | Non
     """
     import tensorflow as tf
 
+    # Through a SavedModel, since `from_keras_model` aborts the process under Keras 3.2.
+    owner, graph = tf.Module(), function.get_concrete_function()
+    owner.weights = list(graph.variables)
     with tempfile.TemporaryDirectory() as folder:
-        _save_frozen(function, folder)
+        options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+        tf.saved_model.save(owner, folder, graph, options)
         converter = tf.lite.TFLiteConverter.from_saved_model(folder)
         converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
         if calibration:
@@ -35,21 +38,6 @@ def convert(function: Any, calibration: Callable[[], Iterable[np.ndarray]] | Non
             if lacking := sorted({*re.findall(r"'tf\.(\w+)' op is neither", str(error))}):
                 raise ValueError(f"TFLite has no built-in {', '.join(lacking)}") from error
             raise
-
-
-def _save_frozen(function: Any, folder: str) -> None:
-    """Only from a SavedModel does the file get a signature, which names its input and output."""
-    import tensorflow as tf
-
-    frozen = with_constant_weights(function.get_concrete_function())
-
-    def named(images: tf.Tensor) -> dict[str, tf.Tensor]:
-        return {"logits": frozen(images)[0]}
-
-    signature = tf.function(named, function.input_signature, autograph=False)
-    # SiLU has a gradient of its own, which a frozen graph cannot trace.
-    options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-    tf.saved_model.save(tf.Module(), folder, signature, options)
 
 
 def load(content: bytes) -> Callable[[np.ndarray], np.ndarray]:

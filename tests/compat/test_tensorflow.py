@@ -5,12 +5,7 @@ import sys
 import pytest
 import tensorflow as tf
 
-from dbx_lib.compat.tensorflow import (
-    disable_health_check,
-    is_peer_failure,
-    memory_failure,
-    with_constant_weights,
-)
+from dbx_lib.compat.tensorflow import disable_health_check, is_peer_failure, memory_failure
 
 pytestmark = pytest.mark.short
 
@@ -63,11 +58,3 @@ def test_a_lack_of_memory_is_told_from_other_errors():
     assert not memory_failure(tf.errors.ResourceExhaustedError(None, None, "No space left on dev"))
     assert not memory_failure(tf.errors.InternalError(None, None, "Another fault"))
     assert not memory_failure(ValueError("Out of memory, says my own code."))
-
-
-def test_a_frozen_function_keeps_its_weights_and_returns_a_list():
-    weight = tf.Variable(2.0)
-    function = tf.function(lambda x: {"y": x * weight}, [tf.TensorSpec([])], autograph=False)
-    frozen = with_constant_weights(function.get_concrete_function())
-    weight.assign(5.0)
-    assert [float(y) for y in frozen(tf.constant(3.0))] == [6.0]
