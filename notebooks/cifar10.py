@@ -3,7 +3,8 @@
 # MAGIC # ResNet-50 on CIFAR-10
 # MAGIC
 # MAGIC Trains on CIFAR-10 (Krizhevsky, 2009) from NumPy arrays, enlarged to 224 pixels, which wants
-# MAGIC GPUs. The recipe is `conf/cifar10_resnet50.yaml`.
+# MAGIC GPUs. The recipe is `conf/cifar10_resnet50.yaml`. If you have the pictures as files,
+# MAGIC `conf/cifar10_best_small.yaml` reaches 94% on a CPU.
 
 # COMMAND ----------
 

@@ -45,3 +45,12 @@ dbx_lib.check(recipe, output=f"{folder}/check", overrides=overrides)
 # COMMAND ----------
 
 dbx_lib.train(recipe, f"{folder}/run", workers=workers, overrides=overrides)
+
+# COMMAND ----------
+
+# MAGIC %md
+# MAGIC The report shows which classes are confused, and the examples that went worst.
+
+# COMMAND ----------
+
+dbx_lib.evaluate(f"{folder}/run", output=f"{folder}/report", workers=workers)

@@ -36,7 +36,7 @@ overrides = shlex.split(get("overrides"))
 
 # MAGIC %md
 # MAGIC The batch of 2,048 is over all workers. If a worker's share does not fit its GPU, add
-# MAGIC `accumulation_steps=4` to **Changes**: each step keeps its examples and its rate.
+# MAGIC `accumulation_steps=auto` to **Changes**: each step keeps its examples and its rate.
 # MAGIC
 # MAGIC The cell pauses with a checkpoint when its time is up, and goes on when it is run again.
 

@@ -7,6 +7,9 @@
 # MAGIC
 # MAGIC HorovodRunner needs Runtime 15.4 ML. On a later one, choose the launcher `spark-barrier`. In
 # MAGIC a workspace without a DBFS root, make **Run folder** a Volume.
+# MAGIC
+# MAGIC For better masks than PSPNet's, make **Experiment** `../conf/pets_best_small.yaml`, which is
+# MAGIC a U-Net on DINOv2.
 
 # COMMAND ----------
 
@@ -70,7 +73,8 @@ dbx_lib.evaluate(run_dir, checkpoint="last", full_resolution=True, output=report
 # COMMAND ----------
 
 # MAGIC %md
-# MAGIC The model is plain Keras: RGB from 0 to 255 in, logits out.
+# MAGIC The model is plain Keras: RGB from 0 to 255 in, logits out. `dbx_lib.export` writes it for
+# MAGIC TensorFlow Serving and MLflow, and with `format="onnx,tflite"` for other runtimes.
 
 # COMMAND ----------
 

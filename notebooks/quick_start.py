@@ -64,8 +64,9 @@ result
 # COMMAND ----------
 
 # MAGIC %md
-# MAGIC The report shows which classes are weak, and the examples that went worst. Class 0 is the
-# MAGIC background, and class 1 the digit 0.
+# MAGIC The report shows which classes are weak, and where the worst masks went wrong. Class 0 is
+# MAGIC the background, and class 1 the digit 0. The notebook `wrong_labels` goes on from here: it
+# MAGIC audits the labels, and compares two runs.
 
 # COMMAND ----------
 

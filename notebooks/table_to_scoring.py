@@ -48,6 +48,10 @@ display(spark.table(table).groupBy("label").count().orderBy("label"))
 # MAGIC %md
 # MAGIC The run keeps the table's version, or else a snapshot of its rows, so it can resume after
 # MAGIC the table has grown. To train on the new rows, choose a new folder.
+# MAGIC
+# MAGIC This small network needs no download, and suits the digits. For photos, add
+# MAGIC `model='{name: dinov2_small, weights: pretrained, freeze_backbone: true}' image_size=224
+# MAGIC augment=[]` to **Changes**.
 
 # COMMAND ----------
 
@@ -66,6 +70,15 @@ experiment = {
 }
 result = dbx_lib.train(experiment, f"{folder}/run", workers=workers, overrides=overrides)
 result
+
+# COMMAND ----------
+
+# MAGIC %md
+# MAGIC Look at its mistakes before you register it. MLflow keeps this page beside the run.
+
+# COMMAND ----------
+
+dbx_lib.evaluate(result, mlflow=True, workers=workers)
 
 # COMMAND ----------
 

@@ -67,7 +67,8 @@ search
 
 # MAGIC %md
 # MAGIC The best settings are an experiment file, which a job can take as it is. The best trial is a
-# MAGIC run, which can be evaluated or registered.
+# MAGIC run, which can be evaluated or registered. `dbx_lib.compare` says whether its lead over
+# MAGIC another trial is more than noise.
 
 # COMMAND ----------
 

@@ -63,6 +63,9 @@ def flags_of(parser, words):
 def test_what_a_page_names_exists(page):
     text = PAGES[page].read_text()
     for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
+        if file.endswith(".png"):
+            assert (PAGES[page].parent / file).is_file()
+            continue
         titles = re.findall(
             r"(?m)^#+ (.*)", ((PAGES[page].parent / file) if file else PAGES[page]).read_text()
         )
@@ -167,7 +170,9 @@ def test_the_reference_is_current_and_explains_every_key_argument_and_flag():
 
 
 @pytest.mark.slow
-def test_readme(reader, in_process):
+def test_readme(reader, in_process, monkeypatch):
+    small = f"--backbone resnet18 --weights {audit_data.random_weights()} --image-size 32"
+    monkeypatch.setitem(SHRINKING, r"(dbx-lib audit .*)", rf"\1 {small}")
     names = run_examples("README", reader, leaving_out=["demo"])
     assert names["model"].output_shape == (None, 32, 32, 3)
     assert len(list(Path("runs/masks/overlays").iterdir())) == 6

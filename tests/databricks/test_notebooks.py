@@ -53,7 +53,7 @@ def test_quick_start(spark, capsys):
     assert checked.ok
     assert (trained.status, trained.step, trained.workers) == ("finished", 8, 2)
     assert scored.metrics["val_examples"] == 10
-    assert [pictures(value) for value in (checked, trained, scored)] == [1, 2, 4]
+    assert [pictures(value) for value in (checked, trained, scored)] == [1, 2, 2 + 3 * 10]
     assert "images/s" in capsys.readouterr().err
 
 
@@ -82,20 +82,21 @@ def test_table_to_scoring(spark, workspace):
     widgets = {name: f"default.{name}" for name in ("table", "scored")}
     widgets |= {"folder": workspace / "work", "examples": 30, "workers": 1, "threshold": 0}
     overrides = f"{SHORT} model.width=0.125"
-    counts, trained, registered, rows = run_notebook(
+    counts, trained, scored, registered, rows = run_notebook(
         "table_to_scoring", spark, overrides=overrides, **widgets
     )
     assert [tuple(row) for row in counts] == [(str(digit), 3) for digit in range(10)]
     assert (pictures(trained), registered.version, registered.alias) == (2, 1, "champion")
+    assert scored.metrics["val_examples"] == 3 and pictures(scored)
     assert spark.table("default.scored").count() == 30
     assert all(row.error is None and row.class_name.isdigit() for row in rows)
 
 
 def test_cinic10(spark, workspace, in_process):
     widgets = {"data": workspace / "data", "overrides": small("cinic10_resnet50v2", workspace)}
-    checked, trained = run_notebook("cinic10", spark, workers=1, **widgets)
+    checked, trained, scored = run_notebook("cinic10", spark, workers=1, **widgets)
     assert (checked.ok, trained.step, pictures(trained)) == (True, 2, 2)
-    assert np.isfinite(trained.metrics["val_loss"])
+    assert np.isfinite(trained.metrics["val_loss"]) and pictures(scored)
 
 
 def test_cifar10(spark, workspace, in_process):

@@ -16,8 +16,7 @@ from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import SPLIT_KEYS, Experiment
 from dbx_lib.specs import IGNORED
 
-SIDES = TRAIN, VALIDATION, TEST = 0, 1, 2
-SIDE_NAMES = ("train", "validation", "test")
+SIDE_NAMES, TRAIN, VALIDATION = ("train", "validation", "test"), 0, 1
 # The search for neighbours takes time by the square, and each example has a probability a class.
 MAX_EXAMPLES, MAX_PROBABILITIES = 500_000, 200_000_000
 
