@@ -2,8 +2,9 @@
 
 import hashlib
 import posixpath
+import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from dbx_lib import storage
 from dbx_lib.config.schema import Location
+from dbx_lib.data.formats.clutter import has_picture_suffix
 from dbx_lib.data.formats.sheet import read_sheet
 from dbx_lib.data.sources.base import Source, Subset
 from dbx_lib.data.sources.files import FileSource
@@ -20,6 +22,8 @@ from dbx_lib.errors import InputError
 
 LeaveOut = Location | tuple[str, ...]  # a file of names, or the names
 NAME_COLUMN = "file"
+_NUMBERED = re.compile(r"example \d+ of [0-9a-f]{8}")
+_PLACE = re.compile(r" \((?:row|record) \d+ of .*\)$")  # after a name in the table of `predict`
 
 
 def pictures_of(split: Split) -> Source:
@@ -36,24 +40,35 @@ def with_pictures(whole: Split, positions: np.ndarray, overlap: float | None = N
 
 
 def name_examples(split: Split) -> list[str]:
-    """By position among the pictures. Without names of their own, they are numbered."""
+    """By position among the pictures. One without a name that is its alone is numbered."""
     source = pictures_of(split)
     try:
         names = list(source.texts(None))
     except InputError:
-        names = []
-    if len(set(names) - {""}) == len(source):
-        return names
+        names = [""] * len(source)
+    counts = Counter(names)
     # Numbers would mean other examples in other data, so they say which data they are of.
     parts = ["names_and_sizes", *["content"] * (source is split.source)]
     data = _digest([split.fingerprint.get(part) for part in parts])[:8]
-    return [f"example {number} of {data}" for number in range(len(source))]
+    return [
+        name if name and counts[name] == 1 else f"example {number} of {data}"
+        for number, name in enumerate(names)
+    ]
+
+
+def is_numbered(name: str) -> bool:
+    return bool(_NUMBERED.fullmatch(name))
 
 
 def _read_list(given: LeaveOut) -> tuple[Sequence[str], int]:
     """The names, and how many more rows say that they are of another split."""
     if not isinstance(given, str):
         return given, 0
+    if has_picture_suffix(given) or storage.is_folder(given):
+        raise InputError(
+            f"leave_out, {given}, is no list. Name a CSV or .txt file, such as an audit's "
+            "leave_out.csv, or write the names in brackets, such as [cat/1.jpg]."
+        )
     if given.lower().endswith(".txt"):
         return [*filter(str.strip, storage.read_text(given, "leave_out list").splitlines())], 0
     sheet = read_sheet(given, [NAME_COLUMN])
@@ -80,7 +95,12 @@ def _find(split: Split, listed: Sequence[str]) -> np.ndarray:
     for position, name in enumerate(names):
         places[_spelling(name)].append(position)
     folder = f"{_spelling(source.images.folder)}/" if isinstance(source, FileSource) else ""
-    wanted = {name: _spelling(name).removeprefix(folder) for name in listed}
+
+    def key_of(name: str) -> str:
+        key = _spelling(name).removeprefix(folder)
+        return key if key in places else _spelling(_PLACE.sub("", name)).removeprefix(folder)
+
+    wanted = {name: key_of(name) for name in listed}
     if unknown := [name for name, key in wanted.items() if key not in places]:
         raise InputError(
             f"leave_out has {len(unknown):,} name(s) that train_data lacks, such as "

@@ -1,6 +1,8 @@
 import unicodedata
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import dbx_lib
@@ -46,6 +48,46 @@ def test_examples_of_other_sources_are_listed_by_the_names_of_an_audit(experimen
     other = write_source(tmp_path / "b", [range(10, 14), range(14, 19)], True)
     with pytest.raises(dbx_lib.InputError, match=r"2 name\(s\) that train_data lacks"):
         opened(experiment, train_data=other, leave_out=names[3:5])
+
+
+def test_rows_go_by_their_id_or_path_and_only_a_shared_one_is_numbered(experiment, tmp_path):
+    experiment["train_data"] = formats.parquet(tmp_path / "a", [range(7)], True, cells="path")
+    assert name_examples(opened(experiment).train) == [f"files/{n}.png" for n in range(7)]
+    table = pq.read_table(file := tmp_path / "a/part-0.parquet")
+    pq.write_table(table.append_column("id", pa.array([0, 11, 12, 12, None, 15, 16])), file)
+    names = [name.split(" of ")[0] for name in name_examples(opened(experiment).train)]
+    assert names == ["0", "11", "example 2", "example 3", "example 4", "15", "16"]
+
+
+def test_a_damaged_row_group_costs_only_its_own_names(experiment, tmp_path):
+    source = formats.parquet(tmp_path / "a", [range(30)], True, cells="path")
+    chunk = pq.read_metadata(file := tmp_path / "a/part-0.parquet").row_group(3).column(0)
+    with file.open("r+b") as damaged:
+        damaged.seek(chunk.dictionary_page_offset)
+        damaged.write(b"\xff" * 20)
+    split = opened(experiment, train_data=source | {"skip_unreadable": True}).train
+    names = [name.split(" of ")[0] for name in name_examples(split)]
+    assert names[26:28] == ["files/26.png", "example 27"]
+
+
+@pytest.mark.parametrize("kind", ["parquet", "tfrecord"])
+def test_a_numeric_id_is_in_the_name_that_predict_writes_and_can_be_listed(experiment, kind):
+    rows = [dict(zip(("image", "label"), formats.encoded(n, True), strict=True)) for n in range(6)]
+    rows = [row | {"id": 10 * number} for number, row in enumerate(rows)]
+    if kind == "parquet":
+        pq.write_table(pa.Table.from_pylist(rows), "a.parquet")
+    else:
+        formats.write_records(Path("a.tfrecord"), rows)
+    experiment["train_data"] = {"type": kind, "path": f"a.{kind}"}
+    names = [record.image_name for record in opened(experiment).train.source.read([0, 2])]
+    assert [name.split(" (")[0] for name in names] == ["0", "20"]
+    assert numbers(opened(experiment, leave_out=names).train) == [1, 3, 4, 5]
+
+
+@pytest.mark.parametrize("given", ["001.png", "."])
+def test_a_picture_or_a_folder_is_no_list(experiment, given):
+    with pytest.raises(dbx_lib.InputError, match=r"is no list.*in brackets"):
+        opened(experiment, leave_out=given)
 
 
 @pytest.mark.parametrize(

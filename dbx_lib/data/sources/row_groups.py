@@ -56,6 +56,12 @@ class _File:
             return (self.partitions | row for row in rows)
         return (self.partitions for _ in range(self.group_sizes[group]))
 
+    def column_of_paths(self) -> str | None:
+        """The pictures' column, if it holds text."""
+        image, stored = self.columns.image, self.footer.schema
+        texts = (one.path for one in stored if one.logical_type.type == "STRING")
+        return image if image in texts else None
+
     def clutter(self) -> list[int]:
         return []
 
@@ -239,9 +245,14 @@ class _RowGroups(ShardedSource):
     def texts(self, column: str | None) -> Iterator[str]:
         for shard in np.flatnonzero(np.diff(self.shard_starts)).tolist():
             file = self._open(shard)
-            name = fields.require_name(column or file.columns.name, file.present, file.path)
+            name = column or file.columns.name or file.column_of_paths()
+            name = fields.require_name(name, file.present, file.path)
             for group in np.flatnonzero(file.group_sizes).tolist():
-                yield from (fields.as_text(row[name]) for row in file.rows(group, [name]))
+                try:
+                    cells = [row[name] for row in file.rows(group, [name])]
+                except parquet.DamagedError:  # reading its rows says so
+                    cells = [None] * int(file.group_sizes[group])
+                yield from map(fields.as_text, cells)
 
     def _open(self, shard: int) -> _File:
         path, (name, size, _) = self.shards.path(shard), self.shards.files[shard]
