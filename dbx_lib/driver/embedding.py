@@ -13,14 +13,17 @@ import pyarrow.parquet as pq
 from dbx_lib import console, storage
 from dbx_lib.config.schema import convert
 from dbx_lib.config.sizes import PictureSize
-from dbx_lib.data.prepare.unlabelled import open_pictures
+from dbx_lib.data.prepare.unlabelled import interpret_input, open_pictures
+from dbx_lib.data.sources import Parquet
+from dbx_lib.data.sources.shard_listing import would_find
 from dbx_lib.driver.first_weights import first_weights
 from dbx_lib.driver.launching import launch_unless_alone
 from dbx_lib.driver.preparation import temporary_workspace
 from dbx_lib.errors import InputError
+from dbx_lib.experiment.definition import SPLIT_KEYS
 from dbx_lib.inference.embedder import EMBEDDING
 from dbx_lib.inference.embedding_job import Embedded, EmbeddingJob
-from dbx_lib.inference.features import BackboneFeatures, Features
+from dbx_lib.inference.features import BackboneFeatures, Features, RunFeatures
 from dbx_lib.launch.options import LaunchOptions
 from dbx_lib.models.backbones import BackboneName
 from dbx_lib.models.heads.classifier import Classifier
@@ -34,6 +37,10 @@ _SCHEMA = pa.schema(
     metadata={"dbx_lib_format_version": "1"},
 )
 _MOST_NAMED, _GROUP_ROWS = 20, 4096
+_ONLY_RGB = (
+    " A backbone has no experiment, and takes only grey or RGB pictures. For other bands, embed "
+    "with a run that was trained on them."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,9 +75,13 @@ def backbone_features(name: str, weights: str, size: int | Size, **more: Any) ->
 
 
 def run_embedding(
-    job: EmbeddingJob, options: LaunchOptions, command: str, keep: Callable[[Embedded], None]
+    job: EmbeddingJob,
+    options: LaunchOptions,
+    command: str,
+    keep: Callable[[Embedded], None],
+    advice: str = "",
 ) -> int:
-    """Returns how many pictures were unreadable."""
+    """Returns how many pictures were unreadable. `advice` is for when all are."""
     errors, warned, total = list[str](), 0, sum(map(len, job.parts))
     with console.progress("Embedding", total, delay=0) as bar:
 
@@ -86,7 +97,7 @@ def run_embedding(
 
         launch_unless_alone(job, options, command, note)
     if len(errors) == total:
-        raise InputError(f"None of {total} picture(s) can be read. {errors[0]}")
+        raise InputError(f"None of {total} picture(s) can be read. {errors[0]}{advice}")
     return len(errors)
 
 
@@ -94,6 +105,19 @@ def check_free(folder: str) -> None:
     storage.refuse_file(folder, "The output")
     if storage.exists(storage.join(folder, TABLE)):
         raise InputError(f"{folder} has {TABLE} already. Move that, or give another output.")
+
+
+def _check_apart(folder: str, features: Features, input: Any) -> None:
+    """Parquet data would take the table for one of its files, and could not be opened again."""
+    sources = [interpret_input(input, features.scaling.stored_bands)]
+    if isinstance(features, RunFeatures):
+        sources += (getattr(features.trained.experiment, key) for key in SPLIT_KEYS)
+    for source in sources:
+        if isinstance(source, Parquet) and would_find(source.path, storage.join(folder, TABLE)):
+            raise InputError(
+                f"{TABLE} in {folder} would become part of the data {source.path}. Give an output "
+                "outside it."
+            )
 
 
 def embed_to_folder(
@@ -105,6 +129,7 @@ def embed_to_folder(
     ranges: Ranges,
 ) -> Embeddings:
     """The rows wait on local disk, so the driver holds one batch or row group at a time."""
+    _check_apart(folder, features, input)
     waiting: dict[int, tuple[IO[bytes], Any]] = {}  # by rank
     dimensions = 0
     with contextlib.ExitStack() as stack:
@@ -128,7 +153,8 @@ def embed_to_folder(
             waiting[found.rank][1].write_batch(pa.record_batch([names, vectors, errors], _SCHEMA))
 
         job = EmbeddingJob(features=features, parts=[pictures], batch_size=batch_size)
-        unreadable = run_embedding(job, options, "embed", keep)
+        advice = _ONLY_RGB * isinstance(features, BackboneFeatures)
+        unreadable = run_embedding(job, options, "embed", keep, advice)
         table = stack.enter_context(tempfile.TemporaryFile())
         with pq.ParquetWriter(table, _SCHEMA, use_dictionary=False) as writer:
             batches = itertools.chain.from_iterable(_read(*waiting[r]) for r in sorted(waiting))

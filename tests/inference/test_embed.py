@@ -5,11 +5,13 @@ import keras
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import tifffile
 from PIL import Image
 
 import dbx_lib
 from dbx_lib import cli
-from tests import runs
+from dbx_lib.data.sources.shard_listing import would_find
+from tests import formats, runs
 from tests.audit_data import random_weights, tinted
 from tests.pictures import write
 
@@ -113,3 +115,22 @@ def test_refusals(model, keys, message):
     with pytest.raises(dbx_lib.InputError, match=message):
         dbx_lib.embed(model, PICTURES, **{"output": "out"} | keys)
     assert Path("taken/embeddings.parquet").read_bytes() == b"mine"
+
+
+@pytest.mark.parametrize(
+    ("path", "output"), [("data", "data/features"), ("data/*.parquet", "data")]
+)
+def test_the_table_does_not_join_the_parquet_files_that_were_read(tmp_path, path, output):
+    formats.parquet(Path("data"), [range(3)], False)
+    with pytest.raises(dbx_lib.InputError, match="would become part of the data"):
+        dbx_lib.embed(
+            "resnet18", {"type": "parquet", "path": path}, output, weights=random_weights()
+        )
+    assert not would_find(f"{tmp_path}/data/part-*", f"{tmp_path}/data/embeddings.parquet")
+    assert not would_find(f"{tmp_path}/data", f"{tmp_path}/data-features/embeddings.parquet")
+
+
+def test_a_backbone_says_that_other_bands_need_a_run(in_process):
+    tifffile.imwrite("a.tif", np.ones((8, 8, 5), np.uint8), planarconfig="contig", photometric=1)
+    with pytest.raises(dbx_lib.InputError, match=r"has 5 bands.* embed with a run"):
+        dbx_lib.embed("resnet18", "a.tif", "out", weights=random_weights(), image_size=32)

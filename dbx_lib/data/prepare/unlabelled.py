@@ -71,7 +71,7 @@ def open_pictures(
     given: Any, workspace: Workspace, trained: Scaling, ranges: Ranges = ()
 ) -> Pictures:
     """`given` is a path, a source in any form, or an array of pictures."""
-    files, settings = None, _interpret(given, trained.stored_bands)
+    files, settings = None, interpret_input(given, trained.stored_bands)
     if isinstance(settings, str | ImageFolder | Labelme):
         files = _list(settings if isinstance(settings, str) else settings.path, workspace)
     elif isinstance(settings, MaskFolder):
@@ -96,7 +96,7 @@ def open_pictures(
     return Pictures(source=source, decoder=decoder, files=files)
 
 
-def _interpret(given: Any, bands: int | None) -> Any:
+def interpret_input(given: Any, bands: int | None) -> Any:
     """A source's settings, or the path of a picture or of a folder of them."""
     base = None
     if isinstance(given, np.ndarray):

@@ -72,6 +72,13 @@ def find_shards(path: str) -> Shards:
     return Shards(folder=folder, files=files, manifest=record, is_chosen=bool(pattern))
 
 
+def would_find(path: str, file: str) -> bool:
+    """Whether `find_shards` would take a file that is yet to be written."""
+    folder, pattern = split_pattern(path)
+    names = file.removeprefix(start := storage.join(folder, "")).split("/")
+    return file.startswith(start) and _matches(names, pattern) and not any(map(_is_hidden, names))
+
+
 def _walk(folder: str, pattern: list[str]) -> list[storage.FileInfo]:
     if pattern[:1] in ([], ["**"]):
         return list(storage.walk_files(folder))
