@@ -34,6 +34,24 @@ def differing_keys(experiments: Sequence[Mapping[str, Any]]) -> dict[str, list[A
     return {key: row for key, row in rows.items() if any(value != row[0] for value in row)}
 
 
+def _keys(runs: Sequence[TrainedModel]) -> dict[str, list[Any]]:
+    """Also what was trained on, where it was edited in place and so no key shows it."""
+    keys = differing_keys([to_record(run.experiment) for run in runs])
+    cuts = {(own.tiles, own.tiles and own.height_width) for own in (run.experiment for run in runs)}
+    for key in ("train_data", "leave_out") if len(cuts) == 1 else ("leave_out",):
+        contents = [_content(run.description.data.get(key)) for run in runs]
+        if len(set(contents)) > 1 and not any(own.split(".")[0] == key for own in keys):
+            keys[f"{key} (content)"] = contents
+    return keys
+
+
+def _content(fingerprint: Mapping[str, Any] | None) -> str | None:
+    if not fingerprint:
+        return None
+    digest = fingerprint["names_and_sizes"][:4] + fingerprint["content"][-4:]
+    return f"{fingerprint['examples']:,} example(s), {digest}"
+
+
 def compare_scored(runs: Sequence[ScoredRun], split: str, metric: str) -> tuple[Comparison, bytes]:
     """Also returns the page."""
     resampled, first = [Resampled(run.records) for run in runs], runs[0]
@@ -80,7 +98,7 @@ def compare_scored(runs: Sequence[ScoredRun], split: str, metric: str) -> tuple[
             }
             for n, one in found.items()
         ],
-        keys=differing_keys([to_record(run.trained.experiment) for run in runs]),
+        keys=_keys([run.trained for run in runs]),
         class_figure=figure,
         classes={names[n]: plain(by_class[:, 0, n]) for n in widest},
     )

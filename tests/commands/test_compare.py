@@ -91,6 +91,20 @@ def test_other_pictures_or_labels_are_refused_and_the_advice_works(root, good, i
     assert found.best == good.run_dir
 
 
+def test_data_or_a_list_that_was_edited_in_place_is_a_difference(root, in_process):
+    keys = {"train_data": write_mask_folder(root / "edited", 8), "leave_out": str(root / "a.txt")}
+    write(root / "a.txt", b"001.png")
+    before = train(root, "before", **keys)
+    write(root / "a.txt", b"001.png\n002.png")
+    write(root / "edited/masks/003.png", 1 - numbered_scene(3)[1])
+    found = dbx_lib.compare(before, train(root, "after", **keys))
+    counts = {key: [cell.split(",")[0] for cell in row] for key, row in found.keys.items()}
+    assert counts == {
+        "train_data (content)": ["8 example(s)", "8 example(s)"],
+        "leave_out (content)": ["1 example(s)", "2 example(s)"],
+    }
+
+
 def test_only_the_examples_that_are_really_scored_must_match(root, good, in_process):
     source = write_mask_folder(root / "damaged", 8) | {"skip_unreadable": True}
     write(root / "damaged/images/007.png", b"no picture")
