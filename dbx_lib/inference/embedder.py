@@ -26,7 +26,7 @@ _Window = tuple[int, Answer, np.ndarray | None]  # after the number of its pictu
 
 
 class Embedder:
-    """With `marks`, an answer also has what tells a copy by its pixels, unless it is a scene's."""
+    """With `marks`, an answer also has what tells a copy by its pixels. Scenes lack a sketch."""
 
     def __init__(self, features: Features, batch_size: int, *, marks: bool = False) -> None:
         import tensorflow as tf
@@ -105,9 +105,13 @@ class Embedder:
             if pixels is None:
                 yield number, answer, None
                 continue
+            digest = hashlib.sha256(repr(pixels.shape).encode())
             try:
                 # With any overlap the last window ends at the edge, so no black is averaged in.
                 for window in cut_windows(pixels, self._features.size, 1e-9):
+                    if self._marks and isinstance(pixels, Scene):  # which is never held whole
+                        digest.update(window.tobytes())
+                        answer = answer._replace(fields={DIGEST: digest.digest()[:16]})
                     yield number, answer, window
             except (InputError, OSError) as error:  # in the middle of a scene
                 yield number, Answer(answer.name, error=describe_fault(answer.name, error)), None

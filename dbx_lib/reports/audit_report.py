@@ -57,7 +57,13 @@ class Findings:
 
     @property
     def is_ranked(self) -> bool:
-        return not self.has_masks or bool(self.samples)
+        return any(entry.score is not None for entry in self.entries)
+
+    @property
+    def suspect_labels(self) -> int | None:
+        """None for masks, and where no label could be judged."""
+        judged = [entry.is_wrong for entry in self.entries if entry.score is not None]
+        return sum(judged) if judged and not self.has_masks else None
 
     def crosses(self, pair: Pair) -> bool:
         return self.entries[pair.one].split != self.entries[pair.twin].split
@@ -87,10 +93,10 @@ class Findings:
 @dataclass(frozen=True, kw_only=True)
 class Audit(NotebookResult):
     page: str  # this and the next two are paths
-    labels: str | None  # None for masks without a run
+    labels: str | None  # None if no label was judged, as for masks without a run
     leave_out: str  # for the experiment's key of that name
     examples: int
-    suspect_labels: int | None  # None for masks, which are only ranked
+    suspect_labels: int | None  # None then too, and for masks, which are only ranked
     duplicates: int  # pairs
     duplicates_across_splits: int
     outliers: int
@@ -122,7 +128,7 @@ def summarise(findings: Findings, folder: str, files: Mapping[str, bytes]) -> Au
         labels=storage.join(folder, LABELS) if LABELS in files else None,
         leave_out=storage.join(folder, LEAVE_OUT),
         examples=len(findings.entries),
-        suspect_labels=None if findings.has_masks else sum(e.is_wrong for e in findings.entries),
+        suspect_labels=findings.suspect_labels,
         duplicates=len(findings.distinct_pairs),
         duplicates_across_splits=sum(map(findings.crosses, findings.distinct_pairs)),
         outliers=len(findings.outliers),

@@ -2,7 +2,9 @@ import csv
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
+import tifffile
 
 import dbx_lib
 from dbx_lib import cli
@@ -112,6 +114,9 @@ def test_masks_are_ranked_by_a_runs_disagreement(tmp_path, keys):
     assert float(first["score"]) > 2 * float(second["score"]) and len(rows) == found.examples < 22
     assert "wrong pixel" in found._repr_html_() and found.suspect_labels is None
     if not keys:
+        write(tmp_path / "train/masks/012.png", np.full((16, 16), 255, np.uint8))
+        (note,) = dbx_lib.audit(experiment, "audit", run_dir=run, **small_backbone()).notes
+        assert note.startswith("1 mask(s) were not ranked")
         leaking = experiment | {"test_data": experiment["train_data"]}
         unranked = dbx_lib.audit(leaking, "audit", **small_backbone())
         assert "100% of the training examples have a twin in another split" in unranked.notes[0]
@@ -122,6 +127,31 @@ def test_masks_are_ranked_by_a_runs_disagreement(tmp_path, keys):
         with pytest.raises(dbx_lib.InputError, match="must both be for segmentation"):
             classes = multilabel_data.arrays(tmp_path, multilabel_data.rows(8))
             dbx_lib.audit(multilabel_data.experiment(tmp_path, classes), "other", run_dir=run)
+
+
+def test_a_copy_of_a_scene_has_the_same_pixels(tmp_path):
+    experiment = runs.tiny_experiment(tmp_path / "unused", tiles=True, validation_data=None)
+    scenes = [np.concatenate([tinted(n, n % 3), tinted(20, 0)]) for n in (0, 0, 0, *range(1, 12))]
+    scenes[2][0, 0] += 1
+    for number, pixels in enumerate(scenes):
+        write(Path(f"masks/{number}.png"), np.eye(64, 32, dtype=np.uint8))
+        Path("images").mkdir(exist_ok=True)
+        tifffile.imwrite(f"images/{number}.tif", pixels, tile=(16, 16), compression="zlib")
+    experiment["train_data"] = {"type": "mask_folder", "images": "images", "masks": "masks"}
+    dbx_lib.audit(experiment, "audit", **small_backbone())
+    rows = sheet("audit/duplicates.csv")
+    pairs = [({row["file"], row["twin"]}, row["same_pixels"]) for row in rows]
+    assert [files for files, is_same in pairs if is_same == "1"] == [{"0.tif", "1.tif"}]
+    assert any("2.tif" in files for files, _ in pairs)
+
+
+def test_labels_that_were_not_judged_are_not_called_right(colours):
+    pictures = np.stack([tinted(number, number % 2) for number in range(8)])
+    few = {"type": "arrays", "images": pictures, "labels": np.arange(8) % 2}
+    found = dbx_lib.audit(colours | {"train_data": few, "test_data": None}, "a", **small_backbone())
+    assert (found.labels, found.suspect_labels) == (None, None)
+    assert "looks wrong" not in str(found) and "probably wrong" not in found._repr_html_()
+    assert "8 example(s) have no name" in str(found) and "8 label(s) were not judged" in str(found)
 
 
 def test_refusals_come_before_any_picture_is_embedded(colours, tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ import numpy as np
 from dbx_lib import console, extras, storage
 from dbx_lib.config.schema import Settings
 from dbx_lib.config.sizes import BatchSize, PictureSize
-from dbx_lib.data.leave_out import pictures_of
+from dbx_lib.data.leave_out import is_numbered, pictures_of
 from dbx_lib.driver import preparation
 from dbx_lib.driver.audit import folder as audit_folder
 from dbx_lib.driver.audit.examples import SIDE_NAMES, TRAIN, Examples, open_examples
@@ -126,7 +126,7 @@ def _embed(
         is_windowed=bool(experiment.tiles),
     )
     vectors, errors = np.zeros((0, 0), np.float32), dict[int, str]()
-    digests: list[object] = list(range(len(examples)))  # a scene has none
+    digests: list[object] = list(range(len(examples)))
     sketches = np.zeros((len(examples), SKETCH_SIDE**2), np.float32)
 
     def keep(found: Embedded) -> None:
@@ -137,7 +137,7 @@ def _embed(
                 continue
             if not len(vectors):
                 vectors = np.zeros((len(examples), len(answer.fields[EMBEDDING])), np.float32)
-            vectors[row], digests[row] = answer.fields[EMBEDDING], answer.fields.get(DIGEST, row)
+            vectors[row], digests[row] = answer.fields[EMBEDDING], answer.fields[DIGEST]
             sketches[row] = answer.fields.get(SKETCH, 0)
 
     job = EmbeddingJob(features=features, parts=parts, batch_size=request.batch_size, marks=True)
@@ -210,13 +210,23 @@ def _notes(examples: Examples, verdicts: Verdicts | None, embeddings: _Embedding
     skipped = sum(len(pictures_of(part.split).left_out) for part in examples.parts)
     if count := len(embeddings.errors) + skipped:
         yield f"{count:,} file(s) or example(s) cannot be read. `dbx-lib check` lists them."
+    if count := sum(map(is_numbered, examples.names)):
+        yield (
+            f"{count:,} example(s) have no name that is theirs alone, so they are numbered. To "
+            "find a table's rows again, give it a column 'id' with a different value in each."
+        )
     if verdicts is None:
         yield "The masks were not ranked. Train a run, and give its folder as --run-dir."
         return
     if count := int(np.isnan(verdicts.scores[embeddings.rows]).sum()):
+        masks = f"{count:,} mask(s) were not ranked, because they are unreadable or all ignored."
         yield (
-            f"{count:,} label(s) were not judged, because they are ignored or their class has "
-            f"fewer than {FEWEST} training examples, or all of them in one group."
+            masks
+            if examples.parts[0].split.target.per_pixel
+            else (
+                f"{count:,} label(s) were not judged, because they are ignored or their class has "
+                f"fewer than {FEWEST} training examples, or all of them in one group."
+            )
         )
     if verdicts.agreement is not None and verdicts.agreement < 0.7:
         yield (
