@@ -1,5 +1,6 @@
 import pytest
 
+from dbx_lib import InputError, storage
 from dbx_lib.redaction import redact
 
 
@@ -27,9 +28,14 @@ def test_only_values_of_secret_variables_are_masked(monkeypatch):
 
 
 def test_errors_hide_credentials_in_python_too(monkeypatch):
-    from dbx_lib import InputError
-
     monkeypatch.setenv("AZURE_STORAGE_KEY", "hunter2hunter2")
     text = "s3://key:hun/ter2@bucket https://hunter2@host hunter2hunter2"
     assert str(InputError(text)) == "s3://key:***@bucket https://***@host ***"
     assert redact(kept := "abfss://data@account/a http://host:80/a@b") == kept
+
+
+@pytest.mark.parametrize("secret", ["hunter2", "hunter2/x"])
+def test_keys_in_an_s3_url_are_refused_and_not_repeated(secret):
+    with pytest.raises(InputError, match="has keys in it") as refusal:
+        storage.exists(f"s3a://key:{secret}@bucket/data")
+    assert "hunter2" not in str(refusal.value)

@@ -3,6 +3,7 @@
 import errno
 import functools
 import os
+import re
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -17,6 +18,7 @@ T = TypeVar("T")
 
 LOCAL = fsspec.filesystem("file")
 _ENDPOINT_VARIABLES = ("FSSPEC_S3_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")
+_KEYS_IN_URL = re.compile(r"(?!arn:)[^/:@]+:[^@]+@")
 _AZURE_VARIABLES = [
     f"AZURE_STORAGE_{name}"
     for name in ("ACCOUNT_NAME", "ACCOUNT_KEY", "CONNECTION_STRING", "SAS_TOKEN", "CLIENT_SECRET")
@@ -82,6 +84,11 @@ def locate(path: str) -> tuple[Any, str]:
     if (local := local_path(path)) is not None:
         return LOCAL, local
     scheme, _, rest = path.partition("://")
+    if scheme in ("s3", "s3a") and _KEYS_IN_URL.match(rest):  # boto would repeat them in its error
+        raise InputError(
+            f"{path} has keys in it. Remove them, and set AWS_ACCESS_KEY_ID and "
+            "AWS_SECRET_ACCESS_KEY instead."
+        )
     try:
         if scheme in ("s3", "s3a"):
             endpoint = next(filter(None, map(os.environ.get, _ENDPOINT_VARIABLES)), None)
