@@ -10,7 +10,10 @@ from PIL import Image
 
 import dbx_lib
 from dbx_lib import cli
+from dbx_lib.data.prepare.unlabelled import open_pictures
+from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.data.sources.shard_listing import would_find
+from dbx_lib.portable.scaling import Scaling
 from tests import formats, runs
 from tests.audit_data import random_weights, tinted
 from tests.pictures import write
@@ -134,3 +137,10 @@ def test_a_backbone_says_that_other_bands_need_a_run(in_process):
     tifffile.imwrite("a.tif", np.ones((8, 8, 5), np.uint8), planarconfig="contig", photometric=1)
     with pytest.raises(dbx_lib.InputError, match=r"has 5 bands.* embed with a run"):
         dbx_lib.embed("resnet18", "a.tif", "out", weights=random_weights(), image_size=32)
+
+
+def test_a_sheet_is_not_taken_for_a_picture_and_the_advice_opens_it():
+    sheet = formats.sheet(Path("data"), [range(3)], False)["path"]
+    with pytest.raises(dbx_lib.InputError, match="is a sheet") as refusal:
+        open_pictures(sheet, Workspace("work"), Scaling())
+    assert len(open_pictures(str(refusal.value).split("'")[-2], Workspace("work"), Scaling())) == 3

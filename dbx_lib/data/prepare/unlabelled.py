@@ -108,6 +108,11 @@ def interpret_input(given: Any, bands: int | None) -> Any:
         path = storage.absolute(given)
         if path.lower().endswith((".yaml", ".yml")):
             given, base = document.read_document(path), posixpath.dirname(path)
+        elif path.lower().endswith((".csv", ".tsv")) and not storage.is_folder(path):
+            raise InputError(
+                f"{path} is a sheet. Give the pictures' folder, or the sheet as a source, such as "
+                f"'{{type: csv, path: {path}, image_column: image}}'."
+            )
         elif kind := container_type(path):
             given = {"type": kind, "path": path}
         else:
