@@ -94,11 +94,14 @@ def _find(split: Split, listed: Sequence[str]) -> np.ndarray:
     source, names, places = pictures_of(split), name_examples(split), defaultdict(list)
     for position, name in enumerate(names):
         places[_spelling(name)].append(position)
-    folder = f"{_spelling(source.images.folder)}/" if isinstance(source, FileSource) else ""
+    # A name may start at any folder above the source's, as those in a user's own sheet often do.
+    above = _spelling(source.images.folder).split("/") if isinstance(source, FileSource) else []
+    starts = ["", *("/".join([*above[level:], ""]) for level in range(len(above)))]
 
     def key_of(name: str) -> str:
-        key = _spelling(name).removeprefix(folder)
-        return key if key in places else _spelling(_PLACE.sub("", name)).removeprefix(folder)
+        forms = _spelling(name), _spelling(_PLACE.sub("", name))
+        keys = (form.removeprefix(start) for form in forms for start in starts)
+        return next((key for key in keys if key in places), name)
 
     wanted = {name: key_of(name) for name in listed}
     if unknown := [name for name, key in wanted.items() if key not in places]:

@@ -96,6 +96,7 @@ def test_a_picture_or_a_folder_is_no_list(experiment, given):
         ("a.csv", 'file,reason\n\'=é/a b.png,"wrong, I think"\n001.png,\n', "utf-8"),
         ("a.csv", "Reason;File\r\n;=é\\a b.png\r\nblurred; 001.png \r\n;\r\n", "utf-8-sig"),
         ("a.csv", "file,split\n=é/a b.png,train\n001.png,\n002.png,test\n", "utf-8"),
+        ("a.txt", "images/001.png\ntrain/images/=é/a b.png", "utf-8"),
         ("a.txt", "{images}/001.png\r\n\r\n./=é/a b.png", "utf-8"),
     ],
 )
@@ -111,6 +112,7 @@ def test_a_list_however_it_was_saved(experiment, tmp_path, name, text, encoding)
     [
         (["image", "001.png"], "has no column 'file'"),
         (["file", "01.png"], "lacks, such as '01.png'.* such as '000.png'"),
+        (["file", "masks/001.png"], "lacks, such as 'masks/001.png'"),
         (["file", *(f"{n:03}.png" for n in range(22))], "lists every training example"),
         (["file", *(f"{n:03}.png" for n in range(20))], "has 2 examples after leave_out"),
     ],
