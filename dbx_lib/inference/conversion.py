@@ -143,7 +143,14 @@ def as_function(model: Any, shape: Any) -> tuple[Any, Logits]:
     import tensorflow as tf
 
     def logits(images: tf.Tensor) -> dict[str, tf.Tensor]:
-        return {"logits": tf.cast(tf.nest.flatten(model(images, training=False))[0], tf.float32)}
+        # This inlines a layer's own tf.function. Keras has one around a grouped convolution.
+        before = tf.config.functions_run_eagerly()
+        tf.config.run_functions_eagerly(True)
+        try:
+            outputs = model(images, training=False)
+        finally:
+            tf.config.run_functions_eagerly(before)
+        return {"logits": tf.cast(tf.nest.flatten(outputs)[0], tf.float32)}
 
     function = tf.function(logits, [tf.TensorSpec(shape, tf.float32, "images")], autograph=False)
 

@@ -26,6 +26,7 @@ def convert(function: Any) -> bytes:
     used = {node.op_type for node in model.graph.node if not node.domain}
     if unknown := sorted(name for name in used if not onnx.defs.has(name)):
         raise ValueError(f"tf2onnx has no translation of {', '.join(unknown)}")
+    _embed_captures(model.graph, function.get_concrete_function())
     _round_scales_up(model.graph)
     for end in (*model.graph.input, *model.graph.output):
         end.type.tensor_type.shape.dim[0].dim_param = "batch"
@@ -56,6 +57,17 @@ def _erfc(graph: Any, node: Any, *_: Any) -> None:
     erf = graph.make_node("Erf", node.input[:1])
     node.type = "Sub"
     graph.replace_inputs(node, [one.output[0], erf.output[0]])
+
+
+def _embed_captures(graph: Any, concrete: Any) -> None:
+    """tf2onnx makes an input of each tensor that a layer keeps, such as Normalization's mean."""
+    from onnx.numpy_helper import from_array
+
+    names = (placeholder.name for placeholder in concrete.inputs[1:])
+    captured = dict(zip(names, concrete.captured_inputs, strict=True))
+    for end in [one for one in graph.input if one.name in captured]:
+        graph.initializer.append(from_array(np.asarray(captured[end.name]), end.name))
+        graph.input.remove(end)
 
 
 def _round_scales_up(graph: Any) -> None:

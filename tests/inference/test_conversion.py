@@ -88,6 +88,17 @@ def test_gelu_silu_and_a_resize_by_an_inexact_factor_convert(kind):
 
 @pytest.mark.short
 @pytest.mark.parametrize("kind", FORMATS)
+def test_the_normalization_and_grouped_convolution_of_keras_networks_convert(kind):
+    normalization = keras.layers.Normalization(mean=[100, 120, 140], variance=[9, 16, 25])
+    grouped = keras.layers.Conv2D(6, 3, padding="same", groups=3)
+    model = keras.Sequential([keras.Input(SHAPE), normalization, grouped])
+    function, _ = conversion.as_function(model, (None, *SHAPE))
+    found = agreement.compare(kind, conversion.convert(kind, function)[1], model, VIEWS)
+    assert found.largest_difference < 1e-5 * found.largest_logit
+
+
+@pytest.mark.short
+@pytest.mark.parametrize("kind", FORMATS)
 def test_an_operation_that_a_format_lacks_is_named(kind):
     function, _ = conversion.as_function(lambda x, training: tf.math.digamma(x), (None, *SHAPE))
     with pytest.raises(InputError, match=r"cannot hold this model: .* Digamma\. Nothing was"):
