@@ -71,16 +71,19 @@ def test_a_damaged_row_group_costs_only_its_own_names(experiment, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["parquet", "tfrecord"])
-def test_a_numeric_id_is_in_the_name_that_predict_writes_and_can_be_listed(experiment, kind):
+def test_the_name_that_predict_writes_can_be_listed(experiment, kind):
     rows = [dict(zip(("image", "label"), formats.encoded(n, True), strict=True)) for n in range(6)]
-    rows = [row | {"id": 10 * number} for number, row in enumerate(rows)]
+    rows = [
+        row | {"id": f"a{number}" if kind == "parquet" else b"a%d" % number}
+        for number, row in enumerate(rows)
+    ]
     if kind == "parquet":
         pq.write_table(pa.Table.from_pylist(rows), "a.parquet")
     else:
         formats.write_records(Path("a.tfrecord"), rows)
     experiment["train_data"] = {"type": kind, "path": f"a.{kind}"}
     names = [record.image_name for record in opened(experiment).train.source.read([0, 2])]
-    assert [name.split(" (")[0] for name in names] == ["0", "20"]
+    assert [name.split(" (")[0] for name in names] == ["a0", "a2"]
     assert numbers(opened(experiment, leave_out=names).train) == [1, 3, 4, 5]
 
 

@@ -60,12 +60,8 @@ def shape_of(sides: Sides | None, cell: Any, get: Callable[[str], Any]) -> Shape
 
 
 def name_example(place: str, own_name: Any) -> str:
-    if isinstance(own_name, np.ndarray) and own_name.size == 1:  # as a TFRecord holds a number
-        own_name = own_name.item()
     if isinstance(own_name, bytes):
         own_name = own_name[:1000].decode(errors="replace")
-    elif isinstance(own_name, int):
-        own_name = str(own_name)
     return f"{own_name} ({place})" if own_name and isinstance(own_name, str) else place
 
 
