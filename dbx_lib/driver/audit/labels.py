@@ -17,8 +17,9 @@ FOLDS = 5
 FEWEST = 5  # training examples of a class, below which its labels are not judged
 _PENALTIES = (0.1, 0.3, 1, 3, 10, 30, 100)  # scikit-learn's C, the strongest first
 _TRIED_EXAMPLES, _SLACK = 2000, 1.1
-# cleanlab also doubts examples that are only hard. So the suggestion must lead the label, in log
-# odds, by this share of the model's usual lead, which shrinks as more labels are wrong.
+# cleanlab doubts some examples that are only hard, and spares some that are plainly wrong. So the
+# suggestion must lead the label, in log odds, by the model's usual lead, or if cleanlab doubts it
+# by this share of that. The usual lead shrinks as more labels are wrong.
 _LEAST_LEAD = 0.7
 
 
@@ -57,7 +58,8 @@ def judge_classes(
         warnings.simplefilter("ignore")  # of classes with few examples
         are_doubted = filter.find_label_issues(given, chances, n_jobs=1)
     second, best, own = np.log(np.maximum([*np.partition(chances, -2)[:, -2:].T, quality], 1e-12))
-    found.are_wrong[judged] = are_doubted & (best - own > _LEAST_LEAD * np.median(best - second))
+    least = np.where(are_doubted, _LEAST_LEAD, 1) * np.median(best - second)
+    found.are_wrong[judged] = best - own > least
     return found._replace(agreement=float(np.mean(found.suggested[judged] == labels[judged])))
 
 
