@@ -4,8 +4,6 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-import safetensors.numpy
-
 from dbx_lib.data.augment import RandomCrop, find_crop
 from dbx_lib.data.augment.geometry import RandomResizedCrop
 from dbx_lib.data.loading.settings import LoaderSettings
@@ -17,7 +15,6 @@ from dbx_lib.models.heads.classifier import Classifier
 from dbx_lib.models.settings import Custom
 from dbx_lib.portable.scaling import Scaling
 from dbx_lib.specs import ImageSpec, Size
-from dbx_lib.training.jobs import MODEL_FILE
 
 BACKBONE_SIDE = 224
 
@@ -83,8 +80,9 @@ class RunFeatures(Features):
     def open(self, precision: str) -> Any:
         import keras
 
-        from dbx_lib.models import saving
+        from dbx_lib.models.saving import main_model
         from dbx_lib.training.precision import computing_in
+        from dbx_lib.training.state import load_weights
 
         trained, settings = self.trained, self.trained.experiment.model
         if isinstance(settings, Custom):
@@ -93,10 +91,7 @@ class RunFeatures(Features):
         shape, classes = self.image.shape(self.size), len(trained.class_names)
         with computing_in(precision):
             whole, maps = build_with_maps(settings, shape, classes, None)
-        model = saving.main_model(whole)
-        values = safetensors.numpy.load(trained.checkpoint.read(MODEL_FILE))
-        saving.assign_weights(saving.named_weights(model), values)
-        saving.refresh_constants(model)
+        load_weights(main_model(whole), trained.checkpoint)
         return keras.Model(whole.inputs[0], maps[-1])
 
 

@@ -149,7 +149,12 @@ def open_model(
         with computing_in(precision):
             whole = build_model(settings, shape, len(description.class_names), None)
         model = saving.main_model(whole)
+    load_weights(model, checkpoint)
+    return model
+
+
+def load_weights(model: keras.Model, checkpoint: Checkpoint) -> None:
+    """Into a model without auxiliary outputs."""
     values = safetensors.numpy.load(checkpoint.read(MODEL_FILE))
     saving.assign_weights(saving.named_weights(model), values)
     saving.refresh_constants(model)
-    return model

@@ -84,14 +84,11 @@ def judge_masks(
     job = _ScoringJob(trained=trained, splits=splits, shown=shown)
     scores, samples = np.full(len(examples), np.nan), dict[int, Sample]()
     labels, suggested = np.full((2, len(examples)), IGNORED)
-    for part, found in zip(
-        examples.parts, launch_unless_alone(job, options, "audit")[0], strict=True
-    ):
+    scored = launch_unless_alone(job, options, "audit")[0]
+    for part, found in zip(examples.parts, scored, strict=True):
         rows = part.first + np.searchsorted(part.positions, found.pictures)
-        scores[rows], (right, true, said) = (
-            disagreements(found.records),
-            found.records.class_counts(),
-        )
+        scores[rows] = disagreements(found.records)
+        right, true, said = found.records.class_counts()
         for classes, counts in ((labels, true - right), (suggested, said - right)):
             commonest = np.asarray(counts.argmax(axis=1)).ravel()
             classes[rows] = np.where(found.records.error_shares, commonest, IGNORED)
