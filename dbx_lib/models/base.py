@@ -86,6 +86,8 @@ def is_hub_id(weights: str) -> bool:
 
 
 def anchor_weights(weights: str, base: str | None) -> str:
+    if weights.startswith("models:/"):  # a registered model's address
+        return weights
     if weights.lower() == "imagenet":
         return "imagenet"
     path = anchor_path(weights, base)
@@ -112,7 +114,8 @@ class BackboneSettings(ModelSettings):
     """The keys of every built-in model, which is a head on a backbone."""
 
     name: str  # which model
-    # The weights to start from: pretrained, a Hugging Face id, a weights file or a run folder.
+    # The weights to start from: pretrained, a Hugging Face id, a weights file, a run folder, or a
+    # registered model such as models:/NAME@ALIAS.
     weights: Annotated[str, Anchor(anchor_weights)] | None = None
     # Train only the head; the backbone's statistics stay fixed too. auto does so given `weights`.
     freeze_backbone: bool | Literal["auto"] = False
