@@ -119,7 +119,7 @@ def _key_sections(key: str, classes: tuple[type, ...], seen: dict[Any, str]) -> 
                     seen[inner] = name
                     below.extend([f"## {name}", "", *_key_sections(name, inner, seen)])
                 values = f"see [{seen[inner]}](#{seen[inner].replace('.', '')})"
-            if field.name != _tag(cls)[0]:
+            if field.name != _tag(cls)[0] and field.metadata.get("is_key", True):
                 yield [f"`{field.name}`", values, _default(field), comment_of(cls, field.name)]
 
     titles = ["Key", "Values", "Default", "Meaning"]

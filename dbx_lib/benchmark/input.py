@@ -14,6 +14,7 @@ from dbx_lib.data.sources import TFRecord
 from dbx_lib.data.split import Split
 from dbx_lib.driver import preparation
 from dbx_lib.driver.launching import launch
+from dbx_lib.driver.worker_count import check_batch_is_shared
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import Experiment
 from dbx_lib.launch.options import LaunchOptions
@@ -34,7 +35,7 @@ def time_input(
     options: LaunchOptions,
 ) -> InputReport:
     folder = output_folder(output, "input", loaded)
-    preparation.check_batch_is_shared(loaded, options.workers or 1)
+    check_batch_is_shared(loaded, options.workers or 1)
     with preparation.temporary_workspace(storage.join(folder, "_work")) as workspace:
         began = time.perf_counter()
         if (split := _open_if_pipe(loaded, request, options)) is not None:

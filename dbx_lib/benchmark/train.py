@@ -14,6 +14,7 @@ from dbx_lib.benchmark.stepping_job import SteppingJob
 from dbx_lib.console import table
 from dbx_lib.driver import preparation
 from dbx_lib.driver.launching import launch
+from dbx_lib.driver.worker_count import check_worker_count
 from dbx_lib.experiment.definition import Experiment
 from dbx_lib.launch.options import LaunchOptions
 from dbx_lib.reports.notebook import NotebookResult
@@ -98,7 +99,7 @@ def time_steps(
     options: LaunchOptions,
 ) -> TrainReport:
     folder = output_folder(output, "train", loaded)
-    preparation.check_worker_count(loaded, options.workers or 1)
+    check_worker_count(loaded, options.workers or 1)
     with preparation.temporary_workspace(storage.join(folder, "_work")) as workspace:
         whole = preparation.open_split(loaded, "train_data", workspace)
         split = preparation.training_parts(loaded, whole)[0]

@@ -8,14 +8,16 @@ from typing import Any
 from dbx_lib import extras
 from dbx_lib.config.schema import Location, convert
 from dbx_lib.driver.joined import train_in_group
-from dbx_lib.driver.preparation import check_callbacks, check_worker_count
+from dbx_lib.driver.preparation import check_callbacks
 from dbx_lib.driver.restarts import Limits, train_with_restarts
 from dbx_lib.driver.run_manager import RunManager
+from dbx_lib.driver.worker_count import check_worker_count
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import ExperimentLike, load_experiment
 from dbx_lib.launch import membership
 from dbx_lib.launch.options import LauncherName, LaunchOptions
 from dbx_lib.reports.result import Result
+from dbx_lib.runs.checkpoints import edition_of
 
 
 def train(
@@ -67,7 +69,7 @@ def train(
     folder = convert(run_dir, Location, "run_dir")
 
     def make_manager(workers: int) -> RunManager:
-        loaded = load_experiment(experiment, overrides)
+        loaded = load_experiment(experiment, overrides, edition=edition_of(folder))
         check_worker_count(loaded, workers)
         deadline = limits.max_minutes and began + 60 * limits.max_minutes
         checked = check_callbacks(callbacks or ())

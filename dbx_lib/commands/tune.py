@@ -53,7 +53,7 @@ def tune(
     trials = convert(trials, Count, "trials")
     prune_after = convert(prune_after, Whole | None, "prune_after")
 
-    def load(more: Sequence[str]) -> Experiment:
-        return load_experiment(experiment, [*overrides, *more])
+    def load(edition: int, more: Sequence[str]) -> Experiment:
+        return load_experiment(experiment, [*overrides, *more], edition=edition)
 
     return run_search(load, storage.absolute(run_dir), search, trials, prune_after, options, limits)

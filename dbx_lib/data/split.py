@@ -30,6 +30,7 @@ class Split:
     values: frozenset[int] = frozenset()  # the stored labels; of masks, those in a sample
     doubts: tuple[str, ...] = ()  # about what becomes of its pixels
     unreadable_share: float = 0.0  # of the sample, so the same on every resume
+    is_learned: bool = False  # it is the very source of train_data, and its scores must say so
 
     def __len__(self) -> int:
         return len(self.source)

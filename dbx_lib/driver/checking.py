@@ -18,6 +18,7 @@ from dbx_lib.data.sources.tiles import Tiles
 from dbx_lib.data.split import Split
 from dbx_lib.driver import preparation
 from dbx_lib.driver.doubts import doubt_framing, doubt_split
+from dbx_lib.driver.worker_count import check_worker_count
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.class_weights import weights_by_class
 from dbx_lib.experiment.definition import SPLIT_KEYS, Experiment
@@ -141,7 +142,7 @@ def _describe_gaps(train: SplitReport) -> list[str]:
 
 def _check_the_rest(experiment: Experiment, train: Split | None) -> list[str]:
     try:
-        preparation.check_worker_count(experiment, 1)
+        check_worker_count(experiment, 1)
         preparation.with_code_loaded(experiment)
         if train:
             weights_by_class(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import safetensors.numpy
 
 from dbx_lib import storage
+from dbx_lib.experiment.definition import Experiment
 from dbx_lib.models.backbones import BACKBONES
 from dbx_lib.models.base import USUAL_WEIGHTS, Weights, is_hub_id, is_last_layer
 from dbx_lib.models.settings import AnyModel, Custom
@@ -13,17 +14,26 @@ from dbx_lib.runs import checkpoints
 from dbx_lib.training.jobs import MODEL_FILE
 
 
-def first_weights(settings: AnyModel, class_names: Sequence[str]) -> Weights | None:
+def first_checkpoint(experiment: Experiment) -> checkpoints.Checkpoint | None:
+    """The earlier run's checkpoint that `model.weights` names, if it names one."""
+    origin = getattr(experiment.model, "weights", None)
+    if origin is None or origin in USUAL_WEIGHTS or is_hub_id(origin):
+        return None
+    if storage.exists(storage.join(origin, "attempts")) or checkpoints.list_checkpoints(origin):
+        return checkpoints.find_checkpoint(origin, "best")
+    run_dir, _, name = origin.rpartition("/checkpoints/")
+    if run_dir and name in checkpoints.list_checkpoints(run_dir):
+        return checkpoints.find_checkpoint(run_dir, name)
+    return None
+
+
+def first_weights(
+    settings: AnyModel, class_names: Sequence[str], checkpoint: checkpoints.Checkpoint | None = None
+) -> Weights | None:
+    """`checkpoint` is from `first_checkpoint`."""
     if isinstance(settings, Custom) or (origin := settings.weights) is None:
         return None
-    if origin in USUAL_WEIGHTS or is_hub_id(origin):
-        return fetch_weights(settings)
-    run_dir, _, name = origin.rpartition("/checkpoints/")
-    if storage.exists(storage.join(origin, "attempts")) or checkpoints.list_checkpoints(origin):
-        checkpoint = checkpoints.find_checkpoint(origin, "best")
-    elif run_dir and name in checkpoints.list_checkpoints(run_dir):
-        checkpoint = checkpoints.find_checkpoint(run_dir, name)
-    else:
+    if checkpoint is None:
         return fetch_weights(settings)
     weights = safetensors.numpy.load(checkpoint.read(MODEL_FILE))
     if checkpoint.manifest.description.class_names != list(class_names):

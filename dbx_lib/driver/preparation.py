@@ -31,7 +31,6 @@ from dbx_lib.runs.records import RunDescription
 from dbx_lib.specs import Size, TargetSpec
 from dbx_lib.tasks import Segmentation
 from dbx_lib.tasks.base import Task
-from dbx_lib.training.jobs import XLA_WITH_SYNC
 
 # Masks that come without a task may hold any value that a file can.
 _ANY_MASKS = TargetSpec(kind="mask", num_classes=2**16, ignore_label=Segmentation.ignore_label)
@@ -342,34 +341,3 @@ def check_callbacks(callbacks: Any) -> tuple[Any, ...]:
         if ("keras", "Callback") not in homes:
             raise InputError(f"callbacks takes instances of Keras 3's Callback, not a {name}.")
     return callbacks
-
-
-def check_batch_is_shared(experiment: Experiment, workers: int) -> None:
-    if workers > (batch := experiment.global_batch_size):
-        raise InputError(
-            f"{workers} workers cannot share a global_batch_size of {batch}. "
-            f"Use at most {batch} workers, or a larger batch."
-        )
-
-
-def check_worker_count(experiment: Experiment, workers: int) -> None:
-    check_batch_is_shared(experiment, workers)
-    batch, model = experiment.global_batch_size, experiment.model
-    if (passes := experiment.passes) > batch // workers:
-        raise InputError(
-            f"A worker has {batch // workers} example(s) of the global batch, too few for "
-            f"{passes} accumulation_steps. Lower those, or raise global_batch_size."
-        )
-    if experiment.xla and model.sync_batch_norm and workers > 1:
-        raise InputError(XLA_WITH_SYNC)
-    together = (batch if model.sync_batch_norm else batch // workers) // passes
-    if together >= 2 or not (part := model.norm_over_batch_alone()):
-        return
-    can_synchronise = not model.sync_batch_norm and batch // passes >= 2
-    fix = "Set model.sync_batch_norm: true, or raise" if can_synchronise else "Raise"
-    accumulated = f" in {passes} accumulation_steps" if passes > 1 else ""
-    raise InputError(
-        f"With a global_batch_size of {batch} on {workers} worker(s){accumulated}, a pass has a "
-        f"single image. {part} then gives batch norm one value per channel, and learns nothing. "
-        f"{fix} global_batch_size to {2 * workers * passes}."
-    )

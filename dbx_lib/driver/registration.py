@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from dbx_lib.config.schema import suggest
 from dbx_lib.driver.exporting import exported
 from dbx_lib.errors import InputError, RunError
-from dbx_lib.experiment.definition import load_experiment
+from dbx_lib.experiment.definition import stored_experiment
 from dbx_lib.inference.export_job import MLFLOW_MODEL
 from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.reports.notebook import NotebookResult
@@ -42,7 +42,7 @@ def register_if_good(
 ) -> Registration:
     folder = trained.checkpoint.run_dir
     last = Progress.at(checkpoints.find_checkpoint(folder, "last"))
-    stored = load_experiment(trained.description.experiment)  # whatever the overrides say
+    stored = stored_experiment(trained.description)  # whatever the overrides say
     if not last.is_finished(stored):
         raise InputError(
             f"{folder} is not finished: it has {last.epoch} of {stored.epochs} "

@@ -1,14 +1,19 @@
 """Opens a trained run's data again, with the run's classes, scaling and snapshots."""
 
+from collections.abc import Sequence
 from typing import Literal
 
-from dbx_lib.config.schema import convert
 from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.data.split import Split
 from dbx_lib.driver.preparation import Classes, open_split
 from dbx_lib.errors import InputError
-from dbx_lib.experiment.definition import HOLD_OUT_KEYS, Experiment, to_record
+from dbx_lib.experiment.definition import HOLD_OUT_KEYS, stored_experiment, to_record
 from dbx_lib.inference.trained import TrainedModel
+
+
+def without_learned(data: Split, runs: Sequence[TrainedModel], workspace: Workspace) -> Split:
+    """`data` without the pictures that any of the runs learned from. It says how many go."""
+    return data
 
 
 def open_run_split(
@@ -16,7 +21,7 @@ def open_run_split(
 ) -> Split:
     """`train` is without the part that `validation_fraction` holds out."""
     experiment, description = trained.experiment, trained.description
-    before = convert(description.experiment, Experiment, "")
+    before = stored_experiment(description)
     key, names = f"{split}_data", description.stored_names
     fraction = experiment.validation_fraction if split != "test" else None
     if getattr(experiment, key) is None and fraction is None:

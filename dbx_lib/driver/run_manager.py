@@ -14,7 +14,7 @@ import safetensors.numpy
 from dbx_lib import console, storage
 from dbx_lib.config.schema import flatten
 from dbx_lib.data.scratch.workspace import Workspace
-from dbx_lib.driver.first_weights import first_weights
+from dbx_lib.driver.first_weights import first_checkpoint, first_weights
 from dbx_lib.driver.preparation import open_data, spark_on_demand, with_code_loaded
 from dbx_lib.errors import InputError, SupersededError
 from dbx_lib.experiment.changes import FREE_KEYS, describe_changes
@@ -22,7 +22,6 @@ from dbx_lib.experiment.class_weights import weights_by_class
 from dbx_lib.experiment.definition import Experiment, to_record, without_data_objects
 from dbx_lib.experiment.written_labels import shown_names
 from dbx_lib.launch.usage import Usage
-from dbx_lib.models.namesakes import describe_namesake
 from dbx_lib.reports.progress_bar import ProgressBar
 from dbx_lib.reports.result import Result, make_result
 from dbx_lib.runs import checkpoints, run_folder
@@ -79,6 +78,7 @@ class RunManager:
             self._data = open_data(experiment, self._workspace, stored)
         self._description = RunDescription(
             experiment=to_record(experiment),
+            edition=experiment.edition,
             data=self._data.fingerprints,
             snapshots=self._data.snapshots,
             delta=self._data.delta,
@@ -91,11 +91,10 @@ class RunManager:
         self._check_same_experiment()
         self._description = replace(self._description, history=self._history())
         self._class_weights = weights_by_class(experiment.class_weights, self._data.train)
-        if which := describe_namesake(experiment.model):
-            console.say(which)
         self._pretrained = None
         if self._last is None:
-            self._pretrained = first_weights(experiment.model, self._description.class_names)
+            names, earlier = self._description.class_names, first_checkpoint(experiment)
+            self._pretrained = first_weights(experiment.model, names, earlier)
 
     def _find_checkpoint(self) -> None:
         self._listed = checkpoints.list_checkpoints(self.run_dir)
@@ -127,6 +126,7 @@ class RunManager:
             if earlier := attempt.description():
                 # Without a checkpoint, only the builder's text shows that the model has changed.
                 is_edited = earlier.builder_sha256 != self._description.builder_sha256
+                is_edited |= earlier.edition != self._description.edition
                 if not is_edited and not describe_changes(earlier, self._description):
                     return earlier.history
                 break

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from dbx_lib.config.schema import convert, flatten
-from dbx_lib.experiment.definition import SPLIT_KEYS, Experiment, to_record
-from dbx_lib.runs.records import RunDescription
+from dbx_lib.config.schema import flatten
+from dbx_lib.experiment.definition import SPLIT_KEYS, load_experiment, to_record
+from dbx_lib.runs.records import EDITION, RunDescription
 
 # These do not alter the steps that a run has already made.
 FREE_KEYS = (
@@ -16,10 +16,10 @@ FREE_KEYS = (
 _SOURCE_KEYS = ("type", "label_offset", "label_map", "colors", "snap", "shape", "pixel_range")
 
 
-def fixed_settings(record: dict[str, Any]) -> dict[str, Any]:
+def fixed_settings(record: dict[str, Any], edition: int = EDITION) -> dict[str, Any]:
     """By dotted key, the settings of a stored experiment that a resume may not change."""
     # Parsing fills in keys that are newer than the record.
-    plain = to_record(convert(record, Experiment, ""))
+    plain = to_record(load_experiment(record, edition=edition))
     for key in (*FREE_KEYS, "test_data", "leave_out"):  # a list is known by its fingerprint too
         del plain[key]
     for key in SPLIT_KEYS:
@@ -37,7 +37,7 @@ def fixed_settings(record: dict[str, Any]) -> dict[str, Any]:
 
 def describe_changes(before: RunDescription, after: RunDescription) -> list[str]:
     return list_differences(
-        *(fixed_settings(d.experiment) | flatten(d.data) for d in (before, after))
+        *(fixed_settings(d.experiment, d.edition) | flatten(d.data) for d in (before, after))
     )
 
 

@@ -30,6 +30,7 @@ from dbx_lib.data.prepare.pixels import Bands
 from dbx_lib.data.sources import AnySource
 from dbx_lib.data.sources.tiles import Tiling
 from dbx_lib.errors import InputError
+from dbx_lib.experiment import first_edition
 from dbx_lib.experiment.class_weights import ClassWeights
 from dbx_lib.experiment.optimization import (
     AnyOptimizer,
@@ -41,6 +42,7 @@ from dbx_lib.experiment.recipes import find_recipe
 from dbx_lib.models.heads.classifier import ClassifierHead
 from dbx_lib.models.settings import AnyModel, Application, Custom, head_names
 from dbx_lib.redaction import redact_setting
+from dbx_lib.runs.records import EDITION, RunDescription
 from dbx_lib.runs.settings import CheckpointSettings, MlflowSettings, ReportSettings
 from dbx_lib.specs import as_size
 from dbx_lib.tasks import AnyTask
@@ -133,6 +135,8 @@ class Experiment(Settings):
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)  # when to save
     reports: ReportSettings = field(default_factory=ReportSettings)  # what else the run writes
     mlflow: MlflowSettings = field(default_factory=MlflowSettings)  # where the run is logged
+    # No key: a run folder decides it, and `load_experiment` puts it here.
+    edition: int = field(default=EDITION, repr=False, metadata={"is_key": False})
 
     @property
     def height_width(self) -> tuple[int, int]:
@@ -224,7 +228,9 @@ class Experiment(Settings):
 ExperimentLike = Experiment | Mapping[str, Any] | str | os.PathLike[str]
 
 
-def load_experiment(experiment: ExperimentLike, overrides: Sequence[str] = ()) -> Experiment:
+def load_experiment(
+    experiment: ExperimentLike, overrides: Sequence[str] = (), *, edition: int = EDITION
+) -> Experiment:
     base = None
     if recipe := find_recipe(experiment):
         plain = document.read_document(recipe)
@@ -236,7 +242,12 @@ def load_experiment(experiment: ExperimentLike, overrides: Sequence[str] = ()) -
     else:
         raise InputError(f"Give the experiment as a path, dict or Experiment, not {experiment!r}.")
     document.apply_overrides(plain, overrides)
-    return convert(document.expand_variables(plain), Experiment, "", base)
+    plain = document.expand_variables(plain) | {"edition": edition}
+    return convert(first_edition.upgrade(plain) if edition == 1 else plain, Experiment, "", base)
+
+
+def stored_experiment(description: RunDescription, overrides: Sequence[str] = ()) -> Experiment:
+    return load_experiment(description.experiment, overrides, edition=description.edition)
 
 
 def without_data_objects(experiment: Experiment) -> Experiment:
@@ -248,6 +259,7 @@ def without_data_objects(experiment: Experiment) -> Experiment:
 def to_record(experiment: Experiment) -> dict[str, Any]:
     """The experiment as it is stored and logged: plain values, no code, no credentials."""
     plain = to_plain(without_data_objects(experiment))
+    del plain["edition"]
     steps = ((step, "function") for step in (*plain["augment"], *plain["loss"]))
     for holder, key in [(plain["model"], "builder"), *steps]:
         if callable(code := holder.get(key)):

@@ -6,7 +6,7 @@ from typing import Any
 
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.changes import describe_changes
-from dbx_lib.experiment.definition import Experiment, load_experiment, to_record
+from dbx_lib.experiment.definition import Experiment, stored_experiment, to_record
 from dbx_lib.experiment.written_labels import WrittenLabels, shown_names
 from dbx_lib.models.builders import Builder, find_builder
 from dbx_lib.models.settings import Custom
@@ -62,7 +62,7 @@ def find_trained(
 ) -> TrainedModel:
     checkpoint = checkpoints.find_checkpoint(run_dir, which)
     description = run_folder.latest_description(run_dir, checkpoint.manifest.description)
-    experiment = load_experiment(description.experiment, overrides)
+    experiment = stored_experiment(description, overrides)
     changes = describe_changes(description, replace(description, experiment=to_record(experiment)))
     if fixed := [line for line in changes if line.startswith(_MODEL_KEYS)]:
         raise InputError(f"The checkpoint decides the model, so this cannot change: {fixed[0]}.")

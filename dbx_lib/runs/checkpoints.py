@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from dbx_lib import console, storage
 from dbx_lib.errors import InputError, RunError
 from dbx_lib.runs.record_files import DamagedError
-from dbx_lib.runs.records import FileChecksum, Manifest
+from dbx_lib.runs.records import EDITION, FileChecksum, Manifest
 from dbx_lib.runs.run_folder import ATTEMPT_PATTERN, Attempt
 
 MANIFEST = "manifest.json"
@@ -127,6 +127,13 @@ def _file_sizes(run_dir: str, name: str) -> dict[str, int]:
 def _manifests(run_dir: str, names: Sequence[str]) -> dict[str, Manifest]:
     found = {name: Manifest.read_if_whole(_path(run_dir, name, MANIFEST)) for name in names}
     return {name: manifest for name, manifest in found.items() if manifest}
+
+
+def edition_of(run_dir: str) -> int:
+    """That of the run which goes on in this folder. Without a checkpoint, a new one begins."""
+    paths = (_path(run_dir, name, MANIFEST) for name in reversed(list_checkpoints(run_dir)))
+    newest = next(filter(None, map(Manifest.read_if_whole, paths)), None)
+    return newest.description.edition if newest else EDITION
 
 
 def _best_first(manifests: Mapping[str, Manifest]) -> list[str]:

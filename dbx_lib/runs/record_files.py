@@ -9,7 +9,7 @@ from typing import Any, Self, get_args, get_origin, get_type_hints
 from dbx_lib import storage
 from dbx_lib.errors import refuse_newer_format
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class DamagedError(Exception):

@@ -7,6 +7,10 @@ from typing import Any, NotRequired, TypedDict
 from dbx_lib.portable.scaling import Scaling
 from dbx_lib.runs.record_files import StoredRecord
 
+# A run keeps the split, the random draws and the statistics of the edition that it began in.
+# Runs in format 1 are of edition 1.
+EDITION = 2
+
 # A callback's class, and the numbers that it needs to go on. `class` cannot name a field.
 CallbackState = TypedDict("CallbackState", {"class": str, "values": dict[str, float]})
 
@@ -30,6 +34,7 @@ class DeltaVersion(TypedDict):
 @dataclass(frozen=True, kw_only=True)
 class RunDescription:
     experiment: dict[str, Any]  # as `to_record` gives it
+    edition: int = 1
     data: dict[str, Fingerprint] = field(default_factory=dict)  # by split
     snapshots: dict[str, str] = field(default_factory=dict)  # by split
     delta: dict[str, DeltaVersion] = field(default_factory=dict)  # by split

@@ -12,12 +12,12 @@ import safetensors.numpy
 import tensorflow as tf
 
 from dbx_lib import console
-from dbx_lib.config.schema import convert
 from dbx_lib.errors import InputError
+from dbx_lib.experiment.definition import stored_experiment
 from dbx_lib.launch.worker import Worker
 from dbx_lib.models import saving
 from dbx_lib.models.builders import Builder, build_model
-from dbx_lib.models.settings import AnyModel, Custom
+from dbx_lib.models.settings import Custom
 from dbx_lib.runs.checkpoints import TRAINING_FILE, Checkpoint
 from dbx_lib.specs import ImageSpec
 from dbx_lib.training.jobs import MODEL_FILE
@@ -130,7 +130,7 @@ def open_model(
     with contextlib.suppress(TypeError, ValueError):  # another version of Keras may have written it
         model = saving.from_architecture(architecture)
     if model is None:
-        settings = convert(description.experiment["model"], AnyModel, "model")
+        settings = stored_experiment(description).model
         if isinstance(settings, Custom):
             if builder is None and precision != "float32":
                 # Only its builder knows which layers must stay in float32.

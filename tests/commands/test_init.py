@@ -10,9 +10,9 @@ import yaml
 
 import dbx_lib
 from dbx_lib.cli import main
-from dbx_lib.driver.preparation import check_worker_count
 from dbx_lib.driver.starter.rules import Problem, make_plan
 from dbx_lib.driver.starter.text import number_classes
+from dbx_lib.driver.worker_count import check_worker_count
 from dbx_lib.experiment.definition import load_experiment
 from tests import formats, toy_pets
 from tests.pictures import encode, numbered_scene, write, write_image_folder, write_mask_folder

@@ -144,8 +144,8 @@ def test_the_older_of_two_attempts_neither_saves_nor_prunes(tmp_path):
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path):
     manifest = save(begin(tmp_path), 1) / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
-    with pytest.raises(InputError, match=r"format version 2.*Upgrade"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 3}))
+    with pytest.raises(InputError, match=r"format version 3.*Upgrade"):
         find_last(str(tmp_path))
 
 

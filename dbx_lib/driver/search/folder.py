@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from dbx_lib import storage
-from dbx_lib.config.schema import convert, flatten, to_plain
+from dbx_lib.config.schema import flatten, to_plain
 from dbx_lib.driver.search.space import Space
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.changes import list_differences
-from dbx_lib.experiment.definition import Experiment, to_record
+from dbx_lib.experiment.definition import Experiment, load_experiment, to_record
 from dbx_lib.runs.record_files import StoredRecord
-from dbx_lib.runs.records import MlflowLink
+from dbx_lib.runs.records import EDITION, MlflowLink
 
 _FREE_KEYS = ("name", "test_data", "checkpoint", "reports", "mlflow")
 
@@ -34,6 +34,7 @@ class Trial:
 class _SearchRecord(StoredRecord):
     experiment: dict[str, Any]
     space: Space
+    edition: int = 1  # of all its trials
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,15 +49,23 @@ class _TrialRecord(StoredRecord):
 
 def _compared(search: _SearchRecord) -> dict[str, Any]:
     """More than a resume compares: trials must be ranked on equal terms, and on the same data."""
-    plain = to_record(convert(search.experiment, Experiment, ""))  # fills in newer keys
+    plain = to_record(load_experiment(search.experiment, edition=search.edition))
     plain["loader"] = {"fast_decoding": plain["loader"]["fast_decoding"]}
     fixed = {key: value for key, value in plain.items() if key not in _FREE_KEYS}
     return flatten(fixed) | {"search": to_plain(search.space)}
 
 
+def search_edition(path: str) -> int:
+    stored = _SearchRecord.read_if_whole(storage.join(path, "search.json"))
+    return stored.edition if stored else EDITION
+
+
 class SearchFolder:
-    def __init__(self, path: str, experiment: dict[str, Any], space: Space) -> None:
-        self.path, self._search = path, _SearchRecord(experiment=experiment, space=space)
+    def __init__(self, path: str, experiment: Experiment, space: Space) -> None:
+        self.path = path
+        self._search = _SearchRecord(
+            experiment=to_record(experiment), space=space, edition=experiment.edition
+        )
         linked = _LinkRecord.read_if_whole(self._file("mlflow.json"))
         self.link = linked.link if linked else None
         self.trials: list[Trial] = []

@@ -1,5 +1,6 @@
 """Searches an experiment's keys. Each trial is an ordinary run, in a folder of its own."""
 
+import functools
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,11 +9,11 @@ from typing import Any
 import yaml
 
 from dbx_lib import console, storage
-from dbx_lib.driver.preparation import check_worker_count
 from dbx_lib.driver.restarts import Limits, train_with_restarts
 from dbx_lib.driver.run_manager import RunManager
-from dbx_lib.driver.search.folder import SearchFolder, Trial
+from dbx_lib.driver.search.folder import SearchFolder, Trial, search_edition
 from dbx_lib.driver.search.space import Space, as_overrides, read_space, settings_of, suggest_point
+from dbx_lib.driver.worker_count import check_worker_count
 from dbx_lib.errors import InputError, RunError, SupersededError
 from dbx_lib.experiment.definition import Experiment, to_record
 from dbx_lib.launch.options import LaunchOptions
@@ -34,7 +35,7 @@ def median_thresholds(trials: Sequence[Trial], first_epoch: int = 0) -> dict[int
 
 
 def run_search(
-    load: Callable[[Sequence[str]], Experiment],
+    load_as: Callable[[int, Sequence[str]], Experiment],
     path: str,
     search: Mapping[str, Any] | Sequence[str],
     trials: int,
@@ -42,12 +43,13 @@ def run_search(
     options: LaunchOptions,
     limits: Limits,
 ) -> Search:
-    """`load` gives the experiment with more overrides."""
+    """`load_as` gives the experiment in an edition, with more overrides."""
+    load = functools.partial(load_as, search_edition(path))
     base = load([])
     if not (base.validation_data or base.validation_fraction):
         raise InputError("Trials are compared on validation_data or validation_fraction. Add one.")
     space = read_space([search] if isinstance(search, str) else search, load)
-    folder = SearchFolder(path, to_record(base), space)
+    folder = SearchFolder(path, base, space)
     suggest_point(space, [], base.seed)  # a missing Optuna is reported before anything is written
     with side_run.continued(base.mlflow, base.name, "search", folder.link) as parent:
         folder.begin(parent.link)
