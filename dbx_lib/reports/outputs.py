@@ -1,13 +1,129 @@
-"""Lets a report replace an earlier one, but not a user's file that has the same name."""
+"""The folder for a command's result. Nothing that the user wrote or edited there is replaced.
+
+A result that a later one may replace has a record of its files' digests. The later one removes all
+of those files, or none if one was edited, so a folder never mixes two results of one kind.
+"""
 
 import contextlib
+import hashlib
+import io
 import json
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import IO
 
 from dbx_lib import storage
-from dbx_lib.errors import InputError
+from dbx_lib.errors import InputError, refuse_newer_format
 
+_FORMAT_VERSION, _LARGEST_RECORD = 1, 2**20
 _LARGEST_REPORT = 2**24
+
+
+@dataclass(frozen=True)
+class OutputFolder:
+    """Call `check` before the work, and `write` after it."""
+
+    path: str
+    names: Collection[str]  # of all that such a result may have, also what this one will lack
+    _: KW_ONLY
+    kind: str | None = None  # a result replaces an earlier one of its kind; None replaces nothing
+    record_name: str | None = None
+
+    def check(self) -> None:
+        """Raise unless the result can be written."""
+        self._find_earlier(self.names)
+
+    def write(self, files: Mapping[str, bytes | IO[bytes]]) -> None:
+        """Write all the files, in their order, or none. Put last the one that readers wait for."""
+        sources = {n: io.BytesIO(c) if isinstance(c, bytes) else c for n, c in files.items()}
+        try:
+            earlier = self._find_earlier({*self.names, *files})  # it may have changed meanwhile
+            with storage.writing_to(self.path):
+                for name in earlier:
+                    storage.remove(storage.join(self.path, name))
+                self._create(self._with_record(sources))
+        except InputError as error:
+            raise InputError(f"{error}{_keep_aside(sources)}") from None
+
+    @property
+    def _record(self) -> str:
+        return self.record_name or f"_dbx_lib_{self.kind}.json"
+
+    def _with_record(self, sources: dict[str, IO[bytes]]) -> dict[str, IO[bytes]]:
+        """The record goes first, so that a command that is killed does not block the next."""
+        if not self.kind:
+            return sources
+        digests = {name: _digest(source) for name, source in sources.items()}
+        record = {f"dbx_lib_{self.kind}": {"format_version": _FORMAT_VERSION, "sha256": digests}}
+        return {self._record: io.BytesIO(json.dumps(record, indent=2).encode()), **sources}
+
+    def _create(self, sources: Mapping[str, IO[bytes]]) -> None:
+        with contextlib.ExitStack() as undo:
+            for name, source in sources.items():
+                try:
+                    storage.create_file(path := storage.join(self.path, name), source)
+                except FileExistsError:
+                    raise self._refusal(name) from None
+                undo.callback(storage.discard, path)
+            undo.pop_all()
+
+    def _find_earlier(self, names: Collection[str]) -> list[str]:
+        """The files of an untouched earlier result, in the order in which to remove them."""
+        storage.refuse_file(self.path, "The output")
+        with storage.writing_to(self.path):
+            present = storage.list_names(self.path)
+            has_record = bool(self.kind) and self._record in present
+            digests = self._read_record() if has_record else {}
+            wanted = {name.lower() for name in (*names, *digests)}  # some disks ignore the case
+            for name in present:
+                if name.lower() in wanted and not self._is_untouched(name, digests.get(name)):
+                    raise self._refusal(name)
+        return [name for name in reversed(digests) if name in present] + [self._record] * has_record
+
+    def _read_record(self) -> dict[str, str]:
+        path = storage.join(self.path, self._record)
+        try:
+            content = storage.read_bytes(path, limit=_LARGEST_RECORD)
+            record = json.loads(content)[f"dbx_lib_{self.kind}"]
+            version, digests = int(record["format_version"]), dict(record["sha256"])
+        except (ValueError, TypeError, KeyError, OverflowError, IsADirectoryError):
+            raise self._refusal(self._record) from None
+        refuse_newer_format(path, version, _FORMAT_VERSION)
+        return digests
+
+    def _is_untouched(self, name: str, digest: str | None) -> bool:
+        if digest is None or storage.is_folder(path := storage.join(self.path, name)):
+            return False
+        with storage.open_reader(path, storage.stat(path).size) as file:
+            return _digest(file) == digest
+
+    def _refusal(self, name: str) -> InputError:
+        if not self.kind:
+            return InputError(f"{self.path} has {name} already. Move that, or give another output.")
+        return InputError(
+            f"{self.path} has a {name} that was edited, or that is not on record as part of an "
+            f"earlier {self.kind.replace('_', ' ')}. Move it, or give another output."
+        )
+
+
+def _digest(file: IO[bytes]) -> str:
+    digest = hashlib.sha256()
+    file.seek(0)
+    while chunk := file.read(1 << 20):
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _keep_aside(sources: Mapping[str, IO[bytes]]) -> str:
+    """The work may have taken hours, so it is not thrown away. Returns where it is, in words."""
+    try:
+        folder = tempfile.mkdtemp(prefix="dbx-lib-result-")
+        for name, source in sources.items():
+            storage.create_file(storage.join(folder, name), source)
+    except OSError:
+        return ""
+    return f" The new result is kept in {folder}."
 
 
 def check_replaceable(folder: str, names: Sequence[str], key: str, summary: str = "") -> None:

@@ -11,6 +11,8 @@ from dbx_lib.storage.pinning import Listed, check_unchanged, pin, pin_unlisted, 
 from dbx_lib.storage.reading import open_reader, read_bytes, read_range, read_text
 from dbx_lib.storage.stores import SETTING_VARIABLES, current_settings
 from dbx_lib.storage.writing import (
+    create_file,
+    discard,
     refuse_file,
     remove,
     replace_files,

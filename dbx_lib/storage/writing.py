@@ -5,6 +5,7 @@ import errno
 import io
 import os
 import posixpath
+import shutil
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
@@ -38,6 +39,36 @@ def write_file(path: str, source: IO[bytes]) -> None:
         with_retries(path, write)
     else:  # not again: after a failed sync, a second one may succeed with the data lost
         write(*locate(path))
+
+
+def create_file(path: str, source: IO[bytes]) -> None:
+    """As `write_file`, but raise `FileExistsError` rather than replace anything.
+
+    A write that fails leaves no file. A remote store is asked just before the write, so there a
+    file that another program stores during the upload itself is not noticed.
+    """
+    with contextlib.ExitStack() as undo:
+        if (local := local_path(path)) is None:
+            if exists(path):
+                raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
+            undo.callback(discard, path)
+            write_file(path, source)
+        else:
+            with contextlib.suppress(FileExistsError):  # `open` says better what is in the way
+                os.makedirs(posixpath.dirname(local), exist_ok=True)
+            with open(local, "xb") as file:
+                undo.callback(discard, path)
+                source.seek(0)
+                shutil.copyfileobj(source, file, _CHUNK_BYTES)
+                file.flush()
+                _sync(file.fileno())
+        undo.pop_all()
+
+
+def discard(path: str) -> None:
+    """Remove what a failed command wrote, without hiding why it failed."""
+    with contextlib.suppress(OSError):
+        remove(path)
 
 
 def refuse_file(folder: str, title: str) -> None:
