@@ -10,7 +10,7 @@ import io
 import json
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import IO
 
 from dbx_lib import storage
@@ -18,6 +18,10 @@ from dbx_lib.errors import InputError, refuse_newer_format
 
 _FORMAT_VERSION, _LARGEST_RECORD = 1, 2**20
 _LARGEST_REPORT = 2**24
+
+
+class _InUseError(InputError):
+    """A file of the user's is in the way."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,26 @@ class OutputFolder:
                 self._create(self._with_record(sources))
         except InputError as error:
             raise InputError(f"{error}{_keep_aside(sources)}") from None
+
+    def write_or_beside(self, files: Mapping[str, bytes | IO[bytes]]) -> str:
+        """For a command that must not stop. Returns the folder that now has the files.
+
+        Where `path` is refused, that is the first of its folders `KIND-2`, `KIND-3`... that is not.
+        """
+        storage.refuse_file(self.path, "The output")
+        place, number = replace(self, names={*self.names, *files}), 1
+        while not place._is_usable():
+            number += 1
+            place = replace(place, path=storage.join(self.path, f"{self.kind}-{number}"))
+        place.write(files)
+        return place.path
+
+    def _is_usable(self) -> bool:
+        try:
+            self.check()
+        except _InUseError:
+            return False
+        return True
 
     @property
     def _record(self) -> str:
@@ -100,8 +124,10 @@ class OutputFolder:
 
     def _refusal(self, name: str) -> InputError:
         if not self.kind:
-            return InputError(f"{self.path} has {name} already. Move that, or give another output.")
-        return InputError(
+            return _InUseError(
+                f"{self.path} has {name} already. Move that, or give another output."
+            )
+        return _InUseError(
             f"{self.path} has a {name} that was edited, or that is not on record as part of an "
             f"earlier {self.kind.replace('_', ' ')}. Move it, or give another output."
         )

@@ -95,3 +95,13 @@ def test_an_audit_of_format_1_is_replaced_and_a_newer_record_is_refused(tmp_path
     (tmp_path / "audit.json").write_text(json.dumps({"dbx_lib_audit": newer}))
     with pytest.raises(InputError, match="Upgrade dbx-lib"):
         output.check()
+
+
+def test_a_command_that_must_not_stop_writes_beside_an_edited_result(place):
+    folder, output = place[0], OutputFolder(place[1], NAMES, kind="report")
+    assert output.write_or_beside(FIRST) == place[1]
+    (folder / "examples.csv").write_bytes(b"mine")
+    for files in (FIRST, SECOND):
+        assert output.write_or_beside(files) == f"{place[1]}/report-2"
+    assert contents(folder / "report-2") == SECOND
+    assert (folder / "examples.csv").read_bytes() == b"mine"
