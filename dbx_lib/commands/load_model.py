@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from dbx_lib import extras
-from dbx_lib.reports.result import Result, folder_of
+from dbx_lib.driver.addresses import find_run
+from dbx_lib.reports.result import Result
 from dbx_lib.runs.checkpoints import find_checkpoint
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ def load_model(
     Raises:
         InputError: The run has no such checkpoint, or the model needs its `builder`.
     """
-    found = find_checkpoint(folder_of(run_dir), checkpoint)
+    found = find_checkpoint(*find_run(run_dir, checkpoint))
     extras.require("tensorflow")
     from dbx_lib.training.state import open_model
 

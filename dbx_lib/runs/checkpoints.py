@@ -18,6 +18,7 @@ from dbx_lib.runs.run_folder import ATTEMPT_PATTERN, Attempt
 
 MANIFEST = "manifest.json"
 TRAINING_FILE = "training.safetensors"  # only a resume needs it
+_KEPT = "registered.txt"  # in a checkpoint that pruning must spare
 _NAME = re.compile(rf"step-(\d+)-attempt-{ATTEMPT_PATTERN}")
 
 
@@ -39,6 +40,10 @@ def _path(run_dir: str, *names: str) -> str:
 def list_checkpoints(run_dir: str) -> list[str]:
     """Oldest first, whole or not."""
     return sorted(filter(_NAME.fullmatch, storage.list_names(_path(run_dir))), key=_order)
+
+
+def is_complete(run_dir: str, name: str) -> bool:
+    return storage.exists(_path(run_dir, name, MANIFEST))
 
 
 def attempt_of(name: str) -> str:
@@ -89,8 +94,17 @@ def _remove(run_dir: str, name: str) -> None:
     storage.remove(_path(run_dir, name))
 
 
+def spare(checkpoint: Checkpoint) -> None:
+    """From pruning, however much further its run is trained."""
+    if not storage.exists(path := _path(checkpoint.run_dir, checkpoint.name, _KEPT)):
+        storage.write_bytes(path, b"This checkpoint is a registered model, so training keeps it.\n")
+
+
 def prune(attempt: Attempt, *, keep: int, damaged: Collection[str] = ()) -> None:
-    """Remove the whole checkpoints that the newest `keep` have overtaken, except the best."""
+    """Remove the whole checkpoints that the newest `keep` have overtaken.
+
+    The best stays, and so does one that is registered.
+    """
     run_dir = attempt.run_dir
     names = [name for name in list_checkpoints(run_dir) if name not in damaged]
     if len(names) <= keep or not (manifests := _manifests(run_dir, names)):
@@ -103,11 +117,11 @@ def prune(attempt: Attempt, *, keep: int, damaged: Collection[str] = ()) -> None
         if manifest.description.history == newest.description.history
         and all(sizes[name].get(file) == noted.bytes for file, noted in manifest.files.items())
     }
-    best = _best_first(whole)[:1]
+    kept = _best_first(whole)[:1] + [name for name in whole if _KEPT in sizes[name]]
     for name in list(whole)[:-keep]:
         attempt.check_current()
         is_link = os.path.islink(storage.local_path(_path(run_dir, name)) or "")
-        if name in best or is_link or whole[name].progress.step > newest.progress.step:
+        if name in kept or is_link or whole[name].progress.step > newest.progress.step:
             continue
         own = [MANIFEST, *whole[name].files]
         if sizes[name].keys() <= set(own):

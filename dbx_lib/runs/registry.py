@@ -1,14 +1,16 @@
 """Logs a model to a run, and registers it, in MLflow's own registry or in Unity Catalog."""
 
+import contextlib
 import hashlib
 import re
-from typing import Any
+from typing import Any, NamedTuple, TypeGuard
 
 from dbx_lib import extras
 from dbx_lib.errors import InputError
-from dbx_lib.redaction import redact_setting
-from dbx_lib.runs import mlflow_store
+from dbx_lib.redaction import redact, redact_setting
+from dbx_lib.runs import checkpoints, mlflow_store
 from dbx_lib.runs.checkpoints import Checkpoint
+from dbx_lib.runs.records import MlflowLink
 from dbx_lib.runs.side_run import RunHandle
 
 # Unity Catalog allows no dot in a tag's key.
@@ -47,26 +49,70 @@ def _registry_uri(name: str, tracking_uri: str) -> str:
     return choose_registry(name, default)
 
 
-def find_origin(model_uri: str) -> tuple[str, str]:
-    """The run folder and the checkpoint that a registered version was made from."""
+class Origin(NamedTuple):
+    """What a registered version was made from."""
+
+    address: str  # by its number, which unlike an alias never moves
+    run_dir: str
+    checkpoint: str
+
+
+def is_address(run: object) -> TypeGuard[str]:
+    return isinstance(run, str) and run.startswith("models:/")
+
+
+def parse_address(address: str) -> tuple[str, str | None, str | None]:
+    """The name, and either the alias or the version."""
+    if not (match := re.fullmatch(r"models:/([^/@]+)(?:@(.+)|/(\d+))", address)):
+        raise InputError(f"Write '{address}' as models:/NAME@ALIAS or models:/NAME/VERSION.")
+    return match[1], match[2], match[3]
+
+
+def find_version(
+    address: str, tracking_uri: str | None = None, link: MlflowLink | None = None
+) -> Origin:
+    """It looks in the store that a run with this `tracking_uri` and `link` would log to."""
     extras.require("mlflow")
     from mlflow.exceptions import MlflowException
 
-    if not (match := re.fullmatch(r"models:/([^/@]+)(?:@(.+)|/(\d+))", model_uri)):
-        raise InputError(f"Write '{model_uri}' as models:/NAME@ALIAS or models:/NAME/VERSION.")
-    (name, alias, number), uri = match.groups(), mlflow_store.resolve_tracking_uri(None, None)
+    name, alias, number = parse_address(address)
+    uri = mlflow_store.resolve_tracking_uri(tracking_uri, link)
     try:
         client = mlflow_store.open_client(uri, _registry_uri(name, uri))
         find = client.get_model_version_by_alias if alias else client.get_model_version
-        tags = find(name, alias or number).tags
+        version = find(name, alias or number)
     except MlflowException as error:
         raise InputError(
-            f"Cannot find {model_uri} in {uri}: {error.message} Check the name, and "
-            "MLFLOW_TRACKING_URI."
+            redact(
+                f"Cannot find {address} in {uri}: {error.message} Check the name, and name the "
+                "store with MLFLOW_TRACKING_URI or --set mlflow.tracking_uri=..."
+            )
         ) from None
-    if _RUN_TAG not in tags:
-        raise InputError(f"dbx-lib did not register {model_uri}. Give a run folder instead.")
-    return tags[_RUN_TAG], tags[_CHECKPOINT_TAG]
+    return _origin_of(client, name, version)
+
+
+def find_origin(address: str) -> tuple[str, str]:
+    return find_version(address)[1:]
+
+
+def _origin_of(client: Any, name: str, version: Any) -> Origin:
+    from mlflow.exceptions import MlflowException
+
+    address = f"models:/{name}/{version.version}"
+    if _RUN_TAG not in version.tags:
+        raise InputError(f"dbx-lib did not register {address}, so its run is unknown.")
+    run_dir, checkpoint = version.tags[_RUN_TAG], version.tags[_CHECKPOINT_TAG]
+    # A checkpoint's name has a random part, so no other run in that folder can pass for it.
+    if checkpoints.is_complete(run_dir, checkpoint):
+        return Origin(address, run_dir, checkpoint)
+    with contextlib.suppress(MlflowException):  # a run that went on elsewhere has noted where
+        moved = client.get_run(version.run_id).data.tags.get("run_dir")
+        if moved and checkpoints.is_complete(moved, checkpoint):
+            return Origin(address, moved, checkpoint)
+    raise InputError(
+        f"{address} is the checkpoint {checkpoint} of {run_dir}, which is no longer there. "
+        f"Restore it, or if the folder has moved, run: dbx-lib register NEW_FOLDER --name {name}."
+    )
 
 
 class Registry:
@@ -108,6 +154,32 @@ class Registry:
         )
         run.client.set_tag(run.id, self._tag(checkpoint.name), version.version)
         return version
+
+    def note_folder(self, run_dir: str) -> None:
+        """Tell this run's versions where its folder is now, if it has left the place they know."""
+        for name in checkpoints.list_checkpoints(run_dir):
+            version = self.find(name)
+            if version and not checkpoints.is_complete(version.tags[_RUN_TAG], name):
+                place = redact_setting(run_dir)
+                self._client.set_model_version_tag(self._name, version.version, _RUN_TAG, place)
+
+    def holder(self, alias: str) -> int | None:
+        """The version that has the alias. An outage raises, and must not pass for a free alias."""
+        from mlflow.exceptions import MlflowException
+
+        try:
+            aliases = self._client.get_registered_model(self._name).aliases
+        except MlflowException as error:
+            if error.error_code in ("RESOURCE_DOES_NOT_EXIST", "NOT_FOUND"):
+                return None
+            raise
+        # Unity Catalog stores an alias in lower case.
+        number = aliases.get(alias.lower() if self.uri.startswith("databricks-uc") else alias)
+        return None if number is None else int(number)
+
+    def origin(self, number: int) -> Origin:
+        version = self._client.get_model_version(self._name, str(number))
+        return _origin_of(self._client, self._name, version)
 
     def point(self, alias: str, version: Any) -> None:
         self._client.set_registered_model_alias(self._name, alias, version.version)

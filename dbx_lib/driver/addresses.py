@@ -1,0 +1,30 @@
+"""Finds the run and the checkpoint that a command is given, by a folder or a `models:/` address."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from dbx_lib.config import document
+from dbx_lib.errors import InputError
+from dbx_lib.reports.result import Result, folder_of
+from dbx_lib.runs.records import MlflowLink
+from dbx_lib.runs.registry import find_version, is_address
+
+Run = str | os.PathLike[str] | Result
+
+
+def find_run(
+    run: Run, checkpoint: str, overrides: Sequence[str] = (), link: MlflowLink | None = None
+) -> tuple[str, str]:
+    """The folder, and which checkpoint is meant. `link` is a related run's, for its store."""
+    if not is_address(run):
+        return folder_of(run), checkpoint
+    keys: dict[str, Any] = {"mlflow": {}}
+    document.apply_overrides(keys, [one for one in overrides if one.startswith("mlflow.")])
+    origin = find_version(run, keys["mlflow"].get("tracking_uri"), link)
+    if checkpoint not in ("best", origin.checkpoint):
+        raise InputError(
+            f"{run} is one checkpoint, so it has no '{checkpoint}'. Drop checkpoint, or give the "
+            f"run's folder, {origin.run_dir}."
+        )
+    return origin.run_dir, origin.checkpoint

@@ -1,0 +1,84 @@
+"""Decides whether the user's builder, losses and augmentations are those that a run began with."""
+
+import inspect
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from dbx_lib.config.code_digest import PYTHON, code_digest, source_digest
+from dbx_lib.errors import InputError
+from dbx_lib.experiment.definition import Experiment
+from dbx_lib.runs.records import Manifest, RunDescription
+
+BUILDER = "model.builder"
+_TRUST_VARIABLE = "DBX_LIB_ALLOW_EDITED_CODE"
+
+
+def _functions(experiment: Experiment) -> Iterator[tuple[str, Any]]:
+    if builder := getattr(experiment.model, "builder", None):
+        yield BUILDER, builder
+    for key in ("loss", "augment"):
+        for number, part in enumerate(getattr(experiment, key)):
+            if function := getattr(part, "function", None):
+                yield f"{key}.{number}", function
+
+
+def describe_code(experiment: Experiment) -> dict[str, dict[str, str]]:
+    """For `RunDescription.code`, of an experiment whose functions are loaded."""
+    return {
+        key: {"python": PYTHON, "code": code_digest(own), "file": source_digest(own) or ""}
+        for key, own in _functions(experiment)
+    }
+
+
+def _is_other_function(record: dict[str, Any], key: str, function: Any) -> bool:
+    """By its name. The record has `file.py:name`, or `<name>` for one that was passed in Python."""
+    part, _, place = key.partition(".")
+    stored = record[part][place] if key == BUILDER else record[part][int(place)]["function"]
+    file, _, name = stored.rpartition(":")
+    own = getattr(function, "__name__", type(function).__name__)
+    beside = getattr(function, "__globals__", None)
+    if file:  # the name there may be that of a variable
+        return beside is not None and beside.get(name, function) is not function
+    return name != f"<{own}>"
+
+
+def is_edited(description: RunDescription, key: str, function: Any) -> bool:
+    """Where the bytecode cannot be compared, any change to the function's file counts."""
+    stored = description.code.get(key, {})
+    if stored.get("python") == PYTHON:
+        return stored["code"] != code_digest(function)
+    before = stored.get("file") or (description.builder_sha256 if key == BUILDER else None)
+    if before and (now := source_digest(function)) and before != now:
+        return True
+    return _is_other_function(description.experiment, key, function)
+
+
+def place_of(function: Any) -> str:
+    inner = inspect.unwrap(getattr(function, "func", function))
+    name = getattr(inner, "__name__", type(inner).__name__)
+    code = getattr(inner, "__code__", None) or getattr(type(inner).__call__, "__code__", None)
+    return f"{code.co_filename}:{name}" if code else name
+
+
+def refuse_edited(key: str, function: Any, run_dir: str, other_fix: str) -> None:
+    if os.environ.get(_TRUST_VARIABLE) != "1":
+        raise InputError(
+            f"{key}, {place_of(function)}, is not the code that {run_dir} was trained with. "
+            f"Restore that code, or {other_fix}. If the change cannot alter any result, set "
+            f"{_TRUST_VARIABLE}=1."
+        )
+
+
+def check_same_code(manifest: Manifest, experiment: Experiment, run_dir: str) -> None:
+    """Before a run goes on from that checkpoint, with the experiment's functions loaded."""
+    description, functions = manifest.description, dict(_functions(experiment))
+    edited = [key for key, own in functions.items() if is_edited(description, key, own)]
+    if BUILDER in edited and not (description.code or manifest.needs_builder):
+        # All that is known is that the file has changed. The ranks compare the model with the
+        # stored one, which leaves in doubt only the other functions of that file.
+        file = source_digest(functions[BUILDER])
+        edited += [key for key, own in functions.items() if source_digest(own) == file]
+        edited = [key for key in edited if key != BUILDER]
+    for key in edited:
+        refuse_edited(key, functions[key], run_dir, "use a new run folder")
