@@ -91,11 +91,6 @@ class Settings:
         """The settings that a Python object, such as a DataFrame, stands for, if any."""
         return None
 
-    @classmethod
-    def respell(cls, keys: Mapping[str, Any], base: str | None) -> Mapping[str, Any]:
-        """A say in which class of a union the `keys` mean, before one is picked."""
-        return keys
-
 
 @functools.cache
 def _hints(cls: type) -> dict[str, Any]:
@@ -103,10 +98,10 @@ def _hints(cls: type) -> dict[str, Any]:
     return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
 
 
-def suggest(word: object, choices: Iterable[object]) -> str:
+def suggest(word: object, choices: Iterable[object], *, otherwise: str = "Use one of") -> str:
     names = [str(choice) for choice in choices]
     nearest = difflib.get_close_matches(str(word), names, n=1)
-    return f"Did you mean '{nearest[0]}'?" if nearest else f"Use one of: {', '.join(names)}."
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"{otherwise}: {', '.join(names)}."
 
 
 def convert(value: Any, hint: Any, key: str, base: str | None = None) -> Any:
@@ -146,13 +141,13 @@ def convert(value: Any, hint: Any, key: str, base: str | None = None) -> Any:
     return _convert_scalar(value, hint, key)
 
 
+def folded(word: object) -> str:
+    """The same for words that differ only in case, `_` and `-`."""
+    return re.sub("[-_]", "", str(word)).lower()
+
+
 def _match(value: Any, choices: Collection[Any]) -> Any:
-    """Failing an exact match, one that differs only in case, `_` and `-`."""
-    for form in (str, lambda text: re.sub("[-_]", "", str(text)).lower()):
-        for choice in choices:
-            if form(choice) == form(value):
-                return choice
-    return None
+    return next((choice for choice in choices if folded(choice) == folded(value)), None)
 
 
 def _is_settings(hint: Any) -> bool:
@@ -258,7 +253,8 @@ def _check_keys(value: Mapping[str, Any], hints: Mapping[str, Any], key: str) ->
             for outer, hint in hints.items()
             if any(_is_settings(cls) and name in _hints(cls) for cls in (hint, *get_args(hint)))
         ]
-        advice = f"It belongs under '{homes[0]}'." if homes else suggest(name, hints)
+        advice = suggest(name, hints, otherwise="Delete it, or use one of")
+        advice = f"It belongs under '{homes[0]}'." if homes else advice
         raise InputError(f"Unknown key '{_dotted(key, name)}'. {advice}")
 
 
@@ -279,8 +275,6 @@ def _convert_settings(value: Any, classes: list[Any], key: str, base: str | None
         value = {}
     if not isinstance(value, Mapping):
         raise InputError(f"{key} must be a mapping of keys to values, not {reprlib.repr(value)}.")
-    for cls in classes:
-        value = cls.respell(value, base)
     cls = _pick_class(value, classes, key)
     hints = _hints(cls)
     _check_keys(value, hints, key)

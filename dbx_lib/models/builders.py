@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from dbx_lib import console, extras
+from dbx_lib import extras
 from dbx_lib.config.functions import find_function
 from dbx_lib.config.schema import convert
 from dbx_lib.errors import InputError
@@ -12,7 +12,6 @@ from dbx_lib.models.backbones.resnet import ResNetName
 from dbx_lib.models.base import OutputStride, ShapeSettings, Stem, Weights
 from dbx_lib.models.heads.classifier import Classifier
 from dbx_lib.models.heads.pspnet import PSPNet
-from dbx_lib.models.namesakes import describe_namesake
 from dbx_lib.models.settings import AnyModel, Application, Custom, Segmenter
 from dbx_lib.models.weights.fetch import fetch_weights
 
@@ -70,8 +69,6 @@ def build_with_maps(
 def _build(hint: Any, input_shape: Shape, num_classes: int, **keys: Any) -> "keras.Model":
     extras.require("tensorflow")
     settings = convert(keys, hint, "")
-    if hint not in (Classifier, PSPNet) and (which := describe_namesake(settings)):
-        console.say(which)
     return build_model(settings, input_shape, num_classes, fetch_weights(settings))
 
 
@@ -84,7 +81,7 @@ def classifier(input_shape: Shape, num_classes: int, *, name: str, **keys: Any) 
     Args:
         input_shape: A picture's (height, width, bands). A side may be None.
         num_classes: How many logits a picture gets.
-        name: The backbone, such as `dinov2_small`, `resnet18` or `EfficientNetB0`.
+        name: The backbone, such as `dinov2_small`, `resnet18` or `EfficientNetV2S`.
         **keys: Any other keys that a classifier has under an experiment's `model`.
 
     Returns:

@@ -1,8 +1,7 @@
 """What an experiment can say under `model`: the table of heads. Reading it needs no TensorFlow."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, get_args, get_type_hints
+from typing import get_args, get_type_hints
 
 from dbx_lib.config.functions import FunctionSetting
 from dbx_lib.models.backbones.applications import ApplicationName
@@ -12,18 +11,13 @@ from dbx_lib.models.heads.deeplab import DeepLabV3Plus
 from dbx_lib.models.heads.pspnet import PSPNet
 from dbx_lib.models.heads.unet import UNet
 from dbx_lib.models.heads.upernet import UPerNet
-from dbx_lib.models.namesakes import respell
 
 
 @dataclass(frozen=True, kw_only=True)
 class Application(ClassifierHead):
     """A classifier on a network of `keras.applications`, whose shape is fixed."""
 
-    name: ApplicationName  # the network, as Keras spells it
-
-    @classmethod
-    def respell(cls, keys: Mapping[str, Any], base: str | None) -> Mapping[str, Any]:
-        return respell(keys, base)
+    name: ApplicationName  # as Keras spells it, or with keras_ where dbx_lib has one of that name
 
 
 @dataclass(frozen=True, kw_only=True)

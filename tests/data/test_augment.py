@@ -23,6 +23,7 @@ from dbx_lib.data.augment.policies import OPERATIONS, RandAugment
 from dbx_lib.data.decode.example import Example
 from dbx_lib.data.loading.framing import evaluation_views
 from dbx_lib.errors import InputError
+from dbx_lib.experiment.first_edition import FirstRandAugment
 from dbx_lib.specs import IGNORED, Batch
 from tests.pictures import numbered_scene
 
@@ -100,11 +101,11 @@ def test_each_operation_of_the_policies_moves_the_mask_only_with_the_picture(nam
         np.testing.assert_array_equal(labels, before.labels())
 
 
-def test_a_fast_policy_makes_the_same_draws_and_nearly_the_same_pixels():
+def test_rand_augment_makes_the_draws_of_the_first_edition_and_nearly_its_pixels():
     rows, columns = np.indices((40, 56))
     ramps = np.stack([4 * rows + 50, 3 * columns + 50, rows + columns + 50], -1).astype(np.uint8)
     example, differing = Example(image=ramps, label=rows % 3, size=(40, 56)), 0
-    exact, fast = (many(RandAugment(operations=1, fast=on), example, 200) for on in (False, True))
+    exact, fast = (many(k(operations=1), example, 200) for k in (FirstRandAugment, RandAugment))
     for one, other in zip(exact, fast, strict=True):
         np.testing.assert_array_equal(one.labels(), other.labels())
         inside = ndimage.binary_erosion(one.labels() != IGNORED, iterations=2)

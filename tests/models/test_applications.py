@@ -9,6 +9,7 @@ import pytest
 import safetensors.numpy
 from keras.src.legacy.saving.legacy_h5_format import save_weights_to_hdf5_group
 
+from dbx_lib.config.schema import folded
 from dbx_lib.errors import InputError
 from dbx_lib.models import classifier
 from dbx_lib.models.backbones import applications
@@ -32,16 +33,18 @@ def lively(network):
 
 def test_every_application_has_a_name_and_its_own_scaling():
     names = [name for name in dir(keras.applications) if name[0].isupper()]
-    assert sorted(names) == sorted(applications.FAMILY.names)
-    for name in names:
-        module = sys.modules[getattr(keras.applications, name).__module__]
+    found = {name: applications.find_constructor(name) for name in applications.FAMILY.names}
+    assert sorted(constructor.__name__ for constructor in found.values()) == sorted(names)
+    for name, constructor in found.items():
+        assert folded(name).removeprefix("keras") == folded(constructor.__name__)
+        module = sys.modules[constructor.__module__]
         scaled = applications._scale(keras.ops.convert_to_tensor(IMAGES), name)
         np.testing.assert_allclose(scaled, module.preprocess_input(IMAGES.copy()), atol=1e-3)
 
 
 def test_the_settings_reach_an_efficientnet():
     style = {"activation": "gelu", "batch_norm_momentum": 0.5, "stochastic_depth": 0.4}
-    model = classifier((32, 32), 3, name="EfficientNetB0", initializer="ones", **style)
+    model = classifier((32, 32), 3, name="keras_efficientnet_b0", initializer="ones", **style)
     layers = {name.split("/")[-2]: layer for name, layer in list(named_layers(model))[1:]}
     assert layers["block2a_activation"].activation is layers["block2a_se_reduce"].activation
     assert layers["top_activation"].activation is keras.activations.gelu
@@ -119,7 +122,7 @@ def test_keras_imagenet_weights_give_keras_own_features(tmp_path, monkeypatch):
     monkeypatch.setattr(module.imagenet_utils, "obtain_input_shape", lambda *_, **__: (32, 32, 3))
     theirs = make(weights="imagenet", classifier_activation=None)
     theirs.layers[2].finalize_state()
-    ours = classifier((32, 32), 1000, name="EfficientNetB0", weights="imagenet")
+    ours = classifier((32, 32), 1000, name="keras_efficientnet_b0", weights="imagenet")
     tolerance = 1e-3 * np.abs(features(ours)).max()
     assert len(theirs.layers) == len(published.layers) + 1
     np.testing.assert_allclose(features(ours), features(theirs, "avg_pool"), rtol=0, atol=tolerance)

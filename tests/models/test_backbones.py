@@ -7,13 +7,14 @@ from safetensors.numpy import save_file
 from scipy.special import erf, softmax
 
 import dbx_lib
-from dbx_lib.config.schema import convert, to_plain
+from dbx_lib.config.schema import convert, folded
 from dbx_lib.errors import InputError
 from dbx_lib.models import classifier, segmenter
-from dbx_lib.models.backbones import BACKBONES
+from dbx_lib.models.backbones import BACKBONES, applications
 from dbx_lib.models.base import is_backbone
+from dbx_lib.models.heads.classifier import Classifier
 from dbx_lib.models.saving import named_weights
-from dbx_lib.models.settings import AnyModel, Application
+from dbx_lib.models.settings import AnyModel, Application, head_names
 from dbx_lib.models.tokens import _cubic_matrix
 
 
@@ -145,37 +146,24 @@ def test_a_classifier_and_a_segmenter_can_start_from_one_another(name, tmp_path)
                 classifier((32, 32, 3), 2, name=name, freeze_backbone="auto", **keys)
 
 
+def test_no_two_networks_have_names_that_are_read_alike():
+    names = [*head_names(per_pixel=False), *head_names(per_pixel=True)]
+    assert len({folded(name) for name in names}) == len(names)
+
+
 @pytest.mark.parametrize(
-    ("keys", "expected"),
-    [
-        ({"name": "efficientnet_b0"}, "EfficientNetB0"),
-        ({"name": "convnext-tiny", "weights": "imagenet"}, "ConvNeXtTiny"),
-        ({"name": "mobilenetv3_large", "weights": "mine.weights.h5"}, "MobileNetV3Large"),
-        ({"name": "efficientnet_b0", "weights": "keras_run"}, "EfficientNetB0"),
-        ({"name": "EfficientNetB0", "weights": "pretrained"}, "EfficientNetB0"),
-        ({"name": "efficientnet_b0", "weights": "pretrained"}, "efficientnet_b0"),
-        ({"name": "efficientnet_b0", "weights": "timm/efficientnet_b0.ra_in1k"}, "efficientnet_b0"),
-        ({"name": "efficientnet_b0", "weights": "from_timm"}, "efficientnet_b0"),
-        ({"name": "convnext_tiny", "width": 1}, "convnext_tiny"),
-    ],
+    "name", ["resnet50", "resnet101", "convnext_tiny", "efficientnet_b0", "mobilenetv3_large"]
 )
-def test_a_name_that_meant_keras_network_still_does_unless_only_ours_fits(keys, expected, tmp_path):
-    for folder, weight in (
-        ("keras_run/checkpoints/a", "backbone/x"),
-        ("from_timm", "conv_stem.weight"),
-    ):
-        (tmp_path / folder).mkdir(parents=True)
-        save_file({weight: np.zeros(1)}, tmp_path / folder / "model.safetensors")
-    settings = convert(keys, AnyModel, "model", str(tmp_path))
-    assert settings.name == expected and isinstance(settings, Application) == expected[0].isupper()
-    assert convert(to_plain(settings), AnyModel, "model") == settings
-
-
-def test_the_user_is_told_which_resnet50_it_is(capsys):
-    classifier((32, 32, 3), 2, name="resnet50", width=1 / 16)
-    assert (
-        "resnet50 is dbx_lib's own network. For Keras', write ResNet50" in capsys.readouterr().err
-    )
+def test_a_name_gives_one_network_whatever_its_case_and_the_other_keys(name):
+    in_keras = applications.find_constructor(f"keras_{name}").__name__
+    for weights in (None, "imagenet", "pretrained", "timm/some", "mine.weights.h5"):
+        for spelling in (name, name.upper(), name.replace("_", "-"), in_keras):
+            ours, theirs = (
+                convert({"name": start + spelling, "weights": weights}, AnyModel, "model")
+                for start in ("", "keras_")
+            )
+            assert (type(ours), ours.name) == (Classifier, name)
+            assert (type(theirs), theirs.name) == (Application, f"keras_{name}")
 
 
 def test_without_internet_the_error_says_how_to_bring_the_weights():

@@ -57,7 +57,7 @@ MODELS = (
         "resnet50": {"name": "resnet50", **TINY},
         "MobileNet": KERAS_OWN,
         "ResNet50V2": {"name": "resnet50v2", **HEAD},
-        "EfficientNetB0": {"name": "efficientnet_b0", **STYLED, "activation": "relu"},
+        "EfficientNetB0": {"name": "keras_efficientnet_b0", **STYLED, "activation": "relu"},
         "EfficientNetV2B0": {"name": "efficientnet-v2-b0"},
         "own": {"builder": f"{BUILDERS}:classifier"},
     }

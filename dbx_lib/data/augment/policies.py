@@ -65,7 +65,7 @@ OPERATIONS: dict[str, Operation] = {
     "shift_x": lambda e, s, r: e.window(0, round(_signed(_SHIFT * e.size[1], s, r)), e.size),
     "shift_y": lambda e, s, r: e.window(round(_signed(_SHIFT * e.size[0], s, r)), 0, e.size),
 }
-FAST_OPERATIONS = OPERATIONS | _warps(fast=True)
+_FAST_OPERATIONS = OPERATIONS | _warps(fast=True)
 
 # The ImageNet policy `v0`: pairs of operation, probability and magnitude out of 10.
 _POLICY_TABLE = """
@@ -104,10 +104,13 @@ class RandAugment(Settings):
     operations: Annotated[Count, at_most(1_000)] = 2  # how many operations each example gets
     # how strong they are
     magnitude: Annotated[float, Must("between 0 and 10", lambda value: 0 <= value <= 10)] = 9.0
-    fast: bool = False  # rotate and shear more quickly, with the same draws but not the same levels
+
+    @property
+    def choices(self) -> dict[str, Operation]:
+        return _FAST_OPERATIONS
 
     def apply(self, example: Example, image_size: Size, random: Random) -> Example:
-        choices = list((FAST_OPERATIONS if self.fast else OPERATIONS).values())
+        choices = list(self.choices.values())
         for _ in range(self.operations):
             operation = choices[int(random.random() * len(choices))]
             example = operation(example, self.magnitude / 10, random)

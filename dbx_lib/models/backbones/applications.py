@@ -12,28 +12,41 @@ from dbx_lib.models.base import NESTED_BACKBONE, BackboneSettings, Family, Featu
 
 # Listed, so that the driver can check a name without loading Keras.
 ApplicationName = Literal[
-    "ConvNeXtTiny", "ConvNeXtSmall", "ConvNeXtBase", "ConvNeXtLarge", "ConvNeXtXLarge",
+    "keras_convnext_tiny", "ConvNeXtSmall", "ConvNeXtBase", "ConvNeXtLarge", "ConvNeXtXLarge",
     "DenseNet121", "DenseNet169", "DenseNet201",
-    "EfficientNetB0", "EfficientNetB1", "EfficientNetB2", "EfficientNetB3",
+    "keras_efficientnet_b0", "EfficientNetB1", "EfficientNetB2", "EfficientNetB3",
     "EfficientNetB4", "EfficientNetB5", "EfficientNetB6", "EfficientNetB7",
     "EfficientNetV2B0", "EfficientNetV2B1", "EfficientNetV2B2", "EfficientNetV2B3",
     "EfficientNetV2S", "EfficientNetV2M", "EfficientNetV2L",
     "InceptionResNetV2", "InceptionV3", "NASNetLarge", "NASNetMobile",
-    "MobileNet", "MobileNetV2", "MobileNetV3Large", "MobileNetV3Small",
-    "ResNet50", "ResNet101", "ResNet152", "ResNet50V2", "ResNet101V2", "ResNet152V2",
+    "MobileNet", "MobileNetV2", "keras_mobilenetv3_large", "MobileNetV3Small",
+    "keras_resnet50", "keras_resnet101", "ResNet152", "ResNet50V2", "ResNet101V2", "ResNet152V2",
     "VGG16", "VGG19", "Xception",
 ]  # fmt: skip
+# Letter case, `_` and `-` tell no names apart, so Keras' spelling of these means our own networks.
+_NAMES_IN_KERAS = {
+    "keras_convnext_tiny": "ConvNeXtTiny",
+    "keras_efficientnet_b0": "EfficientNetB0",
+    "keras_mobilenetv3_large": "MobileNetV3Large",
+    "keras_resnet50": "ResNet50",
+    "keras_resnet101": "ResNet101",
+}
 # Keras' EfficientNets rise to this rate, and not all its versions take another.
 _KERAS_STOCHASTIC_DEPTH = 0.2
 
 
-def make_application(name: str, **options: Any) -> Any:
+def find_constructor(name: str) -> Any:
     import keras
 
-    if not hasattr(keras.applications, name):
-        raise InputError(f"Keras {keras.__version__} has no {name}. Use another model.")
+    if not hasattr(keras.applications, own := _NAMES_IN_KERAS.get(name, name)):
+        raise InputError(f"Keras {keras.__version__} has no {own}. Use another model.")
+    return getattr(keras.applications, own)
+
+
+def make_application(name: str, **options: Any) -> Any:
+    constructor = find_constructor(name)
     try:
-        return getattr(keras.applications, name)(**options)
+        return constructor(**options)
     except ValueError as error:
         raise InputError(f"Keras cannot build {name}: {error} Check image_size.") from None
 
@@ -63,9 +76,9 @@ def _features(settings: BackboneSettings, images: Any) -> Features:
 
 def _scale(images: Any, name: str) -> Any:
     """Every `preprocess_input` is affine, so four colours tell all that it does."""
-    from keras import applications, layers
+    from keras import layers
 
-    preprocess = preprocess_input_of(getattr(applications, name))
+    preprocess = preprocess_input_of(find_constructor(name))
     probes = np.array([[[[0, 0, 0], [255, 0, 0], [0, 255, 0], [0, 0, 255]]]], np.float32)
     offset, *ends = np.asarray(preprocess(probes), np.float64)[0, 0]
     matrix = (np.array(ends) - offset) / 255

@@ -109,7 +109,7 @@ def _read_file(model: keras.Model, content: bytes, origin: str) -> Weights:
                 return found
     raise InputError(
         f"{origin} does not hold Keras weights of {model.name}. Give a file that was saved from "
-        "this model, or for one of keras.applications, such as ResNet50, use Keras' spelling."
+        "this model, or name Keras' own network, such as keras_resnet50 in place of resnet50."
     )
 
 
