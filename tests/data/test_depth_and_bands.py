@@ -25,7 +25,7 @@ from tests import formats
 from tests.data.test_decoding import STORED
 from tests.deep_pictures import by_gdal, by_opencv, dicom, npy, tiff
 from tests.pictures import encode, raw_png, smooth_photo, write
-from tests.release.surface import AUGMENTATIONS
+from tests.release.batches import AUGMENTATIONS
 from tests.splits import pixels_of
 
 LEVELS = np.arange(4096, dtype=np.uint16).reshape(64, 64)

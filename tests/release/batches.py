@@ -10,9 +10,9 @@ import tarfile
 import numpy as np
 
 import dbx_lib
+from dbx_lib.experiment import first_edition
 from tests import runs
 from tests.release.pinned import STORED
-from tests.release.surface import AUGMENTATIONS
 
 ARCHIVE = STORED / "sources.tar.xz"
 IMAGE_SIZE = (12, 16)
@@ -22,6 +22,12 @@ SOURCES = [
     ("mask_folder", "masks"),
     *((kind, labels) for kind in CONTAINERS for labels in ("classes", "masks")),
 ]
+AUGMENTATIONS = (
+    *("random_flip", "random_vertical_flip", "random_quarter_turn", "random_scale"),
+    *("random_rotation", "random_crop", "pad_and_crop", "random_resized_crop"),
+    *("random_brightness", "color_jitter", "random_erasing", "auto_augment", "rand_augment"),
+    *("mixup", "cutmix"),
+)
 TASKS = {"classes": {"type": "classification"}, "masks": {"type": "segmentation", "num_classes": 3}}
 
 
@@ -70,7 +76,7 @@ def _digest(batches):
 
 
 def first_batches(source, labels, work_dir):
-    """Digests of two epochs of training under each augmentation, and of a pass of evaluation."""
+    """Digests of two epochs under each augmentation of a stored run, and of an evaluation."""
     found = {}
     for use, augments in (("training", TRAINING), ("evaluation", EVALUATION)):
         for name, augment in augments.items():
@@ -79,7 +85,7 @@ def first_batches(source, labels, work_dir):
                 image_size=IMAGE_SIZE,
                 global_batch_size=4,
                 training=use == "training",
-                augment=augment,
+                augment=first_edition.upgrade({"augment": augment})["augment"],
                 seed=7,
                 task=TASKS[labels],
                 work_dir=work_dir,

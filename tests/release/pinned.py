@@ -1,26 +1,25 @@
-"""What the release bf81887 did, and how today's behaviour is compared with it.
+"""What earlier releases stored, and how today's behaviour is compared with it.
 
-Every file in `stored/` comes from that commit and must never be regenerated: users' code, runs
-and exports rely on what it records. A later release gets files of its own. The code in this
-folder uses only public names, so that it outlives any arrangement of the modules.
+The files in `stored/` come from bf81887, and those in its folder `979e385/` from that commit. They
+stand for what users have stored, so they must never be regenerated.
 """
 
 import json
+import tarfile
 from pathlib import Path
 
 STORED = Path(__file__).with_name("stored")
 
-# Lists under these keys may change in one direction. Any other list must stay as it is.
-_ALLOWED = {
-    "names": lambda old, new: set(old) <= set(new),
-    "choices": lambda old, new: new is None or (old is not None and set(old) <= set(new)),
-    "required": lambda old, new: set(new) <= set(old),
-    "columns": lambda old, new: new[: len(old)] == old,
-}
-
 
 def released(name):
     return json.loads((STORED / f"{name}.json").read_text())
+
+
+def unpack(name, folder):
+    """Return what the release went on to, or gave, with this archive."""
+    with tarfile.open(STORED / "979e385" / f"{name}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return json.loads((folder / "expected.json").read_text())
 
 
 def breaks(old, new, path=()):
@@ -33,8 +32,7 @@ def breaks(old, new, path=()):
             else:
                 lines.append(f"{' / '.join((*path, key))} is gone")
         return lines
-    is_kept = old == new or (path[-1] in _ALLOWED and _ALLOWED[path[-1]](old, new))
-    return [] if is_kept else [f"{' / '.join(path)} was {old!r} and is {new!r}"]
+    return [] if old == new else [f"{' / '.join(path)} was {old!r} and is {new!r}"]
 
 
 def assert_kept(old, new):

@@ -18,7 +18,7 @@ import dbx_lib
 import tests.conftest  # noqa: F401 (for the tests' environment variables)
 from tests import formats, runs
 from tests.pictures import encode, smooth_photo, write
-from tests.release import batches, outputs, paused_run, surface
+from tests.release import batches, paused_run
 from tests.release.pinned import STORED
 
 ROOT = Path("/tmp/run")  # a run folder records where it was made
@@ -180,8 +180,6 @@ def write_all(spark):
         }
 
     descriptions = {
-        "surface": lambda: {name: part() for name, part in surface.PARTS.items()},
-        "outputs": lambda: {k: outputs.describe(k, ROOT / k, TRACKING_URI) for k in outputs.KINDS},
         "batches": lambda: by_source(batches.first_batches),
         "fingerprints": lambda: by_source(batches.fingerprint, TRACKING_URI),
     }

@@ -1,0 +1,109 @@
+"""Runs and searches that 979e385 began end as they would have there. Never regenerate the files."""
+
+import csv
+import hashlib
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import dbx_lib
+from dbx_lib.data.sources import shard_index
+from tests import runs
+from tests.release.pinned import unpack
+from tests.release.test_paused_run import TOLERANCE, assert_same_weights
+
+pytestmark = pytest.mark.short
+
+
+@pytest.fixture
+def go_on(in_process, tmp_path, tracking_uri):
+    """From the user's old YAML file."""
+    overrides = [f"mlflow.tracking_uri={tracking_uri}"]
+    file, run_dir = tmp_path / "experiment.yaml", tmp_path / "run"
+    return lambda **options: dbx_lib.train(file, run_dir, overrides=overrides, **options)
+
+
+def assert_ends_as_expected(result, expected, root):
+    weights = load_file(root / "expected.safetensors")
+    assert_same_weights(runs.weights_of(result.run_dir), weights, TOLERANCE)
+    assert result.step == expected["step"]
+    assert result.best == pytest.approx(expected["best"], abs=TOLERANCE)
+    for name in ("val_examples", "val_loss", "val_accuracy"):
+        assert result.metrics[name] == pytest.approx(expected["metrics"][name], abs=TOLERANCE)
+
+
+def test_a_run_keeps_its_hold_out_statistics_and_draws_over_two_resumes(go_on, tmp_path):
+    expected = unpack("held_out_run", tmp_path)
+    assert go_on(max_steps=3).status == "paused"
+    assert_ends_as_expected(go_on(), expected, tmp_path)
+
+
+def test_a_run_is_evaluated_on_its_own_hold_out(in_process, tmp_path):
+    expected = unpack("held_out_run", tmp_path)["paused"]
+    folder = tmp_path / "pictures"
+    files = np.array(sorted(folder.glob("*/*.png")))
+    held = set(files[np.random.RandomState(0).permutation(len(files))[: expected["val_examples"]]])
+    learned = {file.read_bytes() for file in files if file not in held}
+
+    overrides = [f"train_data.path={folder}"]
+    dbx_lib.evaluate(tmp_path / "run", checkpoint="last", overrides=overrides, output="report")
+
+    with open("report/examples.csv", encoding="utf-8-sig") as table:
+        scored = {folder / row["file"] for row in csv.DictReader(table)}
+    assert {file for file in held if file.read_bytes() not in learned} <= scored <= held
+
+
+def test_a_run_keeps_its_overlapping_splits_and_their_own_label_maps(go_on, tmp_path):
+    expected = unpack("overlapping_run", tmp_path)
+    assert go_on(max_steps=7).status == "paused"
+    assert_ends_as_expected(go_on(), expected, tmp_path)
+
+
+def test_a_run_keeps_its_version_of_a_delta_table_that_has_grown(go_on, tmp_path):
+    expected = unpack("delta_run", tmp_path)
+    assert_ends_as_expected(go_on(), expected, tmp_path)
+
+
+def test_indexes_of_format_2_are_read(tmp_path):
+    """Their names depend on where the data lay, so a run that has moved would build them again."""
+    unpack("delta_run", tmp_path)
+    stored = (file.read_bytes() for file in tmp_path.glob("run/data/index-*.npz"))
+    records, table = sorted(map(shard_index._from_bytes, stored), key=len)
+    assert len(records[0].counts) == 7
+    assert records[0].labels.values.tolist() == [n % 2 for n in range(20, 27)]
+    assert {int(file.counts.sum()): file.labels.values.tolist() for file in table} == {
+        9: [n % 2 for n in range(9)],
+        11: [n % 2 for n in range(9, 20)],
+    }
+
+
+def move_search(root):
+    """A search knows its data by the path, so its record gets the one that the archive has here."""
+    file = root / "search/search.json"
+    record = json.loads(file.read_text().replace("/tmp/run/search", str(root)))
+    del record["sha256"]
+    checksum = hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
+    file.write_text(json.dumps(record | {"sha256": checksum}))
+
+
+@pytest.mark.cluster
+def test_the_new_trials_of_a_search_have_its_hold_out_and_draws(tmp_path, tracking_uri):
+    expected = unpack("search", tmp_path)
+    move_search(tmp_path)
+
+    trials = dbx_lib.tune(
+        tmp_path / "experiment.yaml",
+        tmp_path / "search",
+        search={"augment.0.magnitude": [5, 9]},
+        trials=2,
+        launcher="local",
+        overrides=[f"mlflow.tracking_uri={tracking_uri}"],
+    ).trials
+
+    for trial, wanted in zip(trials, expected, strict=True):
+        assert trial["settings"] == wanted["settings"]
+        assert trial["value"] == pytest.approx(wanted["value"], abs=TOLERANCE)
+    weights = load_file(tmp_path / "expected.safetensors")
+    assert_same_weights(runs.weights_of(trials[1]["run_dir"]), weights, TOLERANCE)
