@@ -41,13 +41,17 @@ def write(path, content):
     return path
 
 
-def numbered_scene(number, size=(16, 16), classes=(0, 1)):
-    """Pixels and mask. Red is the number (below 256), green the second class, blue noise."""
+def numbered_scene(number, size=(16, 16), classes=(0, 1), *, unseen=False):
+    """Pixels and mask. Red is the number (below 256), green the second class, blue noise.
+
+    An `unseen` scene has other noise, so that it is no copy of a training picture.
+    """
     random = np.random.RandomState(number)
     top, left = (random.randint(side // 2) for side in size)
     inside = np.zeros(size, bool)
     inside[top : top + size[0] // 2, left : left + size[1] // 2] = True
-    pixels = np.stack([np.full(size, number), inside * 255, random.randint(256, size=size)], -1)
+    noise = random.randint(256, size=size) ^ unseen
+    pixels = np.stack([np.full(size, number), inside * 255, noise], -1)
     return pixels.astype(np.uint8), np.where(inside, classes[1], classes[0]).astype(np.uint8)
 
 
@@ -56,20 +60,20 @@ def numbers_of(batch):
     return batch[..., 0].max(axis=(1, 2)).tolist()
 
 
-def write_mask_folder(root, count, size=(16, 16), classes=(0, 1)):
+def write_mask_folder(root, count, size=(16, 16), classes=(0, 1), *, unseen=False):
     """Numbered scenes as a `mask_folder`; returns the source's keys."""
     for number in range(count):
-        pixels, mask = numbered_scene(number, size, classes)
+        pixels, mask = numbered_scene(number, size, classes, unseen=unseen)
         write(root / "images" / f"{number:03}.png", pixels)
         write(root / "masks" / f"{number:03}.png", mask)
     return {"type": "mask_folder", "images": str(root / "images"), "masks": str(root / "masks")}
 
 
-def write_image_folder(root, count, size=(16, 16), classes=("cat", "dog")):
+def write_image_folder(root, count, size=(16, 16), classes=("cat", "dog"), *, unseen=False):
     """Numbered scenes, class by class, as an `image_folder`; returns the source's keys."""
     for number in range(count):
         name = classes[number * len(classes) // count]
-        write(root / name / f"{number:03}.png", numbered_scene(number, size)[0])
+        write(root / name / f"{number:03}.png", numbered_scene(number, size, unseen=unseen)[0])
     return {"type": "image_folder", "path": str(root)}
 
 

@@ -35,7 +35,7 @@ def tiny_experiment(root, builder="segmenter", *, store="mlflow.db", **keys):
         "model": {"builder": f"{BUILDERS}:{builder}"},
         "image_size": 16,
         "train_data": write_mask_folder(root / "train", 22),
-        "validation_data": write_mask_folder(root / "validation", 7),
+        "validation_data": write_mask_folder(root / "validation", 7, unseen=True),
         "augment": [{"name": "random_flip"}, {"name": "random_scale", "min": 0.6, "max": 1.3}],
         "optimizer": {"name": "adam", "learning_rate": 0.05, "schedule": {"name": "cosine"}},
         "global_batch_size": 4,

@@ -1,8 +1,6 @@
 """The driver's bookkeeping for one `train` call: resuming, attempts, and the MLflow run."""
 
 import contextlib
-import hashlib
-import inspect
 import itertools
 import secrets
 from collections.abc import Iterator
@@ -12,16 +10,19 @@ from typing import Any
 import safetensors.numpy
 
 from dbx_lib import console, storage
+from dbx_lib.config.code_digest import source_digest
 from dbx_lib.config.schema import flatten
 from dbx_lib.data.scratch.workspace import Workspace
-from dbx_lib.driver.first_weights import first_checkpoint, first_weights
+from dbx_lib.driver.first_weights import first_checkpoint, first_weights, with_version_pinned
 from dbx_lib.driver.preparation import open_data, spark_on_demand, with_code_loaded
 from dbx_lib.errors import InputError, SupersededError
 from dbx_lib.experiment.changes import FREE_KEYS, describe_changes
 from dbx_lib.experiment.class_weights import weights_by_class
 from dbx_lib.experiment.definition import Experiment, to_record, without_data_objects
+from dbx_lib.experiment.own_code import check_same_code, describe_code
 from dbx_lib.experiment.written_labels import shown_names
 from dbx_lib.launch.usage import Usage
+from dbx_lib.reports.outputs import OutputFolder
 from dbx_lib.reports.progress_bar import ProgressBar
 from dbx_lib.reports.result import Result, make_result
 from dbx_lib.runs import checkpoints, run_folder
@@ -29,13 +30,6 @@ from dbx_lib.runs.records import RunDescription
 from dbx_lib.runs.tracker import Tracker, linked_run_id, read_metrics
 from dbx_lib.training.jobs import PRETRAINED_FILE, EpochDone, Outcome, StepDone, TrainingJob
 from dbx_lib.training.progress import Progress, score_of
-
-
-def _source_digest(builder: Any) -> str | None:
-    try:
-        return hashlib.sha256("".join(inspect.findsource(builder)[0]).encode()).hexdigest()
-    except (OSError, TypeError):
-        return None
 
 
 class RunManager:
@@ -52,7 +46,7 @@ class RunManager:
     ) -> None:
         """`thresholds` and `tags` are for a search's trial."""
         self.callbacks, self._thresholds, self._tags = callbacks, thresholds or {}, tags or {}
-        self.experiment, self.run_dir = with_code_loaded(experiment), run_dir
+        self.run_dir = run_dir
         self._max_steps, self._deadline = max_steps, deadline
         run_folder.check_usable(run_dir)
         self._find_checkpoint()
@@ -73,6 +67,8 @@ class RunManager:
         # Until there is a checkpoint a snapshot is taken anew, or mending a table would not help.
         last = self._last and self._last.manifest.description
         stored = run_folder.latest_description(self.run_dir, last) if last else None
+        experiment = with_version_pinned(experiment, stored)
+        self.experiment = with_code_loaded(experiment)
         self._workspace.has_trained = stored is not None
         with spark_on_demand() as self._workspace.parallelizer:
             self._data = open_data(experiment, self._workspace, stored)
@@ -86,7 +82,8 @@ class RunManager:
             stored_names=self._data.train.source.class_names,
             stored_labels=self._data.train.stored_labels(),
             scaling=self._data.train.decoder.scaling,
-            builder_sha256=_source_digest(getattr(self.experiment.model, "builder", None)),
+            builder_sha256=source_digest(getattr(self.experiment.model, "builder", None)),
+            code=describe_code(self.experiment),
         )
         self._check_same_experiment()
         self._description = replace(self._description, history=self._history())
@@ -109,6 +106,8 @@ class RunManager:
                 f"{self.run_dir} holds a run of another experiment:{lines}\n"
                 "Undo the change to go on with that run, or use a new run folder."
             )
+        if stored:
+            check_same_code(stored, self.experiment, self.run_dir)
 
     def refresh(self) -> None:
         """Catch up with what earlier attempts have saved."""
@@ -126,6 +125,7 @@ class RunManager:
             if earlier := attempt.description():
                 # Without a checkpoint, only the builder's text shows that the model has changed.
                 is_edited = earlier.builder_sha256 != self._description.builder_sha256
+                is_edited |= earlier.code != self._description.code
                 is_edited |= earlier.edition != self._description.edition
                 if not is_edited and not describe_changes(earlier, self._description):
                     return earlier.history
@@ -213,7 +213,8 @@ class RunManager:
             files = draw_run(metrics, outcome.evaluation, self.experiment.task, names)
             if self._tracker:
                 self._tracker.attach(files)
-            storage.replace_files(storage.join(self.run_dir, "pictures"), files)
+            folder = OutputFolder(storage.join(self.run_dir, "pictures"), files, kind="pictures")
+            folder.write_or_beside(files)
         except Exception as error:  # no picture is worth failing a finished run for
             console.warn(f"The run is saved, but its pictures are not: {error}")
 

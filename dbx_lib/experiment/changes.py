@@ -25,7 +25,7 @@ def fixed_settings(record: dict[str, Any], edition: int = EDITION) -> dict[str, 
     for key in SPLIT_KEYS:
         if source := plain.get(key):
             plain[key] = {name: source[name] for name in _SOURCE_KEYS if name in source}
-    # Code may move too. The ranks compare the model that a builder returns.
+    # Code may move too, and own_code.py recognises it.
     if "builder" in plain["model"]:
         plain["model"]["builder"] = "custom"
     plain["augment"] = ["function" if "function" in step else step for step in plain["augment"]]

@@ -243,7 +243,9 @@ def load_experiment(
         raise InputError(f"Give the experiment as a path, dict or Experiment, not {experiment!r}.")
     document.apply_overrides(plain, overrides)
     plain = document.expand_variables(plain) | {"edition": edition}
-    return convert(first_edition.upgrade(plain) if edition == 1 else plain, Experiment, "", base)
+    if edition == 1:
+        plain = first_edition.upgrade(plain, base)
+    return convert(plain, Experiment, "", base)
 
 
 def stored_experiment(description: RunDescription, overrides: Sequence[str] = ()) -> Experiment:

@@ -44,6 +44,8 @@ class RunDescription:
     scaling: Scaling | None = None
     pixel_range: Sequence[float] | None = None  # all that runs without a `scaling` noted of it
     builder_sha256: str | None = None
+    # By key, what recognises each function of the user's; see experiment/own_code.py.
+    code: dict[str, dict[str, str]] = field(default_factory=dict)
     history: str = ""  # a token shared by the attempts that belong in one MLflow run
 
     @property

@@ -86,6 +86,14 @@ def check_usable(run_dir: str) -> None:
         )
 
 
+def _is_as_written(content: bytes, run_dir: str) -> bool:
+    """Whether an attempt wrote this experiment.yaml, or began to, and nobody has edited it."""
+    described = filter(None, (attempt.description() for attempt in list_attempts(run_dir)[::-1]))
+    texts = (experiment_text(description.experiment).encode() for description in described)
+    # A record has a label_map's numbers as text, which YAML then quotes.
+    return any(text.replace(b"'", b"").startswith(content.replace(b"'", b"")) for text in texts)
+
+
 def begin_attempt(run_dir: str, description: RunDescription, *, after: str | None) -> Attempt:
     """Claim the folder. `after` is the newest attempt that has a checkpoint there, if any."""
     names = [attempt.name for attempt in list_attempts(run_dir)] + ([after] if after else [])
@@ -95,7 +103,8 @@ def begin_attempt(run_dir: str, description: RunDescription, *, after: str | Non
     text = experiment_text(description.experiment).encode()
     with storage.writing_to(f"the run folder {run_dir}"):
         AttemptRecord(description=description).write(attempt.path("attempt.json"))
-        if not storage.exists(path) or storage.read_bytes(path) != text:
+        found = storage.read_bytes(path) if storage.exists(path) else b""
+        if found != text and _is_as_written(found, run_dir):
             storage.remove(path)
             storage.write_bytes(path, text)
     return attempt

@@ -10,7 +10,7 @@ from dbx_lib.errors import InputError
 from dbx_lib.experiment.changes import list_differences
 from dbx_lib.experiment.definition import Experiment, load_experiment, to_record
 from dbx_lib.runs.record_files import StoredRecord
-from dbx_lib.runs.records import EDITION, MlflowLink
+from dbx_lib.runs.records import MlflowLink, RunDescription
 
 _FREE_KEYS = ("name", "test_data", "checkpoint", "reports", "mlflow")
 
@@ -55,9 +55,10 @@ def _compared(search: _SearchRecord) -> dict[str, Any]:
     return flatten(fixed) | {"search": to_plain(search.space)}
 
 
-def search_edition(path: str) -> int:
+def stored_search(path: str) -> RunDescription | None:
+    """What the search in this folder began with."""
     stored = _SearchRecord.read_if_whole(storage.join(path, "search.json"))
-    return stored.edition if stored else EDITION
+    return RunDescription(experiment=stored.experiment, edition=stored.edition) if stored else None
 
 
 class SearchFolder:

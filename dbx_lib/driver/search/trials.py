@@ -1,6 +1,5 @@
 """Searches an experiment's keys. Each trial is an ordinary run, in a folder of its own."""
 
-import functools
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,17 +8,20 @@ from typing import Any
 import yaml
 
 from dbx_lib import console, storage
+from dbx_lib.driver.first_weights import with_version_pinned
 from dbx_lib.driver.restarts import Limits, train_with_restarts
 from dbx_lib.driver.run_manager import RunManager
-from dbx_lib.driver.search.folder import SearchFolder, Trial, search_edition
+from dbx_lib.driver.search.folder import SearchFolder, Trial, stored_search
 from dbx_lib.driver.search.space import Space, as_overrides, read_space, settings_of, suggest_point
 from dbx_lib.driver.worker_count import check_worker_count
 from dbx_lib.errors import InputError, RunError, SupersededError
 from dbx_lib.experiment.definition import Experiment, to_record
 from dbx_lib.launch.options import LaunchOptions
+from dbx_lib.reports.outputs import OutputFolder
 from dbx_lib.reports.search_report import Search
 from dbx_lib.runs import side_run
 from dbx_lib.runs.mlflow_store import PARENT_TAG
+from dbx_lib.runs.records import EDITION
 from dbx_lib.training.progress import score_of
 
 _LEAST_TO_COMPARE = 3
@@ -44,8 +46,14 @@ def run_search(
     limits: Limits,
 ) -> Search:
     """`load_as` gives the experiment in an edition, with more overrides."""
-    load = functools.partial(load_as, search_edition(path))
-    base = load([])
+    stored = stored_search(path)
+    given = load_as(stored.edition if stored else EDITION, [])
+    base: Any = with_version_pinned(given, stored)  # or the alias could move between trials
+    pins = [] if base is given else [f"model.weights={base.model.weights}"]
+
+    def load(more: Sequence[str]) -> Experiment:
+        return load_as(base.edition, [*pins, *more])
+
     if not (base.validation_data or base.validation_fraction):
         raise InputError("Trials are compared on validation_data or validation_fraction. Add one.")
     space = read_space([search] if isinstance(search, str) else search, load)
@@ -128,12 +136,16 @@ class _Runner:
             self.folder.forget_failures()
             raise RunError(f"No trial has finished. The first failed with: {trials[0].error}")
         best: Any = finished and rows[max(finished, key=lambda trial: trial.score or 0).number]
-        files = {}
+        files, best_path = {}, None
         if best:
             record = to_record(self.load(as_overrides(best["settings"])))
+            for step in record["augment"]:  # the file begins a new run, in today's edition
+                step.pop("fast", None)
             title = f"# The settings of trial {best['number']}, the best of {len(trials)}.\n"
             text = title + yaml.safe_dump(record, sort_keys=False, allow_unicode=True)
-            storage.replace_files(self.folder.path, files := {"best.yaml": text.encode()})
+            files = {"best.yaml": text.encode()}
+            home = OutputFolder(self.folder.path, files, kind="search").write_or_beside(files)
+            best_path = storage.join(home, "best.yaml")
         self._log(rows, best, base.monitor, files)
         return Search(
             run_dir=self.folder.path,
@@ -142,7 +154,7 @@ class _Runner:
             monitor=base.monitor,
             trials=rows,
             best=best or None,
-            best_experiment=storage.join(self.folder.path, "best.yaml") if best else None,
+            best_experiment=best_path,
         )
 
     def _log(self, rows: list[Any], best: Any, monitor: str, files: dict[str, bytes]) -> None:
