@@ -10,6 +10,8 @@ import tarfile
 import numpy as np
 
 import dbx_lib
+from dbx_lib.config.schema import convert
+from dbx_lib.driver.datasets import DatasetRequest, open_dataset
 from dbx_lib.experiment import first_edition
 from tests import runs
 from tests.release.pinned import STORED
@@ -80,16 +82,17 @@ def first_batches(source, labels, work_dir):
     found = {}
     for use, augments in (("training", TRAINING), ("evaluation", EVALUATION)):
         for name, augment in augments.items():
-            dataset = dbx_lib.data.load(
-                source,
-                image_size=IMAGE_SIZE,
-                global_batch_size=4,
-                training=use == "training",
-                augment=first_edition.upgrade({"augment": augment})["augment"],
-                seed=7,
-                task=TASKS[labels],
-                work_dir=work_dir,
-            )
+            keys = {
+                "source": source,
+                "image_size": IMAGE_SIZE,
+                "global_batch_size": 4,
+                "training": use == "training",
+                "augment": augment,
+                "seed": 7,
+                "task": TASKS[labels],
+                "work_dir": work_dir,
+            }
+            dataset = open_dataset(convert(first_edition.upgrade(keys), DatasetRequest, ""), None)
             passes = dataset.repeat(2) if use == "training" else dataset
             pixels, truths = zip(*passes.as_numpy_iterator(), strict=True)
             found[f"{use}, {name}"] = {"pixels": _digest(pixels), "labels": _digest(truths)}
