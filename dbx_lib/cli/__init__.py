@@ -58,12 +58,7 @@ def _describe(result: Any, command: str, as_json: bool) -> str:
         return json.dumps(result) if as_json else entries
     if not as_json:
         return redact(str(result))
-    fields = map_text(dataclasses.asdict(result), redact_setting)
-    if fields.get("skipped_examples") == 0:
-        del fields["skipped_examples"]
-    if not fields.get("thresholds", True):
-        del fields["thresholds"]
-    return json.dumps(fields)
+    return json.dumps(map_text(dataclasses.asdict(result), redact_setting))
 
 
 def _show(result: Any, arguments: dict[str, Any]) -> None:

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 from dbx_lib import storage
 from dbx_lib.config.schema import convert
+from dbx_lib.driver.addresses import find_run
 from dbx_lib.driver.evaluation import SplitName, evaluate_run
 from dbx_lib.inference.trained import find_trained
 from dbx_lib.launch.options import LauncherName, LaunchOptions
 from dbx_lib.models.builders import Builder
-from dbx_lib.reports.result import Result, folder_of
+from dbx_lib.reports.result import Result
 from dbx_lib.training.tta import TtaSettings
 
 
@@ -22,7 +23,7 @@ def evaluate(
     sliding_window: bool = False,
     flip: bool = False,
     scales: Sequence[float] = (1.0,),
-    full_resolution: bool = False,
+    full_resolution: bool = True,
     output: str | os.PathLike[str] | None = None,
     mlflow: bool = False,
     workers: int | None = None,
@@ -38,13 +39,15 @@ def evaluate(
         result = dbx_lib.evaluate("runs/pets", split="test", output="runs/report")
 
     Args:
-        run_dir: The run's folder, or the result of `train`.
+        run_dir: The run's folder, the result of `train`, or an address such as
+            `models:/pets@champion`.
         checkpoint: `best`, `last`, or a checkpoint's name.
         split: Which of the experiment's data to score.
         sliding_window: Segment each picture at its own resolution, in overlapping windows.
         flip: Average each prediction with that of the mirror image.
         scales: Average the predictions at these zoom factors.
-        full_resolution: Compare masks at their own size, and not at `image_size`.
+        full_resolution: Score masks at their stored size. If it is false, they are resized to
+            `image_size`, which can hide a thin class.
         output: A folder for a report: a page, and a row for each class and example.
         mlflow: Log that report to MLflow, as a child of the run.
         overrides: Changes to the experiment, such as other data to score.
@@ -59,7 +62,8 @@ def evaluate(
         RunError: A rank failed, or MLflow did not take the report.
     """
     options, tta = LaunchOptions.from_arguments(locals()), TtaSettings.from_arguments(locals())
-    folder, split = folder_of(run_dir), convert(split, SplitName, "split")
+    split = convert(split, SplitName, "split")
+    folder, checkpoint = find_run(run_dir, checkpoint, overrides)
     find = functools.partial(find_trained, folder, checkpoint, overrides, builder)
     report_folder = storage.absolute(output) if output else None
     return evaluate_run(folder, find, split, tta, options, report_folder, mlflow=mlflow)

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
-from dbx_lib import console, storage
+import numpy as np
+
+from dbx_lib import console
 from dbx_lib.config.schema import to_plain
 from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.driver import joined
@@ -17,8 +19,8 @@ from dbx_lib.inference.evaluation_job import EvaluationJob
 from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.launch import membership
 from dbx_lib.launch.options import LaunchOptions
-from dbx_lib.reports.outputs import check_replaceable
-from dbx_lib.reports.result import Result, make_result
+from dbx_lib.reports.outputs import OutputFolder
+from dbx_lib.reports.result import Result, Scoring, make_result
 from dbx_lib.runs import run_folder, side_run
 from dbx_lib.runs.tracker import find_link, linked_run_id
 from dbx_lib.training.jobs import Evaluation
@@ -30,9 +32,8 @@ Job = TypeVar("Job", bound=Callable[[], Any])
 
 _REPORT_FILES = (
     *("metrics.json", "classes.csv", "classes.png", "worst.csv", "worst.png"),
-    *("confusion_matrix.json", "confusion_matrix.png"),
+    *("confusion_matrix.json", "confusion_matrix.png", "report.html", "examples.csv"),
 )
-_LATER_FILES = ("report.html", "examples.csv")  # which the first release did not write
 _WORST_SHOWN = 24
 
 
@@ -55,8 +56,7 @@ def evaluate_run(
         tta.check_fits(trained.task.target)
         if report_folder:
             check_apart(trained.experiment, report_folder, only_pictures=True)
-            check_replaceable(report_folder, _REPORT_FILES, "sliding_window")
-            check_replaceable(report_folder, _LATER_FILES, "intervals", summary=_REPORT_FILES[0])
+            _output(report_folder).check()
         with spark_on_demand() as workspace.parallelizer:
             data = open_run_split(trained, split, workspace)
             if is_reported:
@@ -73,13 +73,15 @@ def evaluate_run(
 
     def report(job: EvaluationJob, outcome: tuple[Evaluation, list[str]]) -> Result:
         (found, digests), trained = outcome, job.trained
-        files = _report(job, found, split, report_folder, mlflow) if is_reported else {}
+        scoring = _scoring(job, found, split)
+        files = _report(job, found, scoring, report_folder, mlflow) if is_reported else {}
         progress = replace(trained.progress, metrics=found.metrics)
         run_id = linked_run_id(folder, trained.description.history)
         result = make_result(folder, run_id, progress, digests, finished=True)
-        best = zip(trained.class_names, trained.task.thresholds(found.sums), strict=False)
-        result = replace(result, thresholds={name: own[0] for name, own in best if own} or None)
-        return result._showing(())._showing_page(files.get("report.html"))
+        best = zip(trained.class_names, scoring.thresholds(found.sums), strict=False)
+        thresholds = {name: own[0] for name, own in best if own} or None
+        result = replace(result, checkpoint=trained.checkpoint.name, thresholds=thresholds)
+        return result.explained(scoring)._showing(())._showing_page(files.get("report.html"))
 
     try:
         return prepare_and_run(prepare, report, options)
@@ -99,17 +101,34 @@ def prepare_and_run(
     return joined.on_rank_zero(worker, lambda: report(job, outcome))
 
 
+def _output(folder: str) -> OutputFolder:
+    return OutputFolder(folder, _REPORT_FILES, kind="evaluation")
+
+
+def _scoring(job: EvaluationJob, found: Evaluation, split: str) -> Scoring:
+    experiment, names = job.trained.experiment, job.trained.class_names
+    absent = np.flatnonzero(found.sums["class_counts"][1] == 0)
+    return Scoring(
+        experiment=experiment,
+        class_names=names,
+        split=split,
+        is_learned=job.split.is_learned,
+        resizes_masks=job.tta.resizes_masks(experiment),
+        absent=[names[n] for n in absent if n != job.split.target.ignore_label],
+    )
+
+
 def _report(
-    job: EvaluationJob, found: Evaluation, split: str, folder: str | None, to_mlflow: bool
+    job: EvaluationJob, found: Evaluation, scoring: Scoring, folder: str | None, to_mlflow: bool
 ) -> dict[str, bytes]:
     from dbx_lib.reports.evaluation_report import report_files
 
-    trained, experiment = job.trained, job.trained.experiment
+    trained, experiment, split = job.trained, job.trained.experiment, scoring.split
     about = {"checkpoint": trained.checkpoint.name, "split": split, **to_plain(job.tta)}
-    run_dir = trained.checkpoint.run_dir
-    files = report_files(found, trained.task, trained.class_names, run_dir, about)
+    about["is_training_data"], run_dir = scoring.is_learned, trained.checkpoint.run_dir
+    files = report_files(found, scoring, run_dir, about)
     if folder:
-        storage.replace_files(folder, files)
+        _output(folder).write(files)
         console.say(f"The report is in {folder}.")
     if to_mlflow:
         link = find_link(run_dir, trained.description.history)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
-from dbx_lib.training.example_records import ExampleRecords
+from dbx_lib.training.example_records import ExampleRecords, summing
 
 LEVEL = 0.95
 # Fewer would all fall to one side by chance in more than one case out of twenty.
@@ -21,10 +21,13 @@ _Z = float(special.ndtri((1 + LEVEL) / 2))
 POOLED = {
     "val_loss": None,
     "val_accuracy": None,
+    "val_exact_match": None,
     "val_f1": "f1",
     "val_dice": "f1",
     "val_miou": "iou",
 }
+# Of the others, the two columns of `Resampled.totals` whose sums are divided.
+_RATIOS = {"val_loss": (0, 2), "val_accuracy": (1, 2), "val_exact_match": (3, 4)}
 
 
 class Estimate(NamedTuple):
@@ -56,9 +59,12 @@ def _share(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
 
 
 def class_figure(name: str, right: np.ndarray, true: np.ndarray, said: np.ndarray) -> np.ndarray:
+    """NaN for a class with no example, even where it is predicted."""
     if name in ("precision", "recall"):
-        return _share(right, said if name == "precision" else true)
-    return _share(right, (true + said) / 2 if name == "f1" else true + said - right)
+        whole = said if name == "precision" else true
+    else:
+        whole = (true + said) / 2 if name == "f1" else true + said - right
+    return _share(right, whole * (true > 0))
 
 
 def _student(count: np.ndarray | int, level: float) -> np.ndarray:
@@ -94,16 +100,21 @@ class Resampled:
 
     def __init__(self, records: ExampleRecords) -> None:
         self.units = units = records if records.groups is None else records.pooled(records.groups)
+        is_counted = records.totals[:, 2] > 0
+        totals = [records.totals, is_counted & (records.error_shares == 0), is_counted]
+        self.totals = np.column_stack(totals)  # the records' own, and then of whole examples
+        if records.groups is not None:
+            self.totals = summing(records.groups) @ self.totals
         classes, count = units.classes, len(units)
         self._present = np.unique(units.counts.indices % classes)
         counts = units.counts[:, np.add.outer(np.arange(3) * classes, self._present).ravel()]
         draws = int(np.clip(_MOST_VALUES // classes, _LEAST_DRAWS, _MOST_DRAWS))
         random, by_column = np.random.RandomState(0), counts.T.tocsr()
-        self._totals = np.empty((draws + 1, 3))
+        self._totals = np.empty((draws + 1, self.totals.shape[1]))
         self._counts = np.empty((3, draws + 1, len(self._present)))
         weights = np.ones(count, np.int64)
         for draw in range(draws + 1):
-            self._totals[draw] = weights @ units.totals
+            self._totals[draw] = weights @ self.totals
             self._counts[:, draw] = (by_column @ weights).reshape(3, -1)
             weights = np.bincount(random.randint(count, size=count), minlength=count)
 
@@ -111,8 +122,8 @@ class Resampled:
         """Of one of `POOLED`. The first is its value."""
         if figure := POOLED[metric]:
             by_class = class_figure(figure, *self._counts)
-            return np.nansum(by_class, axis=1) / np.maximum(np.isfinite(by_class).sum(axis=1), 1)
-        return _share(self._totals[:, int(metric == "val_accuracy")], self._totals[:, 2])
+            return _share(np.nansum(by_class, axis=1), np.isfinite(by_class).sum(axis=1))
+        return _share(*self._totals[:, _RATIOS[metric]].T)
 
     def estimate(self, metric: str) -> Estimate:
         draws, count = self.draws(metric), len(self.units)
@@ -143,7 +154,7 @@ def difference(one: Resampled, other: Resampled, metric: str, runs: int = 2) -> 
     if POOLED[metric]:
         differing = np.count_nonzero((one.units.counts != other.units.counts).getnnz(axis=1))
     else:
-        own, others = (x.units.totals[:, int(metric == "val_accuracy")] for x in (one, other))
+        own, others = (x.totals[:, _RATIOS[metric][0]] for x in (one, other))
         rounding = 1e-5 if metric == "val_loss" else 0
         differing = np.count_nonzero(~np.isclose(own, others, rounding, rounding))
     draws, count = one.draws(metric) - other.draws(metric), len(one.units)

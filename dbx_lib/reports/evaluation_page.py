@@ -12,8 +12,11 @@ from dbx_lib.reports.confusions import frequent_confusions
 from dbx_lib.reports.drawing import legend_name
 from dbx_lib.reports.example_rows import Columns
 from dbx_lib.reports.page import Card, Key, render, thumbnail
+from dbx_lib.reports.result import Scoring, describe_split, shown_name
 from dbx_lib.tasks.base import Task
 from dbx_lib.tasks.metrics.curves import precision_recall
+from dbx_lib.tasks.metrics.ranking import is_ranked
+from dbx_lib.training.example_records import UNKNOWN_GROUP
 from dbx_lib.training.jobs import Evaluation, Sample
 
 FIGURE_TITLES = {"iou": "IoU", "f1": "F1", "precision": "Precision", "recall": "Recall"}
@@ -24,11 +27,18 @@ _CONFUSIONS, _NAMED_CURVES, _LONGEST_LINE = 15, 10, 200
 @dataclass(frozen=True, kw_only=True)
 class EvaluationPage:
     evaluation: Evaluation  # with its records and curves
-    task: Task
-    names: Sequence[str]
+    scoring: Scoring
     overall: Mapping[str, Estimate]  # by metric
     by_class: Mapping[str, Estimate]  # by figure
     columns: Columns
+
+    @property
+    def task(self) -> Task:
+        return self.scoring.experiment.task
+
+    @property
+    def names(self) -> Sequence[str]:
+        return self.scoring.class_names
 
     def render(self, run_dir: str, about: Mapping[str, Any]) -> bytes:
         found, kind = self.evaluation, self.task.label_kind
@@ -37,28 +47,33 @@ class EvaluationPage:
         chief = self.by_class[self.task.chief_figure].value
         weakest = np.argsort(chief, kind="stable")[: np.isfinite(chief).sum()].tolist()
         counts, claimed, held = found.sums["calibration"]
-        groups = found.records.groups
+        groups, scoring = found.records.groups, self.scoring
+        meanings = scoring.meanings(found.metrics)
         return render(
             "evaluation.html",
             run_dir=run_dir,
             about=about,
+            data=describe_split(scoring.split, is_learned=scoring.is_learned),
+            notes=scoring.notes(),
             kind=kind,
             names=self.names,
             examples=len(found.records),
             skipped=found.metrics.get("val_skipped"),
             groups=None if groups is None else len(np.unique(groups)),
+            lacks_groups=groups is not None and UNKNOWN_GROUP in groups,
             metrics={
-                name: self.overall.get(name, (value, None, None))
-                for name, value in found.metrics.items()
-                if not name.startswith(("val_iou_", "val_examples", "val_skipped"))
+                shown_name(name, scoring.split): (
+                    *self.overall.get(name, (value, None, None)),
+                    meanings.get(name, ""),
+                )
+                for name, value in self.task.shown(found.metrics).items()
             },
             figures={
                 FIGURE_TITLES[figure]: np.column_stack(self.by_class[figure])
                 for figure in (self.task.chief_figure, "precision", "recall")
             },
             counts=found.sums["class_counts"][1],
-            thresholds=self.task.thresholds(found.sums),
-            scored_classes=len(weakest),
+            thresholds=scoring.thresholds(found.sums),
             weakest=weakest[:MOST_CLASS_ROWS],
             confusions=frequent_confusions(found, _CONFUSIONS),
             cards=[self._card(sample) for sample in found.samples],
@@ -99,7 +114,9 @@ class EvaluationPage:
         sums = self.evaluation.sums
         if (histograms := sums.get("ranking", sums.get("curves"))) is None:
             return None
-        curves = {n: precision_recall(histograms[n]) for n in weakest if histograms[n, 1].any()}
+        curves = {n: precision_recall(histograms[n]) for n in weakest if is_ranked(histograms[n])}
+        if not curves:
+            return None
         named, keys = sorted(list(curves)[:_NAMED_CURVES]), []
         for place, number in enumerate(named):
             precision, recall = curves[number]

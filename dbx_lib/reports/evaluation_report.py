@@ -10,11 +10,12 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from dbx_lib.reports import drawing
-from dbx_lib.reports.bootstrap import POOLED, Resampled, class_figure, plain
+from dbx_lib.reports.bootstrap import POOLED, Estimate, Resampled, plain
 from dbx_lib.reports.evaluation_page import FIGURE_TITLES, EvaluationPage
 from dbx_lib.reports.example_rows import example_columns
 from dbx_lib.reports.fonts import drawable_names
 from dbx_lib.reports.pictures import confusion_files, draw_samples
+from dbx_lib.reports.result import Scoring
 from dbx_lib.reports.spreadsheet import csv_rows
 from dbx_lib.tasks.base import Task
 from dbx_lib.training.jobs import Evaluation, Sample
@@ -23,10 +24,12 @@ _MOST_DRAWN, _WORST_DRAWN = 40, 12
 _FIGURES = ("precision", "recall", "f1", "iou")
 
 
-def class_figures(class_counts: np.ndarray) -> dict[str, list[Any]]:
-    """By class. A share of nothing is None."""
-    figures = {name: plain(class_figure(name, *class_counts)) for name in _FIGURES}
-    return {"count": class_counts[1].astype(np.int64).tolist(), **figures}
+def _by_class(evaluation: Evaluation, resampled: Resampled, task: Task) -> dict[str, Estimate]:
+    """A class that every label has cannot be predicted wrongly, so it has no precision."""
+    figures = {figure: resampled.by_class(figure) for figure in _FIGURES}
+    true = evaluation.sums["class_counts"][1]
+    labels = evaluation.sums["exact_match" if task.label_kind == "set" else "accuracy"][1]
+    return figures | {"precision": Estimate(*np.where(true < labels, figures["precision"], np.nan))}
 
 
 def _caption(sample: Sample) -> str:
@@ -37,43 +40,45 @@ def _caption(sample: Sample) -> str:
 
 
 def report_files(
-    evaluation: Evaluation, task: Task, names: Sequence[str], run_dir: str, about: dict[str, Any]
+    evaluation: Evaluation, scoring: Scoring, run_dir: str, about: dict[str, Any]
 ) -> dict[str, bytes]:
+    """The summary is the last."""
     assert evaluation.records
     resampled = Resampled(evaluation.records)
+    task, names = scoring.experiment.task, scoring.class_names
     page = EvaluationPage(
         evaluation=evaluation,
-        task=task,
-        names=names,
+        scoring=scoring,
         overall={name: resampled.estimate(name) for name in evaluation.metrics if name in POOLED},
-        by_class={figure: resampled.by_class(figure) for figure in _FIGURES},
+        by_class=_by_class(evaluation, resampled, task),
         columns=example_columns(evaluation.records, task.label_kind, names),
     )
     intervals = {name: plain(own[1:]) for name, own in page.overall.items()}
     summary = about | {"metrics": evaluation.metrics, "intervals": intervals}
-    worst, figures = (
-        evaluation.samples[:_WORST_DRAWN],
-        class_figures(evaluation.sums["class_counts"]),
-    )
-    if best := task.thresholds(evaluation.sums):
+    summary |= {"meanings": scoring.meanings(evaluation.metrics), "notes": scoring.notes()}
+    worst = evaluation.samples[:_WORST_DRAWN]
+    _, true, said = evaluation.sums["class_counts"].astype(np.int64).tolist()
+    figures = {"count": true} | {name: plain(own.value) for name, own in page.by_class.items()}
+    if best := scoring.thresholds(evaluation.sums):
         for place, title in enumerate(("best_threshold", "f1_at_best_threshold")):
             figures[title] = [own and own[place] for own in best]
     for figure, (_, low, high) in page.by_class.items():
         figures |= {f"{figure}_low": plain(low), f"{figure}_high": plain(high)}
-    rows = []
+    figures["predicted"], rows = said, []
     for one in worst:
         shown = (task.show(label, names) for label in (one.truth, one.prediction))
         rows.append([one.name, one.loss, *(words for words in shown if isinstance(words, str))])
     table = [["class_name", *figures], *zip(names, *figures.values(), strict=True)]
     return {
-        "metrics.json": json.dumps(summary, indent=2).encode(),
         "report.html": page.render(run_dir, about),
         "examples.csv": csv_rows([page.columns, *zip(*page.columns.values(), strict=True)]),
         "worst.png": draw_samples(worst, task, names, "The highest losses", _caption),
         "worst.csv": csv_rows([["file", "loss", "truth", "prediction"][: len(rows[0])], *rows]),
         "classes.csv": csv_rows(table),
         "classes.png": drawing.as_png(_draw_classes(figures, names, task.chief_figure)),
-    } | confusion_files(evaluation, names)
+        **confusion_files(evaluation, names),
+        "metrics.json": json.dumps(summary, indent=2).encode(),
+    }
 
 
 def _draw_classes(figures: dict[str, list[Any]], names: Sequence[str], chief: str) -> Figure:

@@ -10,7 +10,7 @@ from scipy import sparse
 from dbx_lib.portable.predictions import NAME_SEPARATOR
 from dbx_lib.reports.bootstrap import class_figure
 from dbx_lib.specs import LabelKind
-from dbx_lib.training.example_records import ExampleRecords
+from dbx_lib.training.example_records import UNKNOWN_GROUP, ExampleRecords
 
 _TILE = re.compile(r" \(the tile at (x=\d+, y=\d+)\)$")
 
@@ -45,7 +45,7 @@ def _of_sets(records: ExampleRecords, names: Sequence[str]) -> Columns:
 
 def _of_masks(records: ExampleRecords, names: Sequence[str]) -> Columns:
     right, true, said = records.class_counts()
-    rows, classes = (true + said).nonzero()
+    rows, classes = true.nonzero()
     parts = (np.asarray(counts[rows, classes]).ravel() for counts in (right, true, said))
     ious = np.bincount(rows, class_figure("iou", *parts), len(records))
     missed = true - right
@@ -63,7 +63,7 @@ def example_columns(records: ExampleRecords, kind: LabelKind, names: Sequence[st
     columns: Columns = {"file": [_TILE.sub("", file) for file in records.files]}
     if any(tiles := [found and found[1] for found in map(_TILE.search, records.names)]):
         columns["tile"] = tiles
-    if records.groups is not None:
+    if records.groups is not None and UNKNOWN_GROUP not in records.groups:
         columns["group"] = records.groups.tolist()
     own = {"class": _of_classes, "set": _of_sets, "mask": _of_masks}[kind](records, names)
     is_counted = (records.totals[:, 2] > 0).tolist()

@@ -17,7 +17,10 @@ History = Mapping[str, Mapping[int, float]]  # by metric and step
 
 _PANELS = {
     "Loss": ("loss", "val_loss"),
-    "Score": ("accuracy", "val_accuracy", "val_top5_accuracy", "val_miou", "val_f1", "val_auc"),
+    "Score": (
+        *("accuracy", "val_accuracy", "val_exact_match", "val_top5_accuracy"),
+        *("val_miou", "val_f1", "val_auc"),
+    ),
     "Learning rate": ("learning_rate",),
     "Images per second": ("images_per_second",),
 }
@@ -28,7 +31,7 @@ def draw_run(
     history: History, evaluation: Evaluation | None, task: Task, names: Sequence[str]
 ) -> dict[str, bytes]:
     """Files by name."""
-    files = {"curves.png": drawing.as_png(_curves(history))}
+    files = {"curves.png": drawing.as_png(_curves(history, task))}
     if evaluation and evaluation.samples:
         title = "Predictions in the latest evaluation"
         files["samples.png"] = draw_samples(evaluation.samples, task, names, title)
@@ -46,16 +49,17 @@ def confusion_files(evaluation: Evaluation, names: Sequence[str]) -> dict[str, b
     }
 
 
-def _curves(history: History) -> Figure:
+def _curves(history: History, task: Task) -> Figure:
+    shown = task.shown(dict.fromkeys(history, 0))
     figure = Figure(figsize=(11, 7), layout="constrained")
     for axis, (title, keys) in zip(figure.subplots(2, 2).ravel(), _PANELS.items(), strict=True):
         axis.set(title=title, xlabel="step")
         axis.xaxis.set_major_locator(MaxNLocator(integer=True))
-        drawn = [key for key in keys if key in history]
+        drawn = [key for key in keys if key in shown]
         for key in drawn:
             style = {"marker": "o", "markersize": 4} if key.startswith("val_") else {"alpha": 0.6}
             axis.plot(*zip(*sorted(history[key].items()), strict=True), label=key, **style)
-        if len(drawn) > 1:
+        if len(keys) > 1 and drawn:
             axis.legend(frameon=False)
         axis.set_ylim(bottom=0)
     return figure

@@ -8,7 +8,7 @@ from tqdm import tqdm
 from dbx_lib import console
 from dbx_lib.experiment.definition import Experiment
 from dbx_lib.redaction import redact
-from dbx_lib.reports.result import describe_metrics
+from dbx_lib.reports.result import describe_split
 from dbx_lib.training.jobs import EpochDone, StepDone
 
 _FORMAT = "{desc} {percentage:3.0f}%|{bar}| step {n}/{total}{postfix}, {remaining} left"
@@ -26,11 +26,24 @@ class ProgressBar:
         if isinstance(report, StepDone):
             self._show_step(report)
             return
-        progress, epochs = report.progress, self._experiment.epochs
-        shown = progress.metrics if report.evaluated else progress.epoch_means()
-        scores = describe_metrics(shown, per_class=False) or "done"
-        star = " (best)" if progress.best_epoch == progress.epoch else ""
-        console.say(f"Epoch {progress.epoch}/{epochs}: {scores}{star}")
+        progress, experiment = report.progress, self._experiment
+        star = f" (best {experiment.monitor})" if progress.best_epoch == progress.epoch else ""
+        console.say(f"Epoch {progress.epoch}/{experiment.epochs}: {self._scores(report)}{star}")
+
+    def _scores(self, report: EpochDone) -> str:
+        task = self._experiment.task
+        metrics, data = report.progress.epoch_means(), "the training batches"
+        if report.evaluated:
+            metrics = report.progress.metrics
+            data = describe_split("validation", is_learned=report.is_learned)
+        units = {"accuracy": f" of the {task.labels}", "exact_match": " of the pictures"}
+        scores = [
+            f"{name} {value:.4f}{units.get(name.removeprefix('val_'), '')}"
+            for name, value in task.shown(metrics, self._experiment.monitor).items()
+        ]
+        if skipped := metrics.get("val_skipped"):
+            data += f" (without {skipped:,.0f} unreadable)"
+        return f"on {data}, {', '.join(scores)}" if scores else "done"
 
     def _show_step(self, report: StepDone) -> None:
         epochs = self._experiment.epochs
@@ -51,7 +64,8 @@ class ProgressBar:
         self._step_seconds = 0.8 * (self._step_seconds or report.seconds) + 0.2 * report.seconds
         speed = self._experiment.global_batch_size / max(self._step_seconds, 1e-9)
         self._bar.set_description_str(title, refresh=False)
-        self._bar.set_postfix_str(f"loss {report.loss:.3f}, {speed:.1f} images/s", refresh=False)
+        figures = f"training loss {report.loss:.3f}, {speed:.1f} images/s"
+        self._bar.set_postfix_str(figures, refresh=False)
         self._bar.update(report.step - self._bar.n)
 
     def close(self) -> None:

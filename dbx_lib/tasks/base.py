@@ -12,6 +12,7 @@ from dbx_lib.errors import InputError
 from dbx_lib.portable.predictions import PREDICTIONS, Prediction
 from dbx_lib.specs import LabelKind, TargetSpec
 from dbx_lib.tasks.metrics import METRICS, Metric
+from dbx_lib.tasks.metrics.first_edition import FIRST_EDITION
 from dbx_lib.tasks.scores import Scores
 from dbx_lib.tasks.tensors import Tensor
 
@@ -27,6 +28,9 @@ class Task(Settings):
 
     label_kind: ClassVar[LabelKind]
     scores: ClassVar[type[Scores]]  # how its logits are read
+    labels: ClassVar[str] = "labels"  # what its loss and its accuracy count, in words
+    # What `shown` leaves out, by the start of its name.
+    unshown: ClassVar[tuple[str, ...]] = ("examples", "skipped", "iou_")
     chief_figure: ClassVar[str] = "f1"  # by which a report ranks the classes
     chief_metric: ClassVar[str] = "val_f1"  # by which `compare` ranks runs
 
@@ -56,13 +60,42 @@ class Task(Settings):
             ignore_label=getattr(self, "ignore_label", None),
         )
 
-    def metrics(self, classes: int) -> dict[str, Metric]:
-        suited = (key for key, one in METRICS.items() if one.suits(self.label_kind, classes))
-        return {key: METRICS[key].for_target(self.target) for key in suited}
+    def metrics(self, classes: int, *, first_edition: bool = False) -> dict[str, Metric]:
+        table = METRICS | FIRST_EDITION if first_edition else METRICS
+        suited = (key for key, one in table.items() if one.suits(self.label_kind, classes))
+        return {key: table[key].for_target(self.target) for key in suited}
 
     def metric_names(self) -> list[str]:
+        """Of any edition. Some of them may not suit the classes that the data turns out to have."""
         classes = self.num_classes or 0
-        return [f"val_{n}" for one in self.metrics(classes).values() for n in one.names(classes)]
+        metrics = self.metrics(classes, first_edition=True).values()
+        return [f"val_{name}" for one in metrics for name in one.names(classes)]
+
+    def check_monitor(self, monitor: str, classes: int) -> None:
+        """Once the data has told the number of classes."""
+        metrics = self.metrics(classes).values()
+        if not any(monitor.removeprefix("val_") in one.names(classes) for one in metrics):
+            raise InputError(
+                f"{monitor} is not measured for {classes:,} classes, so it cannot pick the best "
+                f"epoch. Set monitor to {self.chief_metric} or val_loss."
+            )
+
+    def meanings(self, class_names: Sequence[str]) -> dict[str, str]:
+        """What each metric counts, in words."""
+        metrics = self.metrics(len(class_names), first_edition=True).values()
+        return {
+            f"val_{name}": words.replace("{labels}", self.labels)
+            for one in metrics
+            for name, words in one.meanings(class_names).items()
+        }
+
+    def shown(self, metrics: Mapping[str, float], monitor: str = "") -> dict[str, float]:
+        """The scores that belong in a summary for people."""
+        return {
+            name: value
+            for name, value in metrics.items()
+            if name == monitor or not name.removeprefix("val_").startswith(self.unshown)
+        }
 
     def prediction(self, names: Sequence[str], top_k: int = 5) -> Prediction:
         return PREDICTIONS[self.type](names, top_k)

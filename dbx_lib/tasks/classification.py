@@ -17,6 +17,7 @@ class Classification(Task):
 
     label_kind = "class"
     scores = Softmax
+    labels = "pictures"
     chief_metric = "val_accuracy"
 
     type: Literal["classification"] = "classification"

@@ -64,6 +64,9 @@ class Multilabel(Task):
 
     label_kind = "set"
     scores = Sigmoid
+    labels = "yes-or-no answers"
+    # Any model's accuracy is high where classes are rare, and it reads as a share of the pictures.
+    unshown = (*Task.unshown, "accuracy")
 
     type: Literal["multilabel"] = "multilabel"
 

@@ -18,6 +18,7 @@ class Segmentation(Task):
 
     label_kind = "mask"
     scores = Softmax
+    labels = "pixels"
     chief_figure = "iou"
     chief_metric = "val_miou"
 

@@ -80,3 +80,4 @@ class StepDone:
 class EpochDone:
     progress: Progress
     evaluated: bool
+    is_learned: bool = False  # the validation data is the training data

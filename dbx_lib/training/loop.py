@@ -221,10 +221,12 @@ class _Loop:
         if not math.isfinite(loss := found.metrics["val_loss"]):
             step = self.progress.step
             self.saver.fail(f"The validation loss is {loss} after step {step}. {DIVERGENCE_ADVICE}")
-        if experiment.monitor in {"val_auc", "val_map"} - found.metrics.keys():
+        counts_as_zero = experiment.edition == 1 and experiment.monitor.startswith("val_iou_")
+        if experiment.monitor not in found.metrics and not counts_as_zero:
             self.saver.fail(
-                f"The validation data has no {experiment.monitor}, which needs examples of two "
-                "classes or more, and at most 1,001 classes. Monitor val_loss, in a new run folder."
+                f"The validation data has no {experiment.monitor}. A class's IoU needs pixels of "
+                "that class, val_auc and val_map need examples of two classes or more, and "
+                "val_top5_accuracy needs six classes. Monitor val_loss, in a new run folder."
             )
         self.evaluation = found
         self.notify("on_test_end", {k.removeprefix("val_"): v for k, v in found.metrics.items()})
@@ -244,7 +246,8 @@ class _Loop:
             counts["skipped_examples"] = progress.skipped_examples
         self.saver.log(step, metrics | counts)
         self.saver.log_histograms(step)
-        self.report(EpochDone(progress=progress, evaluated=bool(metrics)))
+        is_learned = bool(self.job.validation and self.job.validation.is_learned)
+        self.report(EpochDone(progress=progress, evaluated=bool(metrics), is_learned=is_learned))
 
         asked, out_of_time, overdue = map(any, zip(*self.worker.gather(self.votes()), strict=True))
         ending: Ending | None = None

@@ -20,6 +20,7 @@ from dbx_lib.training.memory import EVALUATION_ADVICE, advising_on_memory
 from dbx_lib.training.objective import Tensors
 from dbx_lib.training.start import Trainee
 from dbx_lib.training.step import TrainingStep
+from dbx_lib.training.tta import validation_view
 
 _OUTCOMES = {RandomFlip: 2, RandomVerticalFlip: 2, RandomQuarterTurn: 4}
 
@@ -54,7 +55,8 @@ def begin_phase(
     evaluate = None
     if job.validation:
         logits = cache.logits if cache else None
-        evaluator = Evaluator(state.main, job.validation, experiment, worker, logits=logits)
+        parts = state.main, job.validation, experiment, worker, validation_view(experiment)
+        evaluator = Evaluator(*parts, first_edition=experiment.edition == 1, logits=logits)
         evaluate = advising_on_memory("evaluation", EVALUATION_ADVICE)(evaluator.__call__)
     return Phase(step, evaluate, prepare, is_head_first)
 

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from dbx_lib.data.decode.example import Example
 from dbx_lib.portable.pictures import as_rgb
+from dbx_lib.specs import Size
 from dbx_lib.training.jobs import Sample
 
 SAMPLES, _SIDE = 12, 256
@@ -23,9 +24,19 @@ class Subject(NamedTuple):
     label_digest: int = 0  # for a record, on the first window of its example
 
 
+def _thumbnail_size(size: Size) -> Size:
+    height, width = (max(1, side * _SIDE // max(size)) for side in size)
+    return height, width
+
+
 def make_thumbnail(example: Example) -> np.ndarray:
-    height, width = (max(1, side * _SIDE // max(example.size)) for side in example.size)
-    return as_rgb(example.resized((height, width)).pixels())
+    return as_rgb(example.resized(_thumbnail_size(example.size)).pixels())
+
+
+def thumbnail_grid(size: Size) -> list[np.ndarray]:
+    """The rows and the columns of a mask that its thumbnail shows."""
+    sides = zip(size, _thumbnail_size(size), strict=True)
+    return [(2 * np.arange(small) + 1) * side // (2 * small) for side, small in sides]
 
 
 class SampleKeeper:

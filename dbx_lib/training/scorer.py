@@ -26,6 +26,7 @@ T = TypeVar("T")
 _SLIDING_OVERLAP = 1 / 3  # as in PSPNet
 # Past this many logits, a picture is scored alone, in batches of at most so many pixels.
 _LARGE_VALUES, _LARGE_BATCH_PIXELS = 2**25, 2**20
+_MOST_WAITING_PIXELS = 2**26  # of the masks whose pictures wait to fill a batch
 
 
 class _Pass(NamedTuple):
@@ -115,13 +116,15 @@ class Scorer:
     def score(self, items: Iterable[tuple[T, Views | None]]) -> Iterator[tuple[list[T], Any]]:
         """The items in order, in groups, each with its logits; None for an item without views."""
         waiting: list[tuple[T, Views | None]] = []
-        count = 0
+        count = pixels = 0
         for key, views in items:
             waiting.append((key, views))
             count += sum(map(self._count, views.passes)) if views else 1
-            if count >= self._batch_size or (views and self.is_large(views.size)):
+            pixels += math.prod(views.size) if views and self._per_pixel else 0
+            is_full = count >= self._batch_size or pixels >= _MOST_WAITING_PIXELS
+            if is_full or (views and self.is_large(views.size)):
                 yield from self._score(waiting)
-                waiting, count = [], 0
+                waiting, count, pixels = [], 0, 0
         yield from self._score(waiting) if waiting else ()
 
     def _score(self, items: list[tuple[T, Views | None]]) -> Iterator[tuple[list[T], Any]]:
@@ -160,6 +163,10 @@ class Scorer:
     def _is_plain(self, views: Views) -> bool:
         first, *more = views.passes
         return not more and (not self._per_pixel or first.size == views.size == self._size)
+
+    def needs_strips(self, views: Views) -> bool:
+        """Whether its logits are too many to hold, and more than the model gives at once."""
+        return self.is_large(views.size) and not self._is_plain(views)
 
     def strips(self, views: Views) -> Iterator[np.ndarray]:
         """One picture's logits, some rows at a time from the top."""

@@ -17,15 +17,26 @@ class TtaSettings(Settings):
     sliding_window: bool = False
     flip: bool = False
     scales: Annotated[tuple[_Scale, ...], Must("one or more factors", bool)] = (1.0,)
-    full_resolution: bool = False
+    full_resolution: bool = True  # or else masks are resized to `image_size` to be scored
 
     def check_fits(self, target: TargetSpec) -> None:
-        for key in ("sliding_window", "full_resolution"):
-            if getattr(self, key) and not target.per_pixel:
-                raise InputError(f"{key} is for segmentation, and this is a classifier. Drop it.")
+        if self.sliding_window and not target.per_pixel:
+            raise InputError(
+                "sliding_window is for segmentation, and this is a classifier. Drop it."
+            )
+
+    def resizes_masks(self, experiment: Experiment) -> bool:
+        """Whether they are scored at `image_size`, where a thin class may vanish."""
+        is_full = self.full_resolution or self.sliding_window or keeps_resolution(experiment)
+        return experiment.task.target.per_pixel and not is_full
 
 
 ONE_VIEW = TtaSettings()
+
+
+def validation_view(experiment: Experiment) -> TtaSettings:
+    """During training. A run of edition 1 goes on to pick its best checkpoint as it began to."""
+    return TtaSettings(full_resolution=experiment.edition > 1)
 
 
 def keeps_resolution(experiment: Experiment) -> bool:

@@ -6,20 +6,15 @@ import numpy as np
 import pytest
 
 import dbx_lib
-from dbx_lib.reports.evaluation_report import class_figures
+from dbx_lib.reports.bootstrap import class_figure, plain
 from dbx_lib.runs.registry import choose_registry
 from tests import runs
 
 
 def test_each_classes_figures():
-    right, true, predicted = [3, 0, 0], [4, 2, 0], [5, 1, 0]
-    assert class_figures(np.array([right, true, predicted])) == {
-        "count": [4, 2, 0],
-        "precision": [0.6, 0.0, None],
-        "recall": [0.75, 0.0, None],
-        "f1": [2 / 3, 0.0, None],
-        "iou": [0.5, 0.0, None],
-    }
+    right, true, predicted = np.array([[3, 0, 0, 0], [4, 2, 0, 0], [5, 1, 0, 1]])
+    for name, wanted in (("precision", 0.6), ("recall", 0.75), ("f1", 2 / 3), ("iou", 0.5)):
+        assert plain(class_figure(name, right, true, predicted)) == [wanted, 0, None, None]
 
 
 @pytest.mark.cluster
@@ -48,20 +43,16 @@ def test_a_report_on_two_ranks_goes_to_a_folder_and_a_child_run(trained, monkeyp
     (child,) = (r for r in found if r.data.tags.get("mlflow.parentRunId") == result.mlflow_run_id)
     assert child.data.metrics["val_miou"] == scored["metrics"]["val_miou"]
     logged = {artifact.path for artifact in client.list_artifacts(child.info.run_id)}
-    assert logged == {file.name for file in Path("two").iterdir()} > {"classes.png", "worst.png"}
+    assert (
+        logged == {file.name for file in Path("two").glob("[!_]*")} > {"classes.png", "worst.png"}
+    )
     assert {"report.html", "examples.csv"} < logged
     assert alone._repr_html_().count("<img") == 2 + 4 * 3
     for two, one in zip(table("two/examples.csv"), table("one/examples.csv"), strict=True):
         assert float(two.pop("loss")) == pytest.approx(float(one.pop("loss")), abs=1e-5)
         assert two == one
     dbx_lib.evaluate(result, output="one")
-    for summary, mine in (
-        ('{"mine": 1}', "classes.csv"),
-        ('{"sliding_window": 0}', "examples.csv"),
-    ):
-        Path("one/metrics.json").write_text(summary)
-        with pytest.raises(dbx_lib.InputError, match=f"{mine} that is no earlier report's"):
-            dbx_lib.evaluate(result, output="one")
+    assert json.loads(Path("one/metrics.json").read_text())["flip"] is False
 
 
 def test_a_result_shows_its_pictures_in_a_notebook_and_its_text_stays_text(experiment, in_process):

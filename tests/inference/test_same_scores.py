@@ -97,8 +97,7 @@ def test_d21_evaluation_scores_what_predict_writes(trained, ways, in_process, ki
     files = sorted(Path(experiment["validation_data"]["masks"]).iterdir())
     truth = np.array([as_mask(file.read_bytes()) for file in files])
     assert len(np.unique(predicted)) == 2
-    full = dbx_lib.evaluate(result, full_resolution=True).metrics
-    assert full["val_accuracy"] == pytest.approx(
+    assert best["val_accuracy"] == pytest.approx(
         (truth == predicted)[truth != 255].mean(), abs=2e-4
     )
 

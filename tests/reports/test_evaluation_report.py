@@ -18,13 +18,14 @@ from dbx_lib.launch.worker import Worker
 from dbx_lib.reports import page
 from dbx_lib.reports.confusions import frequent_confusions
 from dbx_lib.reports.evaluation_report import report_files
+from dbx_lib.reports.result import Scoring
 from dbx_lib.tasks.metrics import curves
 from dbx_lib.tasks.multilabel import Sigmoid
 from dbx_lib.tasks.scores import Softmax
 from dbx_lib.training.evaluation import Evaluator
 from tests.pictures import numbered_scene, write, write_mask_folder
 
-ABOUT = {"checkpoint": "step-1", "split": "test", "scales": [1]}
+ABOUT = {"checkpoint": "step-1", "scales": [1]}
 ABOUT |= dict.fromkeys(("sliding_window", "flip", "full_resolution"), False)
 NAMES = ["<script>alert(1)</script>", "=1+1", "三毛猫", "قطة", "very long " * 30 + "name"]
 
@@ -36,7 +37,7 @@ def report(task, source, logits, names, **keys):
     split = open_split(experiment, "train_data", Workspace("scratch"))
     wanted = {"finds_worst": True, "keeps_records": True, "sums_curves": True}
     found = Evaluator(None, split, experiment, Worker(), logits=logits, **wanted)()
-    files = report_files(found, experiment.task, names, "run", ABOUT)
+    files = report_files(found, Scoring(experiment=experiment, class_names=names), "run", ABOUT)
     rows = list(csv.DictReader(io.StringIO(files["examples.csv"].decode())))
     return found, files, rows
 

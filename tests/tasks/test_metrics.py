@@ -6,13 +6,14 @@ import tensorflow as tf
 from scipy.special import expit, logsumexp
 from sklearn import metrics as reference
 
+from dbx_lib.errors import InputError
 from dbx_lib.tasks import AnyTask, Classification, Multilabel, Segmentation
 from dbx_lib.tasks.metrics import METRICS
 from tests.graphs import operations_on_values_of, stays_on_gpu
 
 
-def values_of(task, *batches):
-    metrics = task.metrics(task.num_classes).values()
+def values_of(task, *batches, first_edition=False):
+    metrics = task.metrics(task.num_classes, first_edition=first_edition).values()
     sums = (sum(m.sums(task.scores(*batch)).numpy() for batch in batches) for m in metrics)
     return {n: v for m, own in zip(metrics, sums, strict=True) for n, v in m.values(own).items()}
 
@@ -49,7 +50,7 @@ def test_no_metric_takes_logits_or_decisions_off_a_gpu(task, logits, labels):
 
 
 def test_every_metric_is_measured_by_some_task():
-    assert {key for task in get_args(AnyTask) for key in task(num_classes=2).metrics(2)} == {
+    assert {key for task in get_args(AnyTask) for key in task(num_classes=6).metrics(6)} == {
         *METRICS
     }
 
@@ -63,8 +64,13 @@ def test_miou_comes_from_pooled_counts():
     assert found == pytest.approx({"accuracy": 7 / 8, "miou": 0.75, "iou_0": 5 / 6, "iou_1": 2 / 3})
 
 
-def test_a_class_that_is_only_predicted_counts_and_ignored_pixels_do_not():
-    found = values_of(Segmentation(num_classes=3), (np.eye(3)[[0, 2, 1]], np.int32([0, 0, -1])))
+def test_a_class_that_is_only_predicted_is_in_no_mean_and_nor_are_ignored_pixels():
+    task, batch = Segmentation(num_classes=3), (np.eye(3)[[0, 2, 1]], np.int32([0, 0, -1]))
+    found = values_of(task, batch)
+    del found["loss"]
+    assert found == {"accuracy": 0.5, "miou": 0.5, "iou_0": 0.5, "dice": 2 / 3}
+
+    found = values_of(task, batch, first_edition=True)
     del found["loss"]
     assert found == {"accuracy": 0.5, "miou": 0.25, "iou_0": 0.5, "iou_2": 0.0, "dice": 1 / 3}
 
@@ -75,6 +81,21 @@ def test_the_ignored_label_is_no_class_even_where_it_is_predicted():
         Segmentation(num_classes=3, ignore_label=0), (np.eye(3)[[0, *truth[1:]]], truth)
     )
     assert (found["miou"], found["iou_1"], "iou_0" in found) == (0.995, 0.99, False)
+
+
+def test_a_figure_that_cannot_fail_is_measured_only_in_the_first_edition():
+    task, batch = Classification(num_classes=5), (np.eye(5)[[0, 0, 0, 1]], np.int32([0, 0, 0, 0]))
+    now, first = (values_of(task, batch, first_edition=is_first) for is_first in (False, True))
+    assert now.keys() == {"loss", "accuracy", "f1"} and now["f1"] == 6 / 7
+    assert first == now | {"f1": 3 / 7, "top5_accuracy": 1, "map": 1}
+    with pytest.raises(InputError, match="val_top5_accuracy is not measured for 5 classes"):
+        task.check_monitor("val_top5_accuracy", 5)
+    task.check_monitor("val_top5_accuracy", 6)
+
+
+def test_an_ignored_answer_does_not_spoil_a_pictures_exact_match():
+    batch = np.float32([[1, 1], [1, 1], [1, 1]]), np.int32([[1, -1], [1, 0], [-1, -1]])
+    assert values_of(Multilabel(num_classes=2), batch)["exact_match"] == 0.5
 
 
 def test_a_model_that_says_nothing_is_right_for_only_five_classes():
@@ -90,7 +111,8 @@ def test_multilabel_metrics_are_scikit_learns_over_the_classes_that_occur():
         {
             "loss": reference.log_loss(truth.ravel(), 1 / (1 + np.exp(-logits.ravel()))),
             "accuracy": 1 - reference.hamming_loss(truth, logits > 0),
-            "f1": reference.f1_score(truth[:, :4], logits[:, :4] > 0, average="macro"),
+            "f1": reference.f1_score(truth[:, :3], logits[:, :3] > 0, average="macro"),
+            "exact_match": reference.accuracy_score(truth, logits > 0),
             "auc": reference.roc_auc_score(truth[:, :3], logits[:, :3]),
             "map": reference.average_precision_score(truth[:, :3], logits[:, :3]),
         }

@@ -1,6 +1,7 @@
 """The Metric seam: sums that batches and ranks add up exactly, and values from the pooled sums."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import get_args
 
 import numpy as np
@@ -12,6 +13,7 @@ from dbx_lib.tasks.tensors import Tensor, tf
 
 class Metric(ABC):
     name = ""  # without `val_`; none if the sums are only for reports
+    meaning = ""  # what it counts, where {labels} stands for pictures, pixels or answers
     kinds: tuple[LabelKind, ...] = get_args(LabelKind)  # of the tasks that measure it
 
     @abstractmethod
@@ -24,6 +26,10 @@ class Metric(ABC):
     def names(self, classes: int) -> list[str]:
         """All that `values` may give."""
         return [self.name] if self.name else []
+
+    def meanings(self, class_names: Sequence[str]) -> dict[str, str]:
+        """By each of `names`."""
+        return dict.fromkeys(self.names(len(class_names)), self.meaning)
 
     def suits(self, kind: LabelKind, classes: int) -> bool:
         return kind in self.kinds
@@ -56,3 +62,7 @@ class ClassCounts(Metric):
 
     def sums(self, scores: Scores) -> Tensor:
         return scores.class_counts() * np.float64(np.arange(scores.classes) != self._ignore_label)
+
+    def scored(self, sums: np.ndarray) -> np.ndarray:
+        """The classes that have examples. To predict another is a miss for the true class."""
+        return np.flatnonzero(sums[1])

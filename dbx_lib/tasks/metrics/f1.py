@@ -1,4 +1,4 @@
-"""The mean of the classes' F1. A class that is in neither truth nor prediction has none."""
+"""The mean of the classes' F1. A class with no example has none."""
 
 import numpy as np
 
@@ -8,16 +8,17 @@ from dbx_lib.tasks.metrics.base import ClassCounts
 
 class F1(ClassCounts):
     name = "f1"
+    meaning = "the mean F1 of the classes that have examples"
     kinds: tuple[LabelKind, ...] = ("class", "set")
 
     def values(self, sums: np.ndarray) -> dict[str, float]:
-        right, both = sums[0], sums[1] + sums[2]
-        scores = 2 * right[both > 0] / both[both > 0]
-        return {self.name: float(scores.mean()) if scores.size else 0.0}
+        right, true, said = sums[:, self.scored(sums)]
+        return {self.name: float(np.mean(2 * right / (true + said)))} if right.size else {}
 
 
 class Dice(F1):
     """Over pixels, F1 goes by this name."""
 
     name = "dice"
+    meaning = "the mean Dice score of the classes that have pixels"
     kinds = ("mask",)

@@ -7,6 +7,7 @@ from dbx_lib.tasks.tensors import Tensor
 
 class MeanLoss(Mean):
     name = "loss"
+    meaning = "the mean cross-entropy of the {labels}; lower is better"
 
     def of_labels(self, scores: Scores) -> Tensor:
         return scores.cross_entropies()

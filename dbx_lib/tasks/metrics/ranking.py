@@ -1,5 +1,7 @@
 """How well each class's scores rank its examples, from histograms that batches and ranks add up."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from dbx_lib.specs import LabelKind
@@ -11,6 +13,11 @@ from dbx_lib.tasks.tensors import Tensor, tf
 _CELLS, _MOST_BINS = 2**19, 2**15
 # Bins are even in asinh of the log-odds: fine near a guess, and still apart where a model is sure.
 _END = float(np.arcsinh(100))
+
+
+def is_ranked(histogram: np.ndarray) -> bool:
+    """A class that all the examples have, or none, cannot be ranked wrongly."""
+    return bool(histogram.any(axis=1).all())
 
 
 class Ranking(Metric):
@@ -29,10 +36,12 @@ class Ranking(Metric):
         counts = tally(tf.where(is_counted, cells, -1), classes * 2 * bins)
         return tf.reshape(counts, (classes, 2, bins))
 
+    def is_scored(self, histogram: np.ndarray) -> bool:
+        return is_ranked(histogram)
+
     def values(self, sums: np.ndarray) -> dict[str, float]:
-        """A class without examples has neither figure, and one without others has no area."""
         areas, precisions = [], []
-        for without, having in (own[:, ::-1] for own in sums if own[1].any()):
+        for without, having in (own[:, ::-1] for own in sums if self.is_scored(own)):
             found, said = np.cumsum(having), np.cumsum(having + without)
             precisions.append(having @ (found / np.maximum(said, 1)) / found[-1])
             if without.any():
@@ -41,6 +50,13 @@ class Ranking(Metric):
 
     def names(self, classes: int) -> list[str]:
         return ["auc", "map"]
+
+    def meanings(self, class_names: Sequence[str]) -> dict[str, str]:
+        among = "of the classes that some pictures have and others lack"
+        return {
+            "auc": f"the mean area under the ROC curve {among}",
+            "map": f"the mean average precision {among}",
+        }
 
     def suits(self, kind: LabelKind, classes: int) -> bool:
         return kind != "mask" and classes <= MAX_CLASSES
