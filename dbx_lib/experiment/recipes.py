@@ -17,6 +17,6 @@ def find_recipe(given: object) -> str | None:
     if not folder.is_dir():  # a checkout, whose conf/ the wheel copies there
         folder = _PACKAGE.parent / "conf"
     files = {file.stem: file for file in sorted(folder.glob("*.yaml"))}
-    if (name := given.removeprefix(_PREFIX).strip().removesuffix(".yaml")) not in files:
+    if (name := given.removeprefix(_PREFIX).strip()) not in files:
         raise InputError(f"There is no recipe '{name}'. {suggest(name, list(files))}")
     return str(files[name])

@@ -79,10 +79,10 @@ def _digest(batches):
 
 def first_batches(source, labels, work_dir):
     """Digests of two epochs under each augmentation of a stored run, and of an evaluation."""
-    found = {}
+    found, unset = {}, {"loader": None, "initial_epoch": 0, "bands": None, "tiles": None}
     for use, augments in (("training", TRAINING), ("evaluation", EVALUATION)):
         for name, augment in augments.items():
-            keys = {
+            keys = unset | {
                 "source": source,
                 "image_size": IMAGE_SIZE,
                 "global_batch_size": 4,
