@@ -26,4 +26,10 @@ def doctor(
         InputError: It was called on a rank, and not on the driver.
     """
     refuse_in_group("doctor")
-    return diagnose_setup(LaunchOptions.from_arguments(locals() | {"workers": 2}))
+    options = LaunchOptions(
+        workers=2,
+        launcher=launcher,
+        stall_timeout_seconds=stall_timeout_seconds,
+        network_interface=network_interface,
+    )
+    return diagnose_setup(options)

@@ -39,11 +39,12 @@ def has_mpi() -> bool:
 
 
 @contextlib.contextmanager
-def running_as(job: Job, context: Any) -> Iterator[None]:
+def running_as(job: Job, context: Any, address: str = "") -> Iterator[None]:
     """Around `horovod.spark.run`, whose tasks are then `job`, and which ends when that does.
 
     By itself it leaves the caller's job group, keeps our signal handlers and its port, and has
-    threads that wait for a lost host for ever, so that the process cannot exit.
+    threads that wait for a lost host for ever, so that the process cannot exit. Its servers listen
+    on every interface, unless the driver and all the tasks have the one `address`.
     """
     from horovod.runner.http.http_server import RendezvousServer
 
@@ -79,6 +80,9 @@ def running_as(job: Job, context: Any) -> Iterator[None]:
         "safe_shell_exec": SimpleNamespace(execute=functools.partial(_run_mpirun, job.cancelled)),
         "pyspark": SimpleNamespace(SparkContext=SimpleNamespace(_active_spark_context=seen)),
     }
+    if address:
+        parts["find_port"] = functools.partial(_find_port, address)
+        parts["_make_mapper"] = functools.partial(_make_mapper, address)
     try:
         yield
     except Exception as error:
@@ -89,6 +93,27 @@ def running_as(job: Job, context: Any) -> Iterator[None]:
             with contextlib.suppress(AttributeError):  # it was never started
                 server.stop()
                 server._httpd.server_close()
+
+
+def _find_port(address: str, make_server: Callable[[tuple[str, int]], Any]) -> tuple[Any, int]:
+    server = make_server((address, 0))
+    return server, server.socket.getsockname()[1]
+
+
+def _make_mapper(address: str, *arguments: Any) -> Callable[..., Iterator[Any]]:
+    from horovod.spark import runner
+
+    return functools.partial(_run_task, address, runner._make_mapper.usual(*arguments))
+
+
+def _run_task(address: str, mapper: Callable[..., Any], index: int, rows: Any) -> Iterator[Any]:
+    """In Spark's Python worker, where each task starts a server of its own."""
+    _install_hooks()
+    _launch.parts = {"find_port": functools.partial(_find_port, address)}
+    try:
+        yield from mapper(index, rows)
+    finally:
+        del _launch.parts
 
 
 def _run_mpirun(
@@ -121,10 +146,10 @@ class _Hook:
     """
 
     def __init__(self, name: str, usual: Any) -> None:
-        self._name, self._usual = name, usual
+        self._name, self.usual = name, usual
 
     def _part(self) -> Any:
-        return getattr(_launch, "parts", {}).get(self._name, self._usual)
+        return getattr(_launch, "parts", {}).get(self._name, self.usual)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         return self._part()(*arguments, **keywords)
@@ -136,6 +161,8 @@ class _Hook:
 @functools.cache
 def _install_hooks() -> None:
     from horovod.runner import gloo_run, mpi_run
+    from horovod.runner.common.util import network
+    from horovod.runner.http import http_server
     from horovod.runner.util import threads
     from horovod.spark import runner
 
@@ -143,7 +170,10 @@ def _install_hooks() -> None:
         (gloo_run, "register_shutdown_event"),
         (gloo_run, "RendezvousServer"),
         (mpi_run, "safe_shell_exec"),
+        (network, "find_port"),
+        (http_server, "find_port"),
         (threads, "in_thread"),
+        (runner, "_make_mapper"),
         (runner, "in_thread"),
         (runner, "pyspark"),
     ):

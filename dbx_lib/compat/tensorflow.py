@@ -28,6 +28,15 @@ def memory_failure(error: BaseException) -> str | None:
     return kind.__name__
 
 
+def peer_failure(peer: int) -> Exception:
+    """In TensorFlow's words, since only the text of an exception comes out of a graph."""
+    import tensorflow as tf
+
+    text = f"Collective ops is aborted: the connection to rank {peer} is closed."
+    error: Exception = tf.errors.UnavailableError(None, None, text)
+    return error
+
+
 def is_peer_failure(error: BaseException) -> bool:
     """Whether a collective failed because of another rank. This never loads TensorFlow."""
     kind = type(error)

@@ -10,7 +10,7 @@ from dbx_lib.compat import patching
 from dbx_lib.driver.versions import find_versions, judge
 from dbx_lib.errors import InputError, RunError
 from dbx_lib.launch import shipping, spark
-from dbx_lib.launch.devices import find_gpus
+from dbx_lib.launch.devices import asks_for_cpu, check_own_gpu, find_gpus
 from dbx_lib.launch.launchers import LAUNCHERS, claim_slots, open_launcher
 from dbx_lib.launch.membership import current_worker
 from dbx_lib.launch.options import LaunchOptions
@@ -51,11 +51,12 @@ class Diagnosis(NotebookResult):
 def diagnose_setup(options: LaunchOptions) -> Diagnosis:
     versions, gpus = find_versions(), find_gpus()
     errors, warnings = judge(versions, os.environ)
-    expects_gpus = bool(gpus) and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+    expects_gpus = bool(gpus) and not asks_for_cpu()
     name, ranks = None, []
     try:
         with open_launcher(options) as (name, opened), contextlib.ExitStack() as stack:
             if len(gpus) == 1 and (name == "local" or opened.context is None):
+                check_own_gpu(thoroughly=True)  # since no rank will try it
                 warnings.append("Two ranks cannot share this machine's one GPU, so they took none.")
                 stack.enter_context(patching.environment(CUDA_VISIBLE_DEVICES=""))
                 expects_gpus = False
@@ -67,7 +68,7 @@ def diagnose_setup(options: LaunchOptions) -> Diagnosis:
         errors.append("The ranks did not average their gradients. Try another launcher.")
     if expects_gpus and not all(rank["gpu"] for rank in ranks):
         errors.append(
-            "This machine has a GPU, but a rank saw none. Install tensorflow[and-cuda], or set "
+            "This machine has a GPU, but a rank saw none. Give the workers GPUs, or set "
             'CUDA_VISIBLE_DEVICES="" to train on CPUs.'
         )
     return Diagnosis(

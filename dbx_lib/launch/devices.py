@@ -1,22 +1,22 @@
 """Shares a host's GPUs and cores among its ranks."""
 
+import contextlib
+import ctypes.util
 import functools
+import glob
 import importlib
 import os
+import re
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Sequence
 
-from dbx_lib import console, extras
+from dbx_lib import extras
 from dbx_lib.errors import InputError
 
-UNUSABLE_GPU = (
-    "has a GPU, but TensorFlow CANNOT USE IT, so this worker runs on the CPU, many times more "
-    'slowly. A plain TensorFlow has no CUDA libraries: install "tensorflow[and-cuda]", which '
-    'dbx-lib[gpu] brings, on every machine. If you want the CPU, set CUDA_VISIBLE_DEVICES="" there.'
-)
+_COUNT_GPUS = "import tensorflow as tf; print(len(tf.config.list_physical_devices('GPU')))"
 
 
 def find_gpus() -> list[str]:
@@ -26,6 +26,48 @@ def find_gpus() -> list[str]:
         return subprocess.check_output(query, text=True, timeout=30).splitlines()
     except (OSError, subprocess.SubprocessError):
         return []
+
+
+def asks_for_cpu() -> bool:
+    """CUDA reads its mask up to the first entry that is neither a GPU's number nor its id."""
+    return not re.match(r"\s*(\d|GPU-|MIG-)", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
+
+
+def _expects_gpu(assigned: Sequence[str] = ()) -> bool:
+    """Where NVIDIA's driver is broken, `nvidia-smi` fails too, but the device's file is there."""
+    return not asks_for_cpu() and bool(assigned or find_gpus() or glob.glob("/dev/nvidia[0-9]*"))
+
+
+def _unusable_gpu() -> InputError:
+    mask = os.environ.get("CUDA_VISIBLE_DEVICES")
+    also = f", and that CUDA_VISIBLE_DEVICES={mask} names a GPU of this machine" if mask else ""
+    return InputError(
+        f"{socket.gethostname()} has a GPU, but TensorFlow cannot use it. A plain TensorFlow has "
+        'no CUDA libraries: install "tensorflow[and-cuda]", which dbx-lib[gpu] brings, on every '
+        f"machine. Check also that nvidia-smi works{also}. To run on the CPU instead, which is "
+        'many times slower, set CUDA_VISIBLE_DEVICES="" there (on a cluster, the Spark setting '
+        "spark.executorEnv.CUDA_VISIBLE_DEVICES)."
+    )
+
+
+def check_own_gpu(*, thoroughly: bool = False) -> None:
+    """Refuse now what a rank on this machine would refuse only once the data has been read.
+
+    Only TensorFlow knows, and asking it takes seconds. So where cuDNN is installed, and all is
+    likely to be well, it is asked only `thoroughly`.
+    """
+    if not _expects_gpu() or (not thoroughly and _has_cudnn()):
+        return
+    with contextlib.suppress(OSError, subprocess.SubprocessError):  # a rank will say what is wrong
+        probe = [sys.executable, "-P", "-c", _COUNT_GPUS]
+        said = subprocess.check_output(probe, text=True, stderr=subprocess.DEVNULL, timeout=120)
+        if said.split()[-1:] == ["0"]:
+            raise _unusable_gpu()
+
+
+def _has_cudnn() -> bool:
+    wheels = (os.path.join(folder, "nvidia", "cudnn") for folder in sys.path)
+    return any(map(os.path.isdir, wheels)) or ctypes.util.find_library("cudnn") is not None
 
 
 def overlap(assignments: Sequence[Sequence[str]]) -> bool:
@@ -91,8 +133,8 @@ def import_seconds() -> float:
 
 def pin_gpu(
     *, assigned: Sequence[str], place: int | None, local_rank: int, shared: bool = False
-) -> None:
-    """Hide all GPUs but this rank's, and let its memory grow as it is needed.
+) -> bool:
+    """Hide all GPUs but this rank's, and let its memory grow as it is needed. True if it has one.
 
     Where the `assigned` ones are `shared` with other ranks, each takes the one at its place.
     """
@@ -103,15 +145,15 @@ def pin_gpu(
     mask = os.environ.get("CUDA_VISIBLE_DEVICES")
     if place is None:  # nobody has compared the ranks' masks
         place = 0 if mask is not None and len(gpus) == 1 else local_rank
-    if len(tf.config.get_visible_devices("GPU")) < len(gpus):
-        return  # the user's own code has pinned one
+    if len(visible := tf.config.get_visible_devices("GPU")) < len(gpus):
+        return bool(visible)  # the user's own code has chosen
     index = choose_gpu(
         visible=len(gpus), mask=mask, assigned=() if shared else assigned, place=place
     )
     if index is None:
-        if mask not in ("", "-1") and (assigned or find_gpus()):
-            console.warn(f"{socket.gethostname()} {UNUSABLE_GPU}")
-        return
+        if _expects_gpu(assigned):
+            raise _unusable_gpu()
+        return False
     try:
         tf.config.set_visible_devices(gpus[index], "GPU")
         tf.config.experimental.set_memory_growth(gpus[index], True)
@@ -121,6 +163,7 @@ def pin_gpu(
                 "TensorFlow has already started on every GPU, so this rank cannot have its own. "
                 "Call dbx_lib.current_worker() before any other TensorFlow code."
             ) from None
+    return True
 
 
 def horovod_task_gpus() -> list[str]:

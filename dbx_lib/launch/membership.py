@@ -54,7 +54,8 @@ def current_worker() -> "Worker":
         This process's `Worker`. Every call returns the same one.
 
     Raises:
-        InputError: This rank cannot have a GPU of its own, or TensorFlow is not installed.
+        InputError: This rank cannot have a GPU of its own, or TensorFlow cannot use the
+            machine's GPU, or is not installed.
     """
     global _worker
     if _worker is None:

@@ -8,7 +8,7 @@ from dbx_lib import errors
 from dbx_lib.compat.tensorflow import is_peer_failure
 from dbx_lib.redaction import redact
 
-Backend = Literal["horovod", "tensorflow"]
+Backend = Literal["horovod", "tensorflow", "loopback"]
 # The driver's answer to each heartbeat. `stop` asks for a checkpoint; `abort` ends the process.
 Command = Literal["go", "stop", "exit", "abort"]
 

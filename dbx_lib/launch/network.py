@@ -82,8 +82,26 @@ def enable_keepalive(connection: socket.socket) -> None:
             connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
-def reserve_port() -> socket.socket:
-    """A socket that holds a free port until it is closed."""
+def confine_to_loopback(port: int) -> None:
+    """Have Linux pass only loopback's traffic to the sockets of this process that listen on `port`.
+
+    It is for a library that binds to every interface. Before Linux 5.7, only root may do this.
+    """
+    process = psutil.Process()
+    list_sockets = getattr(process, "net_connections", None) or process.connections  # before 6.0
+    try:
+        for found in list_sockets("tcp"):
+            if found.status == psutil.CONN_LISTEN and found.laddr.port == port:
+                with socket.fromfd(found.fd, found.family, found.type) as listener:
+                    listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+    except (OSError, psutil.Error) as error:
+        console.warn(f"Other machines can reach the port {port} ({error}). Use a firewall.")
+
+
+def reserve_port(address: str) -> socket.socket:
+    """A socket that holds a free port until it is closed. On loopback, peers may already call."""
+    if is_loopback(address):
+        return socket.create_server((address, 0))
     holder = socket.socket()
     holder.bind(("", 0))
     return holder

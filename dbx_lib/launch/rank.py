@@ -46,12 +46,13 @@ def serve(rendezvous: Rendezvous, rank: int, gpus: Sequence[str]) -> None:
     outcome: Returned | Raised
     beating = False
     try:
-        assignment = _register(driver, rendezvous, rank, gpus)
+        assignment, port = _register(driver, rendezvous, rank, gpus)
         driver.start_beating(assignment.timeout_seconds)
         beating = True
         with contextlib.redirect_stdout(streams[0]), contextlib.redirect_stderr(streams[1]):
             gc.disable()  # TensorFlow's import would spend a second on futile collections
-            membership.enter(_join(assignment, rank))
+            with port:
+                membership.enter(_join(assignment, rank, port, rendezvous.key))
             gc.freeze()
             gc.enable()
             function = shipping.unpack(assignment.payload)
@@ -82,23 +83,24 @@ def _kill_children_on_exit() -> None:
 
 def _register(
     driver: DriverConnection, rendezvous: Rendezvous, rank: int, gpus: Sequence[str]
-) -> Assignment:
+) -> tuple[Assignment, socket.socket]:
+    """Also the socket that holds the port which the peers have been told of."""
     interface, host = rendezvous.interface, socket.gethostname()
     has_gloo = os.environ.get("HOROVOD_CONTROLLER") == "gloo"
     address = network.address_of(interface) if interface else driver.own_address
-    with network.reserve_port() as holder:
-        hello = Hello(
-            rank=rank,
-            host=host,
-            process_id=os.getpid(),
-            started=psutil.Process().create_time(),
-            gpu_mask=os.environ.get("CUDA_VISIBLE_DEVICES"),
-            endpoint=f"{address}:{holder.getsockname()[1]}",
-            gpus=tuple(gpus),
-            gloo_address=(network.resolve(host) or "") if has_gloo else None,
-        )
-        driver.send(hello)
-        assignment: Assignment = driver.receive()
+    port = network.reserve_port(address)
+    hello = Hello(
+        rank=rank,
+        host=host,
+        process_id=os.getpid(),
+        started=psutil.Process().create_time(),
+        gpu_mask=os.environ.get("CUDA_VISIBLE_DEVICES"),
+        endpoint=f"{address}:{port.getsockname()[1]}",
+        gpus=tuple(gpus),
+        gloo_address=(network.resolve(host) or "") if has_gloo else None,
+    )
+    driver.send(hello)
+    assignment: Assignment = driver.receive()
     if interface:  # HorovodRunner's MPI has not heard of it, and refuses both variables at once
         os.environ.pop("OMPI_MCA_btl_tcp_if_exclude", None)
         os.environ.update(OMPI_MCA_btl_tcp_if_include=interface)
@@ -106,16 +108,16 @@ def _register(
         os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
     os.environ.update(assignment.environment)
     sys.path += [p for p in assignment.import_paths if p not in sys.path and os.path.exists(p)]
-    return assignment
+    return assignment, port
 
 
-def _join(assignment: Assignment, rank: int) -> "Worker":
+def _join(assignment: Assignment, rank: int, port: socket.socket, key: bytes) -> "Worker":
     own = assignment.peers[rank]
     neighbours = [peer for peer in assignment.peers if peer.host == own.host]
     same_gpus = [peer for peer in neighbours if peer.gpu_mask == own.gpu_mask]
     local_rank = neighbours.index(own)
     devices.configure_process(len(neighbours))
-    devices.pin_gpu(
+    has_gpu = devices.pin_gpu(
         assigned=own.gpus,
         place=same_gpus.index(own),
         local_rank=local_rank,
@@ -126,12 +128,15 @@ def _join(assignment: Assignment, rank: int) -> "Worker":
             from dbx_lib.launch.backends import horovod_sum
 
             return horovod_sum.connect()
-        from dbx_lib.launch.backends import tensorflow_sum
+        from dbx_lib.launch.backends import loopback_sum, tensorflow_sum
         from dbx_lib.launch.worker import Worker
 
         if len(assignment.peers) == 1:
             return Worker()
         peers = [peer.endpoint for peer in assignment.peers]
+        if assignment.backend == "loopback" and not has_gpu:  # NCCL needs TensorFlow's server
+            return loopback_sum.connect(listener=port, peers=peers, rank=rank, key=key)
+        port.close()
         return tensorflow_sum.connect(
             peers=peers, rank=rank, local_rank=local_rank, local_size=len(neighbours)
         )

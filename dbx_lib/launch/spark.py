@@ -30,7 +30,11 @@ def has_java() -> bool:
 
 
 def is_local(context: Any) -> bool:
-    return bool(re.fullmatch(r"local(\[.*\])?", context.master))
+    return _is_local_master(context.master)
+
+
+def _is_local_master(master: str) -> bool:
+    return bool(re.fullmatch(r"local(\[.*\])?", master))
 
 
 def has_configured_master() -> bool:
@@ -45,6 +49,12 @@ def has_configured_master() -> bool:
     return defaults.is_file() and bool(
         re.search(rb"(?m)^\s*spark\.master\b", defaults.read_bytes())
     )
+
+
+def has_cluster() -> bool:
+    """Whether Spark's tasks may run on other machines. It starts no session to find out."""
+    context = active_context()
+    return has_configured_master() if context is None else not is_local(context)
 
 
 def driver_address(context: Any) -> str:
@@ -65,14 +75,14 @@ def spark_context(workers: int, *, otherwise: str = OR_LOCAL) -> Iterator[Any]:
     is_platforms = on_databricks() or "PYSPARK_GATEWAY_PORT" in os.environ
     defaults = {"PYSPARK_PYTHON": sys.executable}
     if not has_configured_master():
-        builder = builder.master(f"local[{workers}]").config("spark.ui.enabled", "false")
-        builder = builder.config("spark.driver.host", LOOPBACK)
+        builder = builder.master(f"local[{workers}]")
         defaults["SPARK_LOCAL_IP"] = LOOPBACK
     unset = {name: value for name, value in defaults.items() if name not in os.environ}
     with patching.environment(**unset), _keep_interrupt_handler():
         try:
             if not is_platforms:
                 start_detached_jvm()
+                builder = builder.config(map=_loopback_settings())
             session = builder.getOrCreate()
             context = session.sparkContext
         except Exception as error:
@@ -89,6 +99,19 @@ def spark_context(workers: int, *, otherwise: str = OR_LOCAL) -> Iterator[Any]:
     finally:
         with contextlib.suppress(Exception):  # the JVM may have had the same SIGTERM as we did
             session.stop()
+
+
+def _loopback_settings() -> dict[str, str]:
+    """For a local master. If the user chose it, their other settings stay. The JVM knows those."""
+    from pyspark import SparkConf
+
+    given = SparkConf()
+    private = {"spark.driver.host": LOOPBACK, "spark.ui.enabled": "false"}
+    if not has_configured_master():
+        return private
+    if not _is_local_master(given.get("spark.master") or "local"):
+        return {}
+    return {name: value for name, value in private.items() if not given.contains(name)}
 
 
 def find_session(stack: contextlib.ExitStack | None, required: bool) -> Any:

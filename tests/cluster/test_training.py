@@ -124,7 +124,7 @@ def test_executors_are_asked_for_under_dynamic_allocation(booted):
     assert sorted(names) == ["worker-1", "worker-2"]
 
 
-def test_halves_of_a_gpu_are_no_slots_and_an_unusable_gpu_is_told_of(booted, monkeypatch, capsys):
+def test_halves_of_a_gpu_are_no_slots_and_an_unusable_gpu_is_refused(booted, monkeypatch):
     settings = {
         "spark.task.cpus": "1",
         "spark.executor.resource.gpu.amount": "1",
@@ -137,6 +137,5 @@ def test_halves_of_a_gpu_are_no_slots_and_an_unusable_gpu_is_told_of(booted, mon
 
     with pytest.raises(dbx_lib.InputError, match=r"3 workers need 3 .* has 2.* a whole one"):
         dbx_lib.run(print, workers=3, launcher="spark-barrier")
-    names = dbx_lib.run(socket.gethostname, workers=2, launcher="spark-barrier")
-    assert sorted(names) == ["worker-1", "worker-2"]
-    assert "worker-2 has a GPU, but TensorFlow CANNOT USE IT" in capsys.readouterr().err
+    with pytest.raises(dbx_lib.InputError, match=r"worker-\d has a GPU, but TensorFlow cannot use"):
+        dbx_lib.run(socket.gethostname, workers=2, launcher="spark-barrier")

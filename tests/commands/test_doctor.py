@@ -45,7 +45,7 @@ def test_ranks_that_neither_average_nor_see_the_gpus_fail(monkeypatch):
 
     monkeypatch.setattr("dbx_lib.driver.diagnosis._take_a_step", alone)
     monkeypatch.setattr("dbx_lib.driver.diagnosis.find_gpus", lambda: ["first", "second"])
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+    monkeypatch.setattr("dbx_lib.driver.diagnosis.asks_for_cpu", lambda: False)
     diagnosis = dbx_lib.doctor(launcher="local")
     assert not diagnosis.ok
     assert "did not average" in str(diagnosis)

@@ -1,12 +1,15 @@
 """What every launcher must do, with real processes."""
 
+import contextlib
 import os
 import signal
+import socket
 import sys
 import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 import dbx_lib
@@ -18,7 +21,9 @@ BATCH = np.random.RandomState(0).normal(3, 2, (5, 2, 2, 3)).astype(np.float32)
 
 
 @pytest.fixture(params=stack.available(LAUNCHERS))
-def launcher(request, spark):
+def launcher(request, spark, monkeypatch):
+    if request.param == "spark-barrier":  # as on a cluster; on one machine it sums as `local` does
+        monkeypatch.setattr("dbx_lib.launch.supervisor.choose_backend", lambda usual, *_: usual)
     if request.param == "horovod-runner":
         request.getfixturevalue("horovod_runner")
     yield request.param
@@ -44,7 +49,35 @@ def normalise(pixels, worker):
     return [tensor.numpy() for tensor in step(tf.constant(pixels))]
 
 
-def exercise(greeting):
+def in_a_loop(worker, mine):
+    import tensorflow as tf
+
+    def turn(count, value):
+        return count + 1, worker.all_reduce(value * mine, name="turn")
+
+    return tf.while_loop(lambda count, _: count < 4, turn, (0, 1.0))[1]
+
+
+def listeners(driver):
+    """What the launch's processes listen on: an address, or the device that a socket is tied to."""
+    found, top = set(), psutil.Process(driver)
+    for process in (top, *top.children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            for one in process.connections("tcp"):
+                if one.status == psutil.CONN_LISTEN:
+                    found.add((process.pid, address_of(process, one)))
+    return found
+
+
+def address_of(process, listener):
+    if process.pid == os.getpid():
+        with socket.fromfd(listener.fd, listener.family, listener.type) as own:
+            if device := own.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16):
+                return device.rstrip(b"\0").decode()
+    return listener.laddr.ip
+
+
+def exercise(greeting, driver):
     import keras
     import tensorflow as tf
 
@@ -57,7 +90,10 @@ def exercise(greeting):
     target = np.full((1, 1), 1.0 + 2 * worker.rank)
     history = dbx_lib.distribute(model).fit(np.ones((1, 1)), target, verbose=0)
     nested = {"a": tf.fill([2, 3], mine), "b": [None, np.int64(2**40)]}
+    traced = tf.function(lambda: in_a_loop(worker, mine))()
     return {
+        "loop": float(traced),
+        "listeners": listeners(driver),
         "place": (worker.rank, worker.size, worker.local_rank, worker.local_size),
         "process": os.getpid(),
         "modules": {"horovod", "pyspark"} & set(sys.modules),
@@ -77,7 +113,8 @@ def exercise(greeting):
 def test_ranks_work_together(launcher, capsys, monkeypatch):
     """Averaging (D4, D26), the collectives, and synchronised batch norm on uneven shares."""
     monkeypatch.setenv("DBX_LIB_EXAMPLE", "forwarded")
-    results = dbx_lib.run(exercise, workers=2, launcher=launcher, greeting="hello from")
+    told = {"greeting": "hello from", "driver": os.getpid()}
+    results = dbx_lib.run(exercise, workers=2, launcher=launcher, **told)
 
     assert [result["place"] for result in results] == [(0, 2, 0, 2), (1, 2, 1, 2)]
     assert len({os.getpid(), *(result["process"] for result in results)}) == 3
@@ -87,6 +124,12 @@ def test_ranks_work_together(launcher, capsys, monkeypatch):
         assert result["eager"]["a"].tolist() == [[3.0] * 3] * 2
         assert result["eager"]["b"] == [None, 2**41]
         assert (result["graph"], result["broadcast"]) == (3.0, "from 1")
+        assert result["loop"] == 3.0**4
+        if launcher == "spark-barrier":  # TensorFlow's server, which local GPUs need
+            assert {at for pid, at in result["listeners"] if pid == result["process"]} == {"lo"}
+        elif launcher != "horovod-runner":  # whose servers are not ours to start
+            addresses = {address.removeprefix("::ffff:") for _, address in result["listeners"]}
+            assert addresses - {"::1"} == {"127.0.0.1"}
         assert result["gather"] == ["", "x" * 20]
         assert result["setting"] == "forwarded"
         assert int(result["threads"]) == max(1, len(os.sched_getaffinity(0)) // 2)

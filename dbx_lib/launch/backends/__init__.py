@@ -1,4 +1,4 @@
-"""The two libraries that carry sums between ranks, and the choice between them."""
+"""The back ends that carry sums between ranks, and the choice among them."""
 
 from collections.abc import Sequence
 
@@ -8,9 +8,12 @@ from dbx_lib.launch.messages import Backend, Hello
 
 
 def choose_backend(usual: Backend, peers: Sequence[Hello], interface: str | None) -> Backend:
-    """Horovod's Gloo sends its sums to the address of each host's name, whatever it is told."""
+    """The launcher's `usual` one, unless that would listen needlessly, or could not connect."""
+    if usual == "tensorflow" and all(network.is_loopback(peer.endpoint) for peer in peers):
+        return "loopback"
     if usual != "horovod" or len({peer.host for peer in peers}) == 1:
         return usual
+    # Horovod's Gloo sends its sums to the address of each host's name, whatever it is told.
     for peer in peers:
         address, chosen = peer.gloo_address, peer.endpoint.rpartition(":")[0]
         if address is None or address == chosen:

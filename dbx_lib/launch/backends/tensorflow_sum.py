@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from dbx_lib.compat import patching
 from dbx_lib.compat.tensorflow import disable_health_check
+from dbx_lib.launch import network
 from dbx_lib.launch.worker import Worker, sum_key
 
 # Far from the keys that TensorFlow's strategies count up from 1.
@@ -21,6 +22,8 @@ def connect(*, peers: Sequence[str], rank: int, local_rank: int, local_size: int
     disable_health_check()
     with patching.environment(TF_CONFIG=json.dumps(config)):
         _strategies.append(tf.distribute.MultiWorkerMirroredStrategy())
+    if all(map(network.is_loopback, peers)):  # its server ignores the address that it is given
+        network.confine_to_loopback(int(peers[rank].rpartition(":")[2]))
     has_gpu = bool(tf.config.get_visible_devices("GPU"))
 
     def add_up(tensor: tf.Tensor, name: str) -> tf.Tensor:

@@ -57,7 +57,8 @@ class HorovodSpark(Launcher):
         # Horovod would take any that the tasks share: loopback too, if they are on one host.
         interface = rendezvous.interface or network.interface_of(rendezvous.address[0])
         mpi_flags = f"-mca oob_tcp_if_include {shlex.quote(interface)}" if interface else None
-        with running_as(self._job, self.context):
+        only = network.LOOPBACK if network.is_loopback(rendezvous.address[0]) else ""
+        with running_as(self._job, self.context, only):
             horovod.spark.run(
                 serve_in_horovod,
                 args=(rendezvous,),

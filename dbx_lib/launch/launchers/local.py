@@ -1,4 +1,4 @@
-"""Processes on this machine, with TensorFlow's collectives. It needs neither Spark nor Horovod."""
+"""Processes on this machine. It needs neither Spark nor Horovod."""
 
 import threading
 from typing import TextIO
