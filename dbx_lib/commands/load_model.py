@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from dbx_lib import extras
 from dbx_lib.driver.addresses import find_run
+from dbx_lib.experiment.own_code import FoundBuilder
 from dbx_lib.reports.result import Result
 from dbx_lib.runs.checkpoints import find_checkpoint
 
@@ -33,10 +34,11 @@ def load_model(
         RGB), from 0 to 255.
 
     Raises:
-        InputError: The run has no such checkpoint, or the model needs its `builder`.
+        InputError: The run has no such checkpoint, or the model needs the `builder` that it was
+            trained with.
     """
     found = find_checkpoint(*find_run(run_dir, checkpoint))
     extras.require("tensorflow")
     from dbx_lib.training.state import open_model
 
-    return open_model(found, builder)
+    return open_model(found, FoundBuilder.of(builder, found) if builder else None)

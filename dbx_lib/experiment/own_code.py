@@ -3,11 +3,14 @@
 import inspect
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from dbx_lib.config.code_digest import PYTHON, code_digest, source_digest
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import Experiment
+from dbx_lib.models.builders import Builder, find_builder
+from dbx_lib.runs.checkpoints import Checkpoint
 from dbx_lib.runs.records import Manifest, RunDescription
 
 BUILDER = "model.builder"
@@ -61,13 +64,41 @@ def place_of(function: Any) -> str:
     return f"{code.co_filename}:{name}" if code else name
 
 
-def refuse_edited(key: str, function: Any, run_dir: str, other_fix: str) -> None:
-    if os.environ.get(_TRUST_VARIABLE) != "1":
-        raise InputError(
-            f"{key}, {place_of(function)}, is not the code that {run_dir} was trained with. "
-            f"Restore that code, or {other_fix}. If the change cannot alter any result, set "
-            f"{_TRUST_VARIABLE}=1."
+def is_trusted() -> bool:
+    """Whether the user vouches for their changes."""
+    return os.environ.get(_TRUST_VARIABLE) == "1"
+
+
+def not_the_same(key: str, place: str, run_dir: str) -> InputError:
+    return InputError(
+        f"{key}, {place}, is not the code that {run_dir} was trained with. Restore that code, or "
+        f"train in a new run folder. If the change cannot alter a result, set {_TRUST_VARIABLE}=1."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class FoundBuilder:
+    """A builder for a checkpoint, with what the driver knows of it. Ranks may lack its file."""
+
+    function: Builder
+    place: str
+    is_edited: bool
+    is_trusted: bool
+
+    @classmethod
+    def of(cls, reference: str | Builder, checkpoint: Checkpoint) -> "FoundBuilder":
+        """Refuses at once where the checkpoint has no answers that could clear an edit."""
+        function, manifest = find_builder(reference), checkpoint.manifest
+        found = cls(
+            function=function,
+            place=place_of(function),
+            is_edited=is_edited(manifest.description, BUILDER, function),
+            is_trusted=is_trusted(),
         )
+        has_no_answers = manifest.needs_builder and not manifest.description.code
+        if found.is_edited and has_no_answers and not found.is_trusted:
+            raise not_the_same(BUILDER, found.place, checkpoint.run_dir)
+        return found
 
 
 def check_same_code(manifest: Manifest, experiment: Experiment, run_dir: str) -> None:
@@ -80,5 +111,5 @@ def check_same_code(manifest: Manifest, experiment: Experiment, run_dir: str) ->
         file = source_digest(functions[BUILDER])
         edited += [key for key, own in functions.items() if source_digest(own) == file]
         edited = [key for key in edited if key != BUILDER]
-    for key in edited:
-        refuse_edited(key, functions[key], run_dir, "use a new run folder")
+    if edited and not is_trusted():
+        raise not_the_same(edited[0], place_of(functions[edited[0]]), run_dir)

@@ -7,6 +7,7 @@ from typing import Any
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.changes import describe_changes
 from dbx_lib.experiment.definition import Experiment, stored_experiment, to_record
+from dbx_lib.experiment.own_code import FoundBuilder
 from dbx_lib.experiment.written_labels import WrittenLabels, shown_names
 from dbx_lib.models.builders import Builder, find_builder
 from dbx_lib.models.settings import Custom
@@ -25,7 +26,7 @@ class TrainedModel:
     checkpoint: checkpoints.Checkpoint
     experiment: Experiment
     description: RunDescription  # the run's latest
-    builder: Builder | None
+    builder: FoundBuilder | None
 
     @property
     def class_names(self) -> list[str]:
@@ -69,14 +70,15 @@ def find_trained(
     if experiment.accumulation_steps == "auto":  # evaluation's batch is one pass
         experiment = replace(experiment, accumulation_steps=checkpoint.manifest.chosen_passes or 1)
     builder = None
-    if isinstance(experiment.model, Custom) and checkpoint.manifest.needs_builder:
+    if isinstance(experiment.model, Custom) and (given or checkpoint.manifest.needs_builder):
         try:
-            builder = find_builder(given or experiment.model.builder)
+            function = find_builder(given or experiment.model.builder)
         except InputError as error:
             raise InputError(
                 f"The model has layers of your own, so using it needs its builder. {error} "
                 "Name it with --set model.builder=file.py:function, or builder= in Python."
             ) from None
+        builder = FoundBuilder.of(function, checkpoint)
     return TrainedModel(
         checkpoint=checkpoint, experiment=experiment, description=description, builder=builder
     )

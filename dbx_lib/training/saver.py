@@ -13,6 +13,7 @@ from dbx_lib.runs.recorder import Content, Recorder
 from dbx_lib.runs.records import Manifest
 from dbx_lib.runs.tensorboard import EventWriter
 from dbx_lib.training.jobs import TrainingJob
+from dbx_lib.training.probe import Answers
 from dbx_lib.training.progress import Progress, score_of
 from dbx_lib.training.state import (
     Arrays,
@@ -81,8 +82,9 @@ class Saver:
         if evaluated and progress.metrics:
             score = score_of(progress.metrics.get(experiment.monitor, 0.0), experiment)
             self._best = name if progress.best_epoch == progress.epoch else self._best
+        assert self._description
+        answers = self._state.answers(self._description) if self._state.needs_builder else None
         if self._recorder:
-            assert self._description
             manifest = Manifest(
                 progress=progress,
                 score=score,
@@ -92,13 +94,18 @@ class Saver:
                 description=self._description,
             )
             main, training = map(read_values, weights)
-            self._recorder.save(name, functools.partial(self._content, main, training, manifest))
+            content = functools.partial(self._content, main, training, answers, manifest)
+            self._recorder.save(name, content)
         self._saved_at = time.monotonic()
 
-    def _content(self, main: Arrays, training: Arrays, manifest: Manifest) -> Content:
+    def _content(
+        self, main: Arrays, training: Arrays, answers: Answers | None, manifest: Manifest
+    ) -> Content:
         """In the background. Each rank has shown that it has these weights."""
         digests = [digest(main)] * self._worker.size
-        return self._state.to_files(main, training), replace(manifest, weights_sha256=digests)
+        return self._state.to_files(main, training, answers), replace(
+            manifest, weights_sha256=digests
+        )
 
     def digests(self) -> list[str]:
         return self._worker.gather(digest(read_values(self._state.main_weights)))

@@ -14,12 +14,14 @@ import tensorflow as tf
 from dbx_lib import console
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import stored_experiment
+from dbx_lib.experiment.own_code import BUILDER, FoundBuilder, is_trusted, not_the_same
 from dbx_lib.launch.worker import Worker
 from dbx_lib.models import saving
-from dbx_lib.models.builders import Builder, build_model
-from dbx_lib.models.settings import Custom
+from dbx_lib.models.builders import build_model
+from dbx_lib.models.settings import AnyModel, Custom
 from dbx_lib.runs.checkpoints import TRAINING_FILE, Checkpoint
-from dbx_lib.specs import ImageSpec
+from dbx_lib.runs.records import RunDescription
+from dbx_lib.training import probe
 from dbx_lib.training.jobs import MODEL_FILE
 from dbx_lib.training.precision import computing_in
 
@@ -83,20 +85,54 @@ class TrainingState:
             plain = json.loads(json.dumps(stock).replace(f'"mixed_{precision}"', '"float32"'))
             described |= {"keras": plain, precision: stock}
         self.needs_builder = stock is None
-        self._architecture = json.dumps(described).encode()
+        self._described, self._precision = described, precision
 
-    def to_files(self, main: Arrays, training: Arrays) -> dict[str, bytes]:
+    def answers(self, description: RunDescription) -> probe.Answers | None:
+        """Of the model that users get. A checkpoint holds no code, so these recognise it."""
+        own = saving.named_weights(self.main)
+        averaged = {n: w for n, w in own.items() if w is not self.main_weights[n]}
+        before = {name: tf.identity(weight.value) for name, weight in averaged.items()}
+        for name, weight in averaged.items():
+            weight.assign(self.main_weights[name])
+        try:
+            return probe.find_answers(self.main, probe.input_shape(description))
+        finally:
+            for name, weight in averaged.items():
+                weight.assign(before[name])
+
+    def to_files(
+        self, main: Arrays, training: Arrays, answers: probe.Answers | None = None
+    ) -> dict[str, bytes]:
+        described = self._described | ({"answers": answers} if answers else {})
         return {
-            ARCHITECTURE_FILE: self._architecture,
+            ARCHITECTURE_FILE: json.dumps(described).encode(),
             MODEL_FILE: safetensors.numpy.save(main),
             TRAINING_FILE: safetensors.numpy.save(training),
         }
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        outline = json.loads(checkpoint.read(ARCHITECTURE_FILE))["outline"]
-        saving.check_outline(self._model, outline)
+        described = json.loads(checkpoint.read(ARCHITECTURE_FILE))
+        saving.check_outline(self._model, described["outline"])
         files = map(checkpoint.read, (MODEL_FILE, TRAINING_FILE))
         self.assign(*map(safetensors.numpy.load, files))
+        builder = checkpoint.manifest.description.experiment["model"].get("builder")
+        if builder and not is_trusted() and not self._is_stored_model(checkpoint, described):
+            raise not_the_same(BUILDER, builder, checkpoint.run_dir)
+
+    def _is_stored_model(self, checkpoint: Checkpoint, described: dict[str, Any]) -> bool:
+        """For what the driver cannot see in the code, or has no digest of."""
+        description, is_exact = checkpoint.manifest.description, self._precision == "float32"
+        if stored := described.get("answers"):
+            tolerance = probe.OTHER_DEVICE if is_exact else probe.OTHER_PRECISION
+            return probe.agree(stored, self.answers(description), tolerance)
+        if description.code or (model := _from_description(described, self._precision)) is None:
+            return True
+        load_weights(model, checkpoint)
+        if (stored := probe.find_answers(model, probe.input_shape(description))) is None:
+            return True
+        tolerance = 10 * probe.ROUNDING if is_exact else probe.OTHER_DEVICE
+        is_same = probe.agree(stored, self.answers(description), tolerance)
+        return is_same and _penalties(model) == _penalties(self.main)
 
     def assign(self, main: Arrays, training: Arrays) -> None:
         saving.assign_weights(self.main_weights, main)
@@ -118,38 +154,76 @@ def _cast_to_float32(node: dict[str, Any]) -> dict[str, Any]:
     return node
 
 
-def open_model(
-    checkpoint: Checkpoint, builder: str | Builder | None, precision: str = "float32"
-) -> keras.Model:
-    """The model that users get, with the checkpoint's weights. `builder` is the fallback."""
-    description, model = checkpoint.manifest.description, None
-    described = json.loads(checkpoint.read(ARCHITECTURE_FILE))
+def _penalties(model: keras.Model) -> list[tuple[str, Any]]:
+    """They change how a model learns, and none of its answers."""
+    weights = saving.named_weights(model).items()
+    found = [(name, getattr(weight, "regularizer", None)) for name, weight in weights]
+    found += [(n, own.activity_regularizer) for n, own in saving.named_layers(model)]
+    return [(name, keras.regularizers.serialize(one)) for name, one in found if one]
+
+
+def _from_description(described: dict[str, Any], precision: str) -> keras.Model | None:
     architecture = described.get("keras" if precision == "float32" else precision)
     if precision == "float32" and described.keys() & set(_HALVES):
         architecture = json.loads(json.dumps(architecture), object_hook=_cast_to_float32)
     with contextlib.suppress(TypeError, ValueError):  # another version of Keras may have written it
-        model = saving.from_architecture(architecture)
-    if model is None:
-        settings = stored_experiment(description).model
+        return saving.from_architecture(architecture)
+    return None
+
+
+def _build(settings: AnyModel, checkpoint: Checkpoint, precision: str) -> keras.Model:
+    description = checkpoint.manifest.description
+    shape, classes = probe.input_shape(description), len(description.class_names)
+    with computing_in(precision):
+        return saving.main_model(build_model(settings, shape, classes, None))
+
+
+def open_model(
+    checkpoint: Checkpoint, builder: FoundBuilder | None, precision: str = "float32"
+) -> keras.Model:
+    """The model that users get, with the checkpoint's weights. `builder` is the fallback."""
+    described = json.loads(checkpoint.read(ARCHITECTURE_FILE))
+    if (model := _from_description(described, precision)) is None:
+        settings = stored_experiment(checkpoint.manifest.description).model
         if isinstance(settings, Custom):
-            if builder is None and precision != "float32":
-                # Only its builder knows which layers must stay in float32.
-                console.warn(f"The checkpoint has your model in float32 only, not in {precision}.")
-                return open_model(checkpoint, None)
-            if builder is None:
-                raise InputError(
-                    f"The model of {checkpoint.run_dir} has layers of your own, and a checkpoint "
-                    "holds no code. Give the function that built it: load_model(..., "
-                    "builder=build), or --set model.builder=file.py:build."
-                )
-            settings = Custom(builder=builder)
-        shape = ImageSpec.of(description.picture_scaling).shape(
-            description.experiment["image_size"]
-        )
-        with computing_in(precision):
-            whole = build_model(settings, shape, len(description.class_names), None)
-        model = saving.main_model(whole)
+            return _open_by_builder(checkpoint, builder, precision, described.get("answers"))
+        model = _build(settings, checkpoint, precision)
     load_weights(model, checkpoint)
+    return model
+
+
+def _open_by_builder(
+    checkpoint: Checkpoint,
+    builder: FoundBuilder | None,
+    precision: str,
+    stored: probe.Answers | None,
+) -> keras.Model:
+    """Edited code must give the stored answers to rounding. The same code gets more room."""
+    if precision != "float32" and (builder is None or builder.is_edited):
+        # Only its own builder knows which layers must stay in float32.
+        console.warn(f"The checkpoint has your model in float32 only, not in {precision}.")
+        return open_model(checkpoint, builder)
+    if builder is None:
+        raise InputError(
+            f"The model of {checkpoint.run_dir} has layers of your own, and a checkpoint "
+            "holds no code. Give the function that built it: load_model(..., "
+            "builder=build), or --set model.builder=file.py:build."
+        )
+    description = checkpoint.manifest.description
+    refusal = not_the_same(BUILDER, builder.place, checkpoint.run_dir)
+    model = _build(Custom(builder=builder.function), checkpoint, precision)
+    try:
+        load_weights(model, checkpoint)
+    except InputError as error:
+        raise InputError(f"{refusal} {error}") from None
+    is_same = not builder.is_edited
+    if stored:
+        is_exact = precision == description.experiment.get("precision", "float32") == "float32"
+        room = probe.OTHER_DEVICE if is_exact else probe.OTHER_PRECISION
+        found = probe.find_answers(model, probe.input_shape(description))
+        is_same = probe.agree(stored, found, room if is_same else probe.ROUNDING)
+    if not (is_same or builder.is_trusted):
+        raise refusal
     return model
 
 

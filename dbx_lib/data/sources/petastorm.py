@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Literal, Self
 from dbx_lib import console, storage
 from dbx_lib.config.schema import Location
 from dbx_lib.data.parallel.spark_jobs import is_large
+from dbx_lib.data.sources import same_rows
 from dbx_lib.data.sources.base import Request, Source, object_is_gone
 from dbx_lib.data.sources.parquet import ColumnSettings
 from dbx_lib.data.sources.shard_listing import Shards, find_shards
@@ -44,6 +45,8 @@ class Petastorm(ColumnSettings):
             return self.open_shards(find_shards(self.url), request)
         workspace = request.workspace
         if folder := workspace.find_snapshot(request.snapshot, _ORIGIN):
+            if self.objects():
+                _check_same_rows(_list_cache(self.converter), folder, request)
             console.say(f"Using the run's copy of the converter's data, in {folder}.")
         elif not self.objects():
             raise object_is_gone("converter")
@@ -61,6 +64,15 @@ def _list_cache(converter: Any) -> Shards:
     urls = sorted(converter.file_urls)
     folder = posixpath.dirname(urls[0]) if urls else converter.cache_dir_url
     return Shards(folder=folder, files=[storage.stat(url) for url in urls])
+
+
+def _check_same_rows(given: Shards, folder: str, request: Request) -> None:
+    columns = same_rows.columns_of(kept := find_shards(folder))
+    if given.files and {*columns} <= {*same_rows.columns_of(given)}:
+        parallelizer = request.workspace.parallelizer
+        if len({same_rows.sum_of_shards(own, columns, parallelizer) for own in (given, kept)}) == 1:
+            return
+    raise same_rows.other_rows("converter", folder)
 
 
 def _copy(shards: Shards, request: Request, folder: str) -> list[str]:

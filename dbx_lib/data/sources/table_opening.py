@@ -37,6 +37,10 @@ class TableOpener:
         origin = {"type": "table", "name": name, **to_plain(vars(self.choice))}
         origin |= {"group_column": request.group_column} if request.group_column else {}
         if folder := request.workspace.find_snapshot(request.snapshot, origin):
+            if self.dataframe is not None:
+                from dbx_lib.data.sources.table_snapshot import check_same_rows
+
+                check_same_rows(self.dataframe, self.choice, folder, request.workspace.parallelizer)
             console.say(
                 f"Using the run's snapshot of {self._title}, in {folder}. Rows that have changed "
                 "since need a new run folder."

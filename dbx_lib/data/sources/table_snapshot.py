@@ -17,10 +17,11 @@ from pyspark.sql import functions, types
 
 from dbx_lib import storage
 from dbx_lib.data.formats import parquet
-from dbx_lib.data.parallel.spark_jobs import OnExecutor, run_job
-from dbx_lib.data.sources import fields
+from dbx_lib.data.parallel.spark_jobs import OnExecutor, Parallelizer, run_job
+from dbx_lib.data.sources import fields, same_rows
 from dbx_lib.data.sources.columns import CLUTTER_PATH, NULL_PARTITION, ColumnChoice
 from dbx_lib.data.sources.delta_place import as_regex
+from dbx_lib.data.sources.shard_listing import find_shards
 from dbx_lib.errors import InputError
 
 SHARD_BYTES = 64 * 2**20
@@ -67,6 +68,20 @@ def prepare_snapshot(
                 "Make it an array, for a vector with pyspark.ml.functions.vector_to_array."
             )
     return functools.partial(_write, rows, title)
+
+
+def check_same_rows(
+    rows: Any, choice: ColumnChoice, folder: str, parallelizer: Parallelizer
+) -> None:
+    """Unlike a table's name, a DataFrame says nothing of whether it is the one that was copied."""
+    if choice.find(rows.columns, "The DataFrame").are_binary_files:
+        rows = rows.where(~_column("path").rlike(CLUTTER_PATH))
+    columns = same_rows.columns_of(kept := find_shards(folder))
+    if {*columns} <= {*rows.columns}:
+        given = same_rows.sum_of_dataframe(rows.select(*map(_column, columns)))
+        if given == same_rows.sum_of_shards(kept, columns, parallelizer):
+            return
+    raise same_rows.other_rows("DataFrame", folder)
 
 
 def _write(rows: Any, title: str, folder: str) -> list[str]:
