@@ -50,7 +50,7 @@ def serve():
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", port)) == 0
 
-    # The connection string decides the host, whatever a URL says.
+    # The connection string says where the URLs' account is served.
     settings = {"AZURE_STORAGE_CONNECTION_STRING": connection_string(port)}
     server = subprocess.Popen(command, env=os.environ | {"AZURITE_ACCOUNTS": f"{ACCOUNT}:{KEY}"})
     try:

@@ -32,6 +32,15 @@ def test_it_writes_lists_and_removes_under_either_kind_of_url(azure):
     write_list_and_remove(f"az://{container_of(azure.container())}")
 
 
+def test_another_accounts_path_reads_writes_and_removes_nothing_here(azure):
+    url = azure.container([("a", b"kept")])
+    for other in (url.replace("@testing", "@prod"), url.replace("windows.net", "example")):
+        for action in (storage.read_bytes, storage.remove, lambda p: storage.write_bytes(p, b"")):
+            with pytest.raises(dbx_lib.InputError, match="Azure's settings here lead to"):
+                action(f"{other}/a")
+    assert storage.read_bytes(f"{url}/a") == b"kept"
+
+
 def test_names_are_taken_as_they_are(azure):
     names = sorted(["a", "a#1.png", "a#2.png", "b?.png", "c?", "é [1] 50%.png", "d%20e", "*"])
     url = azure.container()

@@ -1,9 +1,11 @@
 import uuid
 
+import fsspec
 import pytest
 
 from dbx_lib import storage
 from dbx_lib.errors import InputError
+from dbx_lib.storage.boto_s3 import BotoS3
 
 
 @pytest.fixture
@@ -21,6 +23,14 @@ def test_every_store_writes_lists_and_removes(folder, mount):
 
 def test_s3_does_too(s3, s3_client):
     write_list_and_remove(f"{s3.bucket()}/a")
+
+
+def test_boto3_follows_fsspecs_endpoint_and_refuses_its_other_settings(monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": "http://127.0.0.1:9/own"})
+    assert BotoS3("http://127.0.0.1:9", 1)._client.meta.endpoint_url.endswith("/own")
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"profile": "prod"})
+    with pytest.raises(ValueError, match=r"\(profile\) need s3fs"):
+        BotoS3("http://127.0.0.1:9", 1)
 
 
 def write_list_and_remove(folder):

@@ -17,7 +17,8 @@ from dbx_lib.compat.mlflow import (
     keep_log_handlers,
     served_artifacts,
 )
-from dbx_lib.errors import StoreError
+from dbx_lib.errors import InputError, StoreError
+from dbx_lib.redaction import is_masked, keep_secret, redact_setting, without_masked
 from dbx_lib.runs.records import MlflowLink
 
 PARENT_TAG = "mlflow.parentRunId"
@@ -31,12 +32,28 @@ def resolve_tracking_uri(configured: str | None, earlier: MlflowLink | None) -> 
     import mlflow
 
     if configured:
-        return configured
+        return _completed(configured) if is_masked(configured) else configured
     if mlflow.is_tracking_uri_set() or "DATABRICKS_RUNTIME_VERSION" in os.environ:
         return str(mlflow.get_tracking_uri())
     if earlier and (file := _database_file(earlier.tracking_uri)) and file.exists():
-        return earlier.tracking_uri
+        return without_masked(earlier.tracking_uri)
     return _SQLITE + os.path.abspath("mlflow.db")
+
+
+def _completed(stored: str) -> str:
+    """A stored address lacks its secrets. MLflow's own setting has them, if it is that address."""
+    import mlflow
+
+    rest = without_masked(stored)
+    own = str(mlflow.get_tracking_uri()) if mlflow.is_tracking_uri_set() else ""
+    if redact_setting(own) == redact_setting(stored):
+        return own
+    advice = f"{stored} was stored without its secrets. Put it whole in MLFLOW_TRACKING_URI"
+    if is_masked(rest) or rest.rstrip("/").endswith(":"):  # as when an ODBC string named the server
+        raise InputError(f"{advice}, or give another mlflow.tracking_uri.")
+    if not _database_file(rest):
+        console.say(f"{advice}, if MLflow needs them and has no other credentials.")
+    return rest
 
 
 def active_run_id() -> str | None:
@@ -46,13 +63,15 @@ def active_run_id() -> str | None:
 
 
 def _database_file(uri: str) -> Path | None:
-    is_file = uri.startswith(_SQLITE) and not {"?", ":"} & set(uri.removeprefix(_SQLITE))
-    return Path(uri.removeprefix(_SQLITE)).absolute() if is_file else None
+    name = uri.removeprefix(_SQLITE).partition("?")[0]
+    return Path(name).absolute() if uri.startswith(_SQLITE) and ":" not in name else None
 
 
 def open_client(uri: str, registry_uri: str | None = None) -> Any:
     from mlflow import MlflowClient
 
+    for address in filter(None, (uri, registry_uri)):
+        keep_secret(address)
     with keep_log_handlers():
         if (file := _database_file(uri)) and not file.exists():
             _create_database(file)

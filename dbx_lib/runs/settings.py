@@ -32,8 +32,8 @@ class ReportSettings(Settings):
 def _anchor_tracking_uri(uri: str, base: str | None) -> str:
     if isinstance(uri, ShellText) or base is None or (base := storage.local_path(base)) is None:
         base = None
-    if match := re.fullmatch(r"sqlite:///([^/:].*)", uri):
-        return f"sqlite:///{storage.absolute(match[1], base)}"
+    if match := re.fullmatch(r"sqlite:///([^/:][^?]*)(.*)", uri):
+        return f"sqlite:///{storage.absolute(match[1], base)}{match[2]}"
     is_folder = ":" not in uri and not uri.startswith("databricks")
     return storage.absolute(uri, base) if is_folder else uri
 
@@ -44,3 +44,5 @@ class MlflowSettings(Settings):
     experiment: str | None = None
     # the store to log to; without it, MLflow's own setting is used, or else `sqlite:///mlflow.db`
     tracking_uri: Annotated[str, Anchor(_anchor_tracking_uri)] | None = None
+    # also send the files that show your pictures: `samples.png`, `worst.png` and `report.html`
+    pictures: bool = False

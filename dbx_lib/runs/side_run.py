@@ -1,19 +1,29 @@
 """MLflow runs that no training logs to: a benchmark's, a report's or a search's."""
 
 import contextlib
+import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from dbx_lib import console
 from dbx_lib.errors import InputError, first_line
-from dbx_lib.redaction import redact
+from dbx_lib.redaction import redact_setting
 from dbx_lib.runs import mlflow_store
 from dbx_lib.runs.mlflow_names import as_name, as_value
 from dbx_lib.runs.records import MlflowLink
 from dbx_lib.runs.settings import MlflowSettings
 
 Point = tuple[str, float, int]  # a metric's name, value and step
+# Any other file may show the user's pictures, and more people may read MLflow than the data.
+_WITHOUT_PICTURES = re.compile(
+    r".*\.(json|yaml|csv)|(curves|confusion_matrix|classes|input|train|predict)\.png"
+)
+
+
+def files_to_send(files: Mapping[str, bytes], settings: MlflowSettings) -> dict[str, bytes]:
+    return {n: c for n, c in files.items() if settings.pictures or _WITHOUT_PICTURES.fullmatch(n)}
 
 
 @dataclass
@@ -21,6 +31,7 @@ class RunHandle:
     client: Any
     uri: str
     run: Any
+    settings: MlflowSettings = field(default_factory=MlflowSettings)
     status: str = "FINISHED"  # to end it with
 
     @property
@@ -29,7 +40,7 @@ class RunHandle:
 
     @property
     def link(self) -> MlflowLink:
-        return MlflowLink(run_id=self.id, tracking_uri=redact(self.uri))
+        return MlflowLink(run_id=self.id, tracking_uri=redact_setting(self.uri))
 
     def log(
         self,
@@ -46,8 +57,14 @@ class RunHandle:
             metrics=[Metric(as_name(name), value, now, step) for name, value, step in metrics],
             params=[Param(as_name(k), as_value(v)) for k, v in (parameters or {}).items()],
         )
-        for name, content in (files or {}).items():
+        sent = files_to_send(files or {}, self.settings)
+        for name, content in sent.items():
             mlflow_store.log_file(self.client, self.uri, self.run, name, content)
+        if kept := [name for name in files or () if name not in sent]:
+            console.say(
+                f"MLflow does not get the files that show your pictures: {', '.join(kept)}. "
+                "To send them, set mlflow.pictures=true."
+            )
 
     def tag(self, name: str, value: Any) -> None:
         self.client.set_tag(self.id, as_name(name), as_value(value))
@@ -63,7 +80,7 @@ def linked(settings: MlflowSettings, link: MlflowLink | None) -> RunHandle | Non
         return None
     client, uri = _connect(settings, link)
     run = mlflow_store.find_run(client, link.run_id)
-    return run and RunHandle(client, uri, run)
+    return run and RunHandle(client, uri, run, settings)
 
 
 def _create(
@@ -76,7 +93,7 @@ def _create(
     else:
         experiment_id = mlflow_store.find_experiment(client, uri, settings.experiment, name)
     run = client.create_run(experiment_id, tags=tags, run_name=f"{name}: {purpose}")
-    return RunHandle(client, uri, run)
+    return RunHandle(client, uri, run, settings)
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from typing import Any
 from dbx_lib import console
 from dbx_lib.compat.mlflow import needs_upgrade
 from dbx_lib.errors import InputError, first_line
+from dbx_lib.redaction import redact, redact_setting
 from dbx_lib.runs import mlflow_store
 from dbx_lib.runs.mlflow_names import as_name
 from dbx_lib.runs.mlflow_store import PARENT_TAG
@@ -22,7 +23,7 @@ from dbx_lib.runs.recorder import METRICS_PREFIX
 from dbx_lib.runs.records import MetricRows, MlflowLink, RunDescription
 from dbx_lib.runs.run_folder import Attempt, experiment_text, list_attempts
 from dbx_lib.runs.settings import MlflowSettings
-from dbx_lib.runs.side_run import RunHandle
+from dbx_lib.runs.side_run import RunHandle, files_to_send
 
 _HISTORY_TAG = "dbx_lib.history"
 _LINK_PREFIX = "mlflow-"
@@ -44,6 +45,7 @@ class Tracker:
         link = find_link(run_dir, description.history)
         self.run_id = link.run_id if link else None
         self.uri = mlflow_store.resolve_tracking_uri(settings.tracking_uri, link)
+        self._shown_uri = redact_setting(self.uri)
         self._settings, self._run_dir, self._history = settings, run_dir, description.history
         self._name = description.experiment["name"]
         self._parameters, self._tags = parameters, dict(tags)
@@ -75,11 +77,11 @@ class Tracker:
         if needs_upgrade(error):
             cause = (
                 "another version of MLflow made it. Keep a copy, and with the newer of the "
-                f"two run: mlflow db upgrade {shlex.quote(self.uri)}\n"
+                f"two run: mlflow db upgrade {shlex.quote(self._shown_uri)}\n"
             )
             fix = "Or give another mlflow.tracking_uri."
             strict &= self.run_id is None  # a run that has moved to a new stack goes on
-        problem = f"Cannot log to MLflow at {self.uri}: {cause}"
+        problem = f"Cannot log to MLflow at {self._shown_uri}: {cause}"
         if strict:
             raise InputError(problem + fix)
         console.warn(f"{problem}Call train again where it can, to send the metrics.")
@@ -88,7 +90,7 @@ class Tracker:
         self._tags = self._tags | tags
 
     def attach(self, files: Mapping[str, bytes]) -> None:
-        self._files.extend(files.items())
+        self._files.extend(files_to_send(files, self._settings).items())
 
     def log_usage(self, rank: int, values: Mapping[str, float]) -> None:
         """Under `system/`, which MLflow shows in a tab of its own."""
@@ -104,8 +106,8 @@ class Tracker:
             self._wake.set()
             if not self._done.wait(_CLOSE_SECONDS[status]):
                 console.warn(
-                    f"MLflow at {self.uri} lacks some of this run. It is all in the run folder: "
-                    "run the same command again to send it."
+                    f"MLflow at {self._shown_uri} lacks some of this run. It is all in the run "
+                    "folder: run the same command again to send it."
                 )
         self._done.set()
 
@@ -288,4 +290,4 @@ def linked_run_id(run_dir: str, history: str) -> str | None:
 
 
 def _sentence(error: Exception) -> str:
-    return first_line(error)[:300].rstrip(".") + "."
+    return redact(first_line(error))[:300].rstrip(".") + "."

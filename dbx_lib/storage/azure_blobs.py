@@ -8,12 +8,16 @@ import errno
 import tempfile
 from collections.abc import Iterator
 from typing import IO, Any
+from urllib.parse import urlsplit
 
 from azure.core.exceptions import AzureError, ClientAuthenticationError
 
 from dbx_lib.compat.adlfs import PlainNames
 from dbx_lib.errors import first_line
 from dbx_lib.storage.object_store import ObjectStore
+
+_PUBLIC = "core.windows.net"
+_SERVICE_LABELS = {"blob", "dfs", "privatelink"}
 
 
 @contextlib.contextmanager
@@ -42,14 +46,49 @@ def _unquoted(info: dict[str, Any]) -> dict[str, Any]:
     return info | {"etag": (info.get("etag") or "").strip('"')}
 
 
+def _split_host(host: str) -> tuple[str, str]:
+    """The account, and the ending that tells in which cloud it is."""
+    account, *labels = host.removesuffix(":443").rstrip(".").split(".")
+    return account, ".".join(label for label in labels if label not in _SERVICE_LABELS)
+
+
+def _destination(client: Any) -> tuple[str, str]:
+    """The account and the ending that a `BlobServiceClient` sends its requests to."""
+    url = urlsplit(client.url)
+    if _SERVICE_LABELS & set((url.hostname or "").split(".")[1:]):
+        return _split_host(url.hostname or "")
+    # An emulator has the account in its path. A domain of the user's own does not tell.
+    return (url.path.strip("/").rpartition("/")[2] or client.account_name or "").lower(), _PUBLIC
+
+
 class AzureBlobs(ObjectStore):
     protocol = "abfs"
     cachable = False
 
-    def __init__(self, account: str | None) -> None:
+    def __init__(self, host: str, **_: Any) -> None:
+        """`host` is the path's, or empty. Raises `ValueError` if the settings lead elsewhere.
+
+        fsspec adds its own settings to the arguments, and gives them to adlfs as well.
+        """
         super().__init__()
+        account, ending = _split_host(host)
         named = {"account_name": account} if account else {}
         self._blobs = PlainNames(use_listings_cache=False, **named)
+        # By what adlfs has made of all its settings, of which a connection string beats the name.
+        account = account or self._blobs.account_name
+        used_account, used_ending = _destination(self._blobs.service_client)
+        if account and account.lower() != used_account:
+            raise ValueError(
+                f"it is in the account {account}, but Azure's settings here lead to the account "
+                f"{used_account or 'at another address'}. Set AZURE_STORAGE_CONNECTION_STRING to "
+                f"that of {account}, or unset it and give a key or a SAS token for {account}."
+            )
+        if ending and ending != used_ending:
+            raise ValueError(
+                f"its host ends in {ending}, but Azure's settings here lead to {used_ending}. "
+                "Correct the path, or set AZURE_STORAGE_CONNECTION_STRING to one that has "
+                f"EndpointSuffix={ending}."
+            )
 
     def ls(self, path: str, detail: bool = False) -> list[str]:
         with _as_os_errors(path):  # for a missing `run`, adlfs would list a neighbour `run-2/a`

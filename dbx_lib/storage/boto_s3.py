@@ -39,8 +39,15 @@ class BotoS3(ObjectStore):
     protocol = "s3"
     cachable = False
 
-    def __init__(self, endpoint: str | None, connections: int) -> None:
+    def __init__(self, endpoint: str | None, connections: int, **fsspecs: Any) -> None:
+        """fsspec adds its own settings, which may name another store or other keys."""
         super().__init__()
+        endpoint = fsspecs.pop("endpoint_url", endpoint)
+        if fsspecs:
+            raise ValueError(
+                f"fsspec's settings for S3 ({', '.join(fsspecs)}) need s3fs. Install it, or use "
+                "AWS's own variables in their place."
+            )
         config = Config(max_pool_connections=connections, retries={"mode": "standard"})
         self._client = boto3.session.Session().client("s3", endpoint_url=endpoint, config=config)
 

@@ -12,6 +12,7 @@ import fsspec
 
 from dbx_lib import extras
 from dbx_lib.errors import InputError, StoreError
+from dbx_lib.redaction import is_masked
 from dbx_lib.storage.paths import MOUNT_ROOT_VARIABLE, local_path
 
 T = TypeVar("T")
@@ -19,6 +20,7 @@ T = TypeVar("T")
 LOCAL = fsspec.filesystem("file")
 _ENDPOINT_VARIABLES = ("FSSPEC_S3_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")
 _KEYS_IN_URL = re.compile(r"(?!arn:)[^/:@]+:[^@]+@")
+_AZURE_SCHEMES = ("abfs", "abfss", "az")
 _AZURE_VARIABLES = [
     f"AZURE_STORAGE_{name}"
     for name in ("ACCOUNT_NAME", "ACCOUNT_KEY", "CONNECTION_STRING", "SAS_TOKEN", "CLIENT_SECRET")
@@ -63,12 +65,12 @@ def _s3(process_id: int, endpoint: str | None) -> Any:
 
 
 @functools.cache
-def _azure(process_id: int, account: str | None, variables: frozenset[tuple[str, str]]) -> Any:
+def _azure(process_id: int, host: str, variables: frozenset[tuple[str, str]]) -> Any:
     """One for all threads too. adlfs reads its `variables` once, and a notebook may renew them."""
     extras.require("adlfs")
     from dbx_lib.storage.azure_blobs import AzureBlobs
 
-    return AzureBlobs(account)
+    return AzureBlobs(host)
 
 
 def _locate_on_azure(address: str) -> tuple[Any, str]:
@@ -76,8 +78,9 @@ def _locate_on_azure(address: str) -> tuple[Any, str]:
     place, _, name = address.partition("/")
     container, _, host = place.partition("@")
     variables = frozenset((k, os.environ[k]) for k in _AZURE_VARIABLES if k in os.environ)
-    account = host.partition(".")[0] or None
-    return _azure(os.getpid(), account, variables), f"{container}/{name}".rstrip("/")
+    if "." in container:
+        raise ValueError("write it as abfss://CONTAINER@ACCOUNT.dfs.core.windows.net/PATH.")
+    return _azure(os.getpid(), host.lower(), variables), f"{container}/{name}".rstrip("/")
 
 
 def locate(path: str) -> tuple[Any, str]:
@@ -93,8 +96,14 @@ def locate(path: str) -> tuple[Any, str]:
         if scheme in ("s3", "s3a"):
             endpoint = next(filter(None, map(os.environ.get, _ENDPOINT_VARIABLES)), None)
             return _s3(os.getpid(), endpoint), rest.rstrip("/")
-        if scheme in ("abfs", "abfss", "az"):
+        if scheme in _AZURE_SCHEMES:
             return _locate_on_azure(rest)
+        for link in path.split("::")[1:]:  # fsspec opens the stores of a chain by itself
+            scheme, _, rest = link.partition("://")
+            if scheme in _AZURE_SCHEMES:
+                _locate_on_azure(rest)
+        if is_masked(path):
+            raise ValueError("it was stored without its secrets. Give all of it again, with --set.")
         filesystem, inner = fsspec.core.url_to_fs(path)
     except (ImportError, ValueError) as error:
         raise InputError(f"Cannot open {path}: {error}") from None

@@ -33,7 +33,7 @@ def test_d6_tensorboard_has_each_step_once_on_a_write_once_store(tmp_path, exper
     assert Image.open(tmp_path / "run/pictures/samples.png").width == 1200
 
 
-def test_mlflow_gets_speed_pictures_and_the_confusion_matrix(tmp_path):
+def test_mlflow_gets_speed_and_charts_but_none_of_the_users_pictures(tmp_path):
     names = ["$\\frac{$", *"bcdefg"]
     experiment = runs.tiny_experiment(tmp_path, "classifier", task="classification", reports={}) | {
         "train_data": write_image_folder(tmp_path / "a", 21, classes=names),
@@ -46,8 +46,13 @@ def test_mlflow_gets_speed_pictures_and_the_confusion_matrix(tmp_path):
     assert speed["images_per_second"] * speed["step_seconds"] == pytest.approx(4)
     assert 0 <= speed["data_wait_share"] <= 1
     files = {artifact.path for artifact in client.list_artifacts(run.info.run_id)}
-    assert files - {"experiment.yaml"} == set(storage.list_names(f"{tmp_path}/run/pictures"))
-    assert {"curves.png", "samples.png", "confusion_matrix.png"} < files
+    assert files == {
+        "experiment.yaml",
+        "curves.png",
+        "confusion_matrix.png",
+        "confusion_matrix.json",
+    }
+    assert set(storage.list_names(f"{tmp_path}/run/pictures")) - files == {"samples.png"}
 
     paths = sorted((tmp_path / "b").rglob("*.png"))
     logits = np.asarray(
