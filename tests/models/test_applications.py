@@ -136,3 +136,9 @@ def test_the_weights_of_a_deeper_network_are_refused(tmp_path):
     safetensors.numpy.save_file(arrays | {"backbone/conv_pw_14/kernel": IMAGES}, tmp_path / "a")
     with pytest.raises(InputError, match="conv_pw_14/kernel, which this model lacks"):
         classifier((32, 32), 3, name="MobileNet", weights=tmp_path / "a")
+
+
+def test_our_network_refuses_the_weights_of_a_run_of_keras_namesake(tmp_path):
+    safetensors.numpy.save_file({"backbone/conv1_conv/kernel": IMAGES}, tmp_path / "a")
+    with pytest.raises(InputError, match="Keras' networks, whose name may start with keras_"):
+        classifier((32, 32), 3, name="ResNet50", width=1 / 16, weights=tmp_path / "a")

@@ -43,7 +43,10 @@ def load_pretrained(model: keras.Model, pretrained: Weights, origin: str) -> Non
     spare = [name for name in pretrained if is_backbone(name) and name not in own]
     spare = [name for name in spare if not name.startswith(base.TOP)]
     if faults := faults + [f"has {name}, which this model lacks" for name in spare]:
-        raise InputError(f"{origin} {faults[0]}. Use weights of the same backbone.")
+        fix = "Use weights of the same backbone"
+        if any(name.startswith(f"{NESTED_BACKBONE}/") for name in spare):
+            fix += ". These are of one of Keras' networks, whose name may start with keras_"
+        raise InputError(f"{origin} {faults[0]}. {fix}.")
     head = set(filter(_is_inner_head, own))
     if head == set(filter(_is_inner_head, pretrained)) and all(map(fits, head)):
         last = list(filter(is_last_layer, own))
