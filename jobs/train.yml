@@ -14,7 +14,8 @@ resources:
         # Retries and repairs have the same run id, so they resume. Give an earlier folder to go on.
         - {name: run_dir, default: "${var.volume}/${bundle.target}/runs/{{job.run_id}}"}
         - {name: model, default: "${var.model}"}
-        - {name: threshold, default: ""}  # the least that the monitor may be; of a loss, the most
+        - {name: metric, default: ""}  # for the threshold and the alias; by default the monitor
+        - {name: threshold, default: ""}  # the least that the metric may be; of a loss, the most
         - {name: split, default: validation}  # or test
       tasks:
         - task_key: check
@@ -73,7 +74,9 @@ resources:
               - register
               - "{{job.parameters.run_dir}}"
               - --name={{job.parameters.model}}
+              # It scores both models, and succeeds where the better one stays the champion.
               - --alias=champion
+              - --metric={{job.parameters.metric}}
               - --threshold={{job.parameters.threshold}}
 
     train_without_horovod:

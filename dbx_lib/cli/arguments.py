@@ -11,7 +11,7 @@ Add = Callable[..., Any]
 
 
 def _size(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"(\d+)(?:[x,](\d+))?", text)):
+    if not (match := re.fullmatch(r"(\d+)(?:x(\d+))?", text)):
         raise argparse.ArgumentTypeError(f"'{text}' is not a size such as 224 or 240x320")
     return int(match[1]), int(match[2] or match[1])
 
@@ -56,7 +56,9 @@ def _experiment(add: Add) -> None:
     _overrides(add)
 
 
-def _run(add: Add, text: str = "The run's folder.") -> None:
+def _run(
+    add: Add, text: str = "The run's folder, or an address such as models:/pets@champion."
+) -> None:
     add("RUN_DIR", text)
     add("--checkpoint best|last|NAME", "Which of the run's checkpoints to use.", default="best")
     _overrides(add)
@@ -125,13 +127,18 @@ def _training(commands: Any) -> None:
     summary = "Score a run's checkpoint."
     add = _command(commands, "evaluate", summary, _run, _test_time_augmentation, _launch, _json)
     add("--split", "Which data to score.", choices=("validation", "test"), default="validation")
-    add("--full-resolution", "Compare masks at their own size, and not at image_size.")
+    text = "Score masks at their stored size, and not at image_size."
+    add("--full-resolution", text, action=argparse.BooleanOptionalAction, default=True)
     add("--output DIR", "The folder for a report: a page, and a row for each class and example.")
     add("--mlflow", "Log that report to MLflow, as a child of the run.")
 
     summary = "Score runs on the same data, and say whether they differ by more than noise."
     add = _command(commands, "compare", summary, _overrides, _launch, _json)
-    add("RUN_DIRS RUN_DIR", "The folders of two or more runs.", nargs="+")
+    add(
+        "RUN_DIRS RUN_DIR",
+        "Two or more runs: folders, or addresses such as models:/pets/3.",
+        nargs="+",
+    )
     add("--checkpoint best|last", "Which of each run's checkpoints to use.", default="best")
     add("--split", "Which data to score.", choices=("validation", "test"), default="validation")
     text = "What ranks the runs. The default is val_accuracy, val_f1 or val_miou, by the task."
@@ -157,7 +164,7 @@ def _using(commands: Any) -> None:
     add("--overlay", "Also draw each mask over its picture.")
 
     add = _command(commands, "embed", "Give each picture a vector of features.", _launch, _json)
-    _run(add, "The run's folder, or the name of a backbone, such as dinov2_small.")
+    _run(add, "A run's folder or address, or the name of a backbone, such as dinov2_small.")
     _pictures(add)
     add("--output DIR", "The folder for embeddings.parquet.", required=True)
     _backbone(add)
@@ -168,13 +175,17 @@ def _using(commands: Any) -> None:
     add("--format onnx,tflite", "Also write these formats, each checked on the run's data.")
     add("--int8", "Also write the TFLite file in int8, and report what that costs in score.")
 
-    summary = "Register a finished run's best model with MLflow."
-    add = _command(commands, "register", summary, _overrides, _json)
+    summary = "Score a finished run's best model, and register it with MLflow."
+    add = _command(commands, "register", summary, _overrides, _launch, _json)
     add("RUN_DIR", "The run's folder.")
     add("--name NAME", "The model's name; in Unity Catalog, catalog.schema.model.", required=True)
-    add("--alias ALIAS", "An alias to point at the new version, such as champion.")
+    add("--alias ALIAS", "An alias, such as champion. It moves only to a model that is no worse.")
+    add("--force", "Move the alias even to a model that is worse, or cannot be compared.")
     add("--threshold X", "The lowest score to accept; of val_loss, the highest.", type=_threshold)
-    add("--metric NAME", "The metric that the threshold is for. The default is the run's monitor.")
+    add(
+        "--metric NAME",
+        "The metric for the threshold and the alias, in place of the run's monitor.",
+    )
 
 
 def _data(commands: Any) -> None:

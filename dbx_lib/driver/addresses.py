@@ -6,22 +6,25 @@ from typing import Any
 
 from dbx_lib.config import document
 from dbx_lib.errors import InputError
+from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.reports.result import Result, folder_of
-from dbx_lib.runs.records import MlflowLink
 from dbx_lib.runs.registry import find_version, is_address
+from dbx_lib.runs.tracker import find_link
 
 Run = str | os.PathLike[str] | Result
 
 
 def find_run(
-    run: Run, checkpoint: str, overrides: Sequence[str] = (), link: MlflowLink | None = None
+    run: Run, checkpoint: str, overrides: Sequence[str] = (), beside: TrainedModel | None = None
 ) -> tuple[str, str]:
-    """The folder, and which checkpoint is meant. `link` is a related run's, for its store."""
+    """The folder, and which checkpoint is meant. An address is of the same store as `beside`."""
     if not is_address(run):
         return folder_of(run), checkpoint
-    keys: dict[str, Any] = {"mlflow": {}}
+    link = beside and find_link(beside.checkpoint.run_dir, beside.description.history)
+    uri = beside and beside.experiment.mlflow.tracking_uri
+    keys: dict[str, Any] = {"mlflow": {"tracking_uri": uri}}
     document.apply_overrides(keys, [one for one in overrides if one.startswith("mlflow.")])
-    origin = find_version(run, keys["mlflow"].get("tracking_uri"), link)
+    origin = find_version(run, keys["mlflow"]["tracking_uri"], link)
     if checkpoint not in ("best", origin.checkpoint):
         raise InputError(
             f"{run} is one checkpoint, so it has no '{checkpoint}'. Drop checkpoint, or give the "

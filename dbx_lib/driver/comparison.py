@@ -1,116 +1,95 @@
-"""Scores several runs on their data in one launch, and ranks them if that data is the same."""
+"""Scores several runs on the same data in one launch, and ranks them."""
 
 import contextlib
 import dataclasses
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from dbx_lib import console, storage
 from dbx_lib.config.schema import suggest
-from dbx_lib.data.scratch.workspace import Workspace
-from dbx_lib.driver import same_data
 from dbx_lib.driver.evaluation import SplitName, prepare_and_run
-from dbx_lib.driver.groups import with_groups
-from dbx_lib.driver.preparation import check_apart, spark_on_demand
-from dbx_lib.driver.run_data import open_run_split
+from dbx_lib.driver.preparation import check_apart
+from dbx_lib.driver.same_data import SameData, Scored, ScoringJobs, find_most_data
+from dbx_lib.driver.shared_classes import share_classes
 from dbx_lib.errors import InputError
-from dbx_lib.inference.evaluation_job import EvaluationJob
 from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.launch.options import LaunchOptions
-from dbx_lib.reports.bootstrap import POOLED
-from dbx_lib.reports.comparison import Comparison, short_names
-from dbx_lib.reports.outputs import check_replaceable
-from dbx_lib.runs import run_folder
+from dbx_lib.reports.comparison import Comparison
+from dbx_lib.reports.outputs import OutputFolder
 from dbx_lib.runs.tracker import read_metrics
 from dbx_lib.training.jobs import Evaluation
-from dbx_lib.training.tta import ONE_VIEW, TtaSettings, keeps_resolution
 
-_FILES = _SUMMARY, _PAGE = "comparison.json", "comparison.html"
-
-
-@dataclass(frozen=True)
-class _Jobs:
-    jobs: list[EvaluationJob]
-
-    def __call__(self) -> list[Evaluation]:
-        return [job()[0] for job in self.jobs]
+_FILES = _PAGE, _SUMMARY = "comparison.html", "comparison.json"
 
 
-def _choose_metric(given: str | None, trained: TrainedModel) -> str:
-    known = [name for name in trained.task.metric_names() if name in POOLED]
-    if given is not None and given not in known:
-        raise InputError(f"Runs cannot be ranked by '{given}'. {suggest(given, known)}")
-    return given or trained.task.chief_metric
+def check_metric(metric: str, trained: TrainedModel) -> None:
+    """Before anything is scored."""
+    if metric not in (known := trained.task.metric_names()):
+        raise InputError(f"The run has no metric '{metric}'. {suggest(metric, known)}")
 
 
-def _views(runs: Sequence[TrainedModel]) -> list[TtaSettings]:
-    """Masks that the runs would score at different sizes are all scored at their own."""
-    sizes = [
-        None if keeps_resolution(run.experiment) else run.experiment.height_width for run in runs
-    ]
-    if not runs[0].task.target.per_pixel or len(set(sizes)) == 1:
-        return [ONE_VIEW] * len(runs)
-    console.say("The runs' image sizes differ, so all masks are scored at their own resolution.")
-    return [TtaSettings(full_resolution=bool(size)) for size in sizes]
+def value_of(metric: str, scores: dict[str, float]) -> float:
+    if metric not in scores:
+        raise InputError(
+            f"{metric} cannot be measured on this data, which has too few of the classes. Give "
+            f"another metric, such as {' or '.join([*scores][:2])}."
+        )
+    return scores[metric]
 
 
 def compare_runs(
-    folders: Sequence[str],
-    find: Callable[[str], TrainedModel],
+    names: Sequence[str],
+    find: Callable[[], list[TrainedModel]],
     split: SplitName,
     metric: str | None,
     options: LaunchOptions,
     output: str | None,
 ) -> Comparison:
     """Inside a group, only rank 0 calls `find`."""
-    names, pictures = short_names(folders), list[same_data.Pictures]()
+    folder = OutputFolder(output, _FILES, kind="comparison") if output else None
+    same: SameData
 
-    def prepare() -> _Jobs:
-        runs, splits = [find(folder) for folder in folders], []
-        same_data.check_same_classes(names, runs)
-        _choose_metric(metric, runs[0])
-        if output:
+    def prepare() -> ScoringJobs:
+        nonlocal same
+        runs = find()
+        classes = share_classes(names, runs)
+        check_metric(metric or runs[0].task.chief_metric, runs[0])
+        if output and folder:
             for run in runs:
                 check_apart(run.experiment, output, only_pictures=True)
-            check_replaceable(output, _FILES, "verdict")
-        with spark_on_demand() as parallelizer:
-            for name, folder, run in zip(names, folders, runs, strict=True):
-                workspace = Workspace(run_folder.data_folder(folder), parallelizer)
-                stack.callback(workspace.discard_new_snapshots)
-                try:
-                    data = open_run_split(run, split, workspace)
-                except InputError as error:
-                    raise InputError(f"{name}: {error}") from None
-                splits.append(with_groups(data, run.experiment, split, workspace))
-        pictures.extend(same_data.identify(splits))
-        if not any(data.skip_unreadable for data in splits):  # or only the scoring can tell
-            same_data.check_same_pictures(names, pictures)
-        console.say(f"Scoring {len(runs)} runs on their {split} data.")
-        return _Jobs(
-            [
-                EvaluationJob(trained=run, split=data, tta=tta, keeps_records=True)
-                for run, data, tta in zip(runs, splits, _views(runs), strict=True)
-            ]
-        )
+            folder.check()
+        same = find_most_data(names, runs, classes, split, stack)
+        count, owner = len(same.pictures), names[same.owner]
+        console.say(f"Scoring {len(runs)} runs on {count:,} {split} pictures of '{owner}'.")
+        return ScoringJobs(same.jobs(split))
 
-    def report(work: _Jobs, evaluations: list[Evaluation]) -> Comparison:
-        from dbx_lib.reports.comparison_report import ScoredRun, compare_scored
-
-        runs = [job.trained for job in work.jobs]
-        cuts = {run.experiment.tiles and run.experiment.height_width for run in runs}
-        records = [found.records for found in evaluations if found.records]
-        records = same_data.paired(names, records, pictures, are_cut_alike=len(cuts) == 1)
-        scored = []
-        for name, job, found, own in zip(names, work.jobs, evaluations, records, strict=True):
-            history = read_metrics(job.trained.checkpoint.run_dir, job.trained.description.history)
-            scored.append(ScoredRun(name, job.trained, found.metrics, own, history, job.tta))
-        comparison, page = compare_scored(scored, split, _choose_metric(metric, runs[0]))
-        if output:
+    def report(work: ScoringJobs, evaluations: list[Evaluation]) -> Comparison:
+        comparison, page = _ranked(same, same.paired(work.jobs, evaluations), split, metric)
+        if output and folder:
             summary = json.dumps(dataclasses.asdict(comparison), indent=2).encode()
-            storage.replace_files(output, {_SUMMARY: summary, _PAGE: page})
+            folder.write({_PAGE: page, _SUMMARY: summary})
             console.say(f"The page is {storage.join(output, _PAGE)}.")
         return comparison
 
     with contextlib.ExitStack() as stack:
         return prepare_and_run(prepare, report, options)
+
+
+def _ranked(
+    same: SameData, found: Sequence[Scored], split: str, metric: str | None
+) -> tuple[Comparison, bytes]:
+    from dbx_lib.reports.comparison_report import ScoredOn, ScoredRun, compare_scored
+
+    metric, scored = metric or same.runs[0].task.chief_metric, []
+    for name, run, own in zip(same.names, same.runs, found, strict=True):
+        value_of(metric, own.metrics)
+        history = read_metrics(run.checkpoint.run_dir, run.description.history)
+        scored.append(ScoredRun(name, run, own.metrics, own.records, history))
+    data = ScoredOn(
+        split=split,
+        owner=same.names[same.owner],
+        is_learned=same.is_learned,
+        classes=same.classes.names,
+        unshared=list(dict.fromkeys(name for own in same.classes.unshared for name in own)),
+    )
+    return compare_scored(scored, data, metric)

@@ -1,152 +1,221 @@
-"""Decides whether runs were scored on the same data, by its content and not by its place."""
+"""Scores several runs on the same pictures, none of which any of them has learned from.
 
-import hashlib
-from collections import Counter
+The data is one run's. Each model sees it at its own size and scaling, and in its own tiles.
+"""
+
+import contextlib
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from dbx_lib import console, storage
-from dbx_lib.data.loading.fetching import fetch_in_order
-from dbx_lib.data.record import Record
+from dbx_lib import console
+from dbx_lib.data.prepare.pixels import PixelRequest
+from dbx_lib.data.prepare.sampling import sample_scaling
+from dbx_lib.data.scratch.workspace import Workspace
+from dbx_lib.data.sources.base import Subset
 from dbx_lib.data.split import Split
-from dbx_lib.errors import InputError, UnreadableError
+from dbx_lib.driver.evaluation import SplitName
+from dbx_lib.driver.groups import with_groups
+from dbx_lib.driver.preparation import PictureKeys, spark_on_demand
+from dbx_lib.driver.run_data import open_run_split, without_learned
+from dbx_lib.driver.shared_classes import SharedClasses, SharedCoding
+from dbx_lib.errors import InputError
+from dbx_lib.inference.evaluation_job import EvaluationJob
 from dbx_lib.inference.trained import TrainedModel
+from dbx_lib.reports.bootstrap import LEAST_DIFFERING
+from dbx_lib.runs import run_folder
 from dbx_lib.training.example_records import ExampleRecords
+from dbx_lib.training.jobs import Evaluation
 from dbx_lib.training.origins import find_origins
-
-_FIX = (
-    "Score them all on one set that none has trained on, with --split test "
-    "--set 'test_data={type: ..., ...}' (in Python, split= and overrides=)."
-)
+from dbx_lib.training.tta import ONE_VIEW
 
 
-class Pictures(NamedTuple):
-    """For each of a split's examples."""
+@dataclass(frozen=True)
+class ScoringJobs:
+    """What each rank runs: several evaluations in one launch."""
 
-    numbers: np.ndarray  # of the stored picture, which its tiles share
-    digests: np.ndarray  # of that picture's stored bytes
+    jobs: list[EvaluationJob]
 
-    def counted(self) -> Counter[int]:
-        return Counter(self.digests[np.unique(self.numbers, return_index=True)[1]].tolist())
-
-
-def _refusal(first: str, other: str, reason: str, fix: str = _FIX) -> InputError:
-    return InputError(f"'{first}' and '{other}' cannot be ranked, since {reason}. {fix}")
+    def __call__(self) -> list[Evaluation]:
+        return [job()[0] for job in self.jobs]
 
 
-def check_same_classes(names: Sequence[str], runs: Sequence[TrainedModel]) -> None:
-    """Classes that have only numbers match any names, and the labels then tell."""
-    fix = "Compare runs that were trained with the same task and task.class_names."
-
-    def is_named(run: TrainedModel) -> bool:
-        return not all(name.isdigit() for name in run.class_names)
-
-    first = next((n for n, run in enumerate(runs) if is_named(run)), 0)
-    task, classes = runs[first].task.type, runs[first].class_names
-    for name, run in zip(names, runs, strict=True):
-        if run.task.type != task:
-            raise _refusal(names[first], name, f"their tasks are {task} and {run.task.type}", fix)
-        if len(own := run.class_names) != len(classes):
-            reason = f"they have {len(classes)} and {len(own)} classes"
-            raise _refusal(names[first], name, reason, fix)
-        for number, pair in enumerate(zip(classes, own, strict=True) if is_named(run) else ()):
-            if pair[0] != pair[1]:
-                reason = f"class {number} is '{pair[0]}' in one and '{pair[1]}' in the other"
-                raise _refusal(names[first], name, reason, fix)
+class OwnData(NamedTuple):
+    run: TrainedModel
+    data: Split
+    workspace: Workspace
 
 
-def _digest(record: Record) -> bytes:
-    try:
-        return replace(record, label=b"").fetched().digest()
-    except UnreadableError:  # or it is a scene that is too large to hold
-        if record.problem or not (isinstance(record.image, str) and storage.exists(record.image)):
-            return b""
-    try:
-        with storage.open_reader(record.image, storage.stat(record.image).size) as file:
-            return hashlib.file_digest(file, "sha256").digest()
-    except OSError:
-        return b""  # the ranks will refuse it, or skip it
+def open_own_data(run: TrainedModel, split: SplitName, stack: contextlib.ExitStack) -> OwnData:
+    """Any snapshot that it takes lasts as long as the `stack`."""
+    workspace = Workspace(run_folder.data_folder(run.checkpoint.run_dir))
+    stack.callback(workspace.discard_new_snapshots)
+    with spark_on_demand() as workspace.parallelizer:
+        data = open_run_split(run, split, workspace)
+        return OwnData(run, with_groups(data, run.experiment, split, workspace), workspace)
 
 
-def identify(splits: Sequence[Split]) -> list[Pictures]:
-    """Reads each split's pictures, but decodes none."""
-    by_path: dict[str, bytes] = {}
+class Scored(NamedTuple):
+    """Over the shared classes, numbered as in the first run."""
 
-    def identity(_: int, record: Record) -> int:
-        if not isinstance(path := record.image, str):
-            return int.from_bytes(_digest(record)[:8])
-        if path not in by_path:
-            by_path[path] = _digest(record)[:8]
-        return int.from_bytes(by_path[path])
-
-    found = []
-    for split in splits:
-        whole, numbers, _ = find_origins(split.source)
-        wanted, places = np.unique(numbers, return_inverse=True)
-        digests = np.empty(len(wanted), np.uint64)
-        with console.progress("Identifying the pictures", len(wanted), leave=False) as bar:
-            for place, digest in enumerate(fetch_in_order(whole, wanted, identity)):
-                digests[place] = digest
-                bar.update()
-        whole.release()
-        found.append(Pictures(numbers, digests[places]))
-    return found
+    metrics: dict[str, float]
+    records: ExampleRecords  # one for each picture, with a column for each shared class
 
 
-def check_same_pictures(names: Sequence[str], pictures: Sequence[Pictures]) -> None:
-    first = pictures[0].counted()
-    for name, own in zip(names[1:], (one.counted() for one in pictures[1:]), strict=True):
-        if own != first:
-            reason = (
-                f"they are scored on different data: {first.total():,} and {own.total():,} "
-                f"pictures, of which {(first & own).total():,} are the same (a resized copy is not)"
-            )
-            raise _refusal(names[0], name, reason)
+@dataclass(frozen=True, kw_only=True)
+class SameData:
+    names: Sequence[str]
+    runs: Sequence[TrainedModel]
+    classes: SharedClasses
+    owner: int  # the run whose data it is
+    data: Split  # as that run opened it
+    pictures: np.ndarray  # those to score, as positions among the stored ones
+    is_learned: bool  # by every run, as each meant it to be
 
+    def jobs(self, split: SplitName) -> list[EvaluationJob]:
+        jobs = []
+        for number, (name, run) in enumerate(zip(self.names, self.runs, strict=True)):
+            try:
+                data = self._as_seen_by(number, split)
+            except InputError as error:
+                raise InputError(f"'{name}' cannot take the {split} pictures. {error}") from None
+            jobs.append(EvaluationJob(trained=run, split=data, tta=ONE_VIEW, keeps_records=True))
+        return jobs
 
-def paired(
-    names: Sequence[str],
-    records: Sequence[ExampleRecords],
-    pictures: Sequence[Pictures],
-    *,
-    are_cut_alike: bool,
-) -> list[ExampleRecords]:
-    """A record for each picture, in one order and with the same groups, or else a refusal.
+    def _as_seen_by(self, number: int, split: SplitName) -> Split:
+        run, owner, data = self.runs[number], self.runs[self.owner], self.data
+        numbers = zip(self.classes.numbers[self.owner], self.classes.numbers[number], strict=True)
+        decoder = replace(data.decoder, coding=SharedCoding.of(run, data.target, dict(numbers)))
+        source = Subset.of(find_origins(data.source).whole, self.pictures)
+        cut = PictureKeys.of(run.experiment).cut(source, decoder, training=False)
+        if run.scaling != owner.scaling:
+            # The range that the owner trained with was its choice. Any other is the data's own.
+            request = PixelRequest(bands=run.experiment.bands, trained=run.scaling)
+            if data.decoder.scaling.pixel_range != owner.scaling.pixel_range:
+                settings = getattr(owner.experiment, f"{split}_data") or owner.experiment.train_data
+                request = PixelRequest.of(settings, source, request.bands, run.scaling)
+            decoder = replace(decoder, scaling=sample_scaling(cut, decoder, request))
+        return replace(data, source=cut, decoder=decoder)
 
-    Masks that were cut into other tiles have other digests, so only their counts are compared.
-    """
-    scored = [
-        Pictures(*(part[own.positions] for part in all_))
-        for own, all_ in zip(records, pictures, strict=True)
-    ]
-    check_same_pictures(names, scored)
-    ordered = []
-    for own, (numbers, digests) in zip(records, scored, strict=True):
-        own, digests = own.pooled(numbers), digests[np.unique(numbers, return_index=True)[1]]
-        labels = (
-            own.label_digests if are_cut_alike else own.class_counts()[1] @ np.arange(own.classes)
+    def paired(self, jobs: Sequence[EvaluationJob], found: Sequence[Evaluation]) -> list[Scored]:
+        """Raises `InputError` unless the runs were really scored on the same labels."""
+        scored = [self._scored(n, *pair) for n, pair in enumerate(zip(jobs, found, strict=True))]
+        first = scored[0].records
+        for name, (_, own) in zip(self.names, scored, strict=True):
+            is_same = np.array_equal(own.positions, first.positions)
+            if not is_same or (own.class_counts()[1] != first.class_counts()[1]).nnz:
+                raise InputError(
+                    f"'{self.names[0]}' and '{name}' cannot be ranked, since one of them skipped "
+                    "pictures or pixels that the other could read. Score them on data that has "
+                    "no unreadable pictures, and no pixels without data."
+                )
+        return scored
+
+    def _scored(self, number: int, job: EvaluationJob, found: Evaluation) -> Scored:
+        assert found.records
+        numbers, records = self.classes.numbers[number], found.records
+        pictures = find_origins(job.split.source).pictures[records.positions]
+        records, pictures = records.pooled(pictures), np.unique(pictures)
+        columns = np.add.outer(np.arange(3) * records.classes, numbers).ravel()
+        records = replace(
+            records,
+            positions=pictures,
+            counts=records.counts[:, columns],
+            groups=self._groups(pictures),
         )
-        ordered.append(own.take(np.lexsort((labels, digests))))
-    first = ordered[0]
-    for name, own in zip(names[1:], ordered[1:], strict=True):
-        differs = (first.class_counts()[1] != own.class_counts()[1]).getnnz(axis=1) > 0
-        differs |= are_cut_alike & (first.label_digests != own.label_digests)
-        if differs.any():
-            reason = (
-                f"they are scored on different data: the labels of {differs.sum():,} of the "
-                f"{len(own):,} pictures differ, such as {first.files[differs.argmax()]}"
-            )
-            raise _refusal(
-                names[0], name, reason, f"{_FIX} They must also map and ignore its labels alike."
-            )
-    return [replace(own, groups=_shared_groups(ordered)) for own in ordered]
+        renamed = {
+            f"val_iou_{own}": f"val_iou_{first}"
+            for own, first in zip(numbers, self.classes.numbers[0], strict=True)
+        }
+        metrics = {renamed.get(name, name): value for name, value in found.metrics.items()}
+        return Scored(metrics | {"val_examples": len(records)}, records)
+
+    def _groups(self, pictures: np.ndarray) -> np.ndarray | None:
+        origins = find_origins(self.data.source)
+        if origins.groups is None:
+            return None
+        known, firsts = np.unique(origins.pictures, return_index=True)
+        groups = origins.groups[firsts][np.searchsorted(known, pictures)]
+        return None if len(np.unique(groups)) == len(groups) else groups
 
 
-def _shared_groups(records: Sequence[ExampleRecords]) -> np.ndarray | None:
-    """The coarsest that any run knows of."""
-    known = (own.groups for own in records if own.groups is not None)
-    groups = min(known, key=lambda own: len(np.unique(own)), default=None)
-    return None if groups is None or len(np.unique(groups)) == len(groups) else groups
+def _of_shared_classes(data: Split, shared: Sequence[int]) -> tuple[np.ndarray, int | None]:
+    """The pictures that count, and if each has one class, how many classes they have in all."""
+    origins = find_origins(data.source)
+    pictures, labels = np.unique(origins.pictures), origins.whole.labels
+    if labels is None or labels.ends is not None:
+        return pictures, None
+    values, wanted = labels.values[pictures], {*shared, None}  # None is refused or skipped later
+    classes = {value: data.target.class_of(value) for value in np.unique(values).tolist()}
+    counts = np.isin(values, [value for value, label in classes.items() if label in wanted])
+    return pictures[counts], len(set(classes.values()) & set(shared))
+
+
+def find_same_data(
+    names: Sequence[str],
+    runs: Sequence[TrainedModel],
+    classes: SharedClasses,
+    own: OwnData,
+    *,
+    keeps_learned: bool = False,
+) -> SameData:
+    """The part of one run's data on which all can be scored fairly, or else `InputError`."""
+    owner = next(number for number, run in enumerate(runs) if run is own.run)
+    every, all_classes = _of_shared_classes(own.data, classes.numbers[owner])
+    if not len(every):
+        raise InputError(f"The data of '{names[owner]}' has no picture of a class that all share.")
+    with spark_on_demand() as own.workspace.parallelizer:
+        unseen = own.data if keeps_learned else without_learned(own.data, runs, own.workspace)
+    left, classes_left = _of_shared_classes(unseen, classes.numbers[owner])
+    # On so little, a far worse model would often tie by luck.
+    has_one_class = classes_left == 1 and all_classes != 1
+    if len(left) < min(len(every), LEAST_DIFFERING) or has_one_class:
+        raise InputError(
+            f"Of the {len(every):,} pictures of '{names[owner]}', the models have learned from all "
+            f"but {len(left):,}{', which are of one class' * has_one_class}. Score them on "
+            "pictures that are new to all, with --set 'validation_data={type: ..., ...}'."
+        )
+    return SameData(
+        names=names,
+        runs=runs,
+        classes=classes,
+        owner=owner,
+        data=own.data,
+        pictures=left,
+        is_learned=keeps_learned,
+    )
+
+
+def find_most_data(
+    names: Sequence[str],
+    runs: Sequence[TrainedModel],
+    classes: SharedClasses,
+    split: SplitName,
+    stack: contextlib.ExitStack,
+) -> SameData:
+    """Of the runs' data, the one that leaves the most pictures; among equals, the first.
+
+    An earlier run's data may have gone, or have grown by a class that only a later one can read.
+    """
+    opened, found, problems = list[OwnData](), list[SameData](), list[str]()
+    for name, run in zip(names, runs, strict=True):
+        try:
+            opened.append(open_own_data(run, split, stack))
+        except InputError as error:
+            problems.append(f"{name}: {error}")
+    # Runs that all name their one training set here mean it, and none has an advantage.
+    are_all_learned = not problems and all(
+        own.data.is_learned and own.data.fingerprint == opened[0].data.fingerprint for own in opened
+    )
+    for own in opened:
+        try:
+            found.append(find_same_data(names, runs, classes, own, keeps_learned=are_all_learned))
+        except InputError as error:
+            problems.insert(0, str(error))
+    if not found:
+        raise InputError(problems[0])
+    for problem in problems:
+        console.say(f"Passing over one run's {split} data. {problem}")
+    return max(found, key=lambda same: len(same.pictures))

@@ -1,12 +1,13 @@
 """A checkpoint with all that is needed to use its model. Finding one needs no TensorFlow."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.changes import describe_changes
-from dbx_lib.experiment.definition import Experiment, stored_experiment, to_record
+from dbx_lib.experiment.definition import HOLD_OUT_KEYS, Experiment, stored_experiment, to_record
 from dbx_lib.experiment.own_code import FoundBuilder
 from dbx_lib.experiment.written_labels import WrittenLabels, shown_names
 from dbx_lib.models.builders import Builder, find_builder
@@ -58,12 +59,20 @@ class TrainedModel:
         return open_model(self.checkpoint, self.builder, precision)
 
 
+def _replacing_hold_out(overrides: Sequence[str]) -> list[str]:
+    """Validation data that is named takes the place of a run's held-out part."""
+    is_named = any(
+        re.match(r"\s*validation_data(\.|\s*=(?!\s*(null|~)?\s*$))", x) for x in overrides
+    )
+    return [*(f"{key}=null" for key in HOLD_OUT_KEYS if is_named), *overrides]
+
+
 def find_trained(
     run_dir: str, which: str, overrides: Sequence[str] = (), given: str | Builder | None = None
 ) -> TrainedModel:
     checkpoint = checkpoints.find_checkpoint(run_dir, which)
     description = run_folder.latest_description(run_dir, checkpoint.manifest.description)
-    experiment = stored_experiment(description, overrides)
+    experiment = stored_experiment(description, _replacing_hold_out(overrides))
     changes = describe_changes(description, replace(description, experiment=to_record(experiment)))
     if fixed := [line for line in changes if line.startswith(_MODEL_KEYS)]:
         raise InputError(f"The checkpoint decides the model, so this cannot change: {fixed[0]}.")

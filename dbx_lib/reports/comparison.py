@@ -9,6 +9,7 @@ from typing import Any
 from dbx_lib.console import table
 from dbx_lib.reports.bootstrap import LEAST_DIFFERING, Difference
 from dbx_lib.reports.notebook import NotebookResult
+from dbx_lib.reports.result import describe_split, shown_name
 
 _PRINTED_CLASSES, _WIDEST_CELL = 10, 40
 
@@ -18,18 +19,22 @@ class Comparison(NotebookResult):
     """What `compare` returns. The lists of values are in the order in which the runs were given."""
 
     split: str
+    data_of: str  # the name of the run whose data it is
+    is_learned: bool  # whether that is the runs' training data, which names no best
     examples: int
     groups: int | None  # how many were resampled in place of the examples
     metric: str  # by which the runs are ranked
     verdict: str
     best: str | None  # the folder of the run that beats every other by more than noise
-    # Each has `name`, `run_dir`, `checkpoint`, `rank`, `metrics` and their `intervals`.
+    # Each has `name`, `run_dir`, `checkpoint`, `rank`, `metrics`, and `intervals` of some.
     runs: list[dict[str, Any]]
     # The first in rank against each `other`: the `difference`, `low`, `high` and `is_clear`.
     differences: list[dict[str, Any]]
     keys: dict[str, list[Any]]  # of the experiments, where they differ
     class_figure: str  # `iou` or `f1`
     classes: dict[str, list[float | None]]  # that figure, with the widest gaps first
+    unshared_classes: list[str]  # which some run lacks, and whose examples are left out
+    meanings: dict[str, str]  # what each metric that is shown counts
 
     def __str__(self) -> str:
         names = [run["name"] for run in self.runs]
@@ -38,12 +43,28 @@ class Comparison(NotebookResult):
             cells = [[key, *map(_cell, values)] for key, values in rows.items()]
             return table([title, *names], cells) if rows else "The experiments are the same."
 
-        metrics = {m: [run["metrics"][m] for run in self.runs] for m in self.runs[0]["intervals"]}
+        metrics = {
+            shown_name(metric, self.split): [run["metrics"].get(metric) for run in self.runs]
+            for metric in self.meanings
+        }
         classes = dict(list(self.classes.items())[:_PRINTED_CLASSES])
         title = self.class_figure + " by class" + ", widest gaps" * (classes != self.classes)
         keys = {key: list(map(as_setting, values)) for key, values in self.keys.items()}
-        scores = part(f"{self.examples:,} {self.split} examples", metrics)
+        scores = f"{self.about}\n{part('metric', metrics)}"
         return "\n\n".join([part("key", keys), scores, part(title, classes), self.verdict])
+
+    @property
+    def about(self) -> str:
+        """What was scored, in words."""
+        data = describe_split(self.split, is_learned=self.is_learned)
+        text = f"All were scored on {self.examples:,} pictures of {data} of '{self.data_of}'"
+        text += "." if self.is_learned else ", from which none has learned."
+        if others := self.unshared_classes:
+            names = ", ".join(others[:_PRINTED_CLASSES]) + ", ..." * (
+                len(others) > _PRINTED_CLASSES
+            )
+            text += f" The classes that some run lacks are left out: {names}."
+        return f"{text} {shown_name(self.metric, self.split)} is {self.meanings[self.metric]}."
 
 
 def _cell(value: str | float | None) -> str:
@@ -60,18 +81,25 @@ def as_setting(value: Any) -> str:
 def short_names(folders: Sequence[str]) -> list[str]:
     """Each folder without the parents that all have in common."""
     parts = [folder.rstrip("/").split("/") for folder in folders]
-    while all(len(own) > 1 and own[0] == parts[0][0] for own in parts):
+    while parts and all(len(own) > 1 and own[0] == parts[0][0] for own in parts):
         parts = [own[1:] for own in parts]
     return ["/".join(own) for own in parts]
 
 
-def describe(first: str, other: str, metric: str, found: Difference, units: str) -> str:
-    """`found` is the score of `first`, which ranks higher, less that of `other`."""
+def describe(first: str, other: str, metric: str, found: Difference, units: str | None) -> str:
+    """`found` is the score of `first`, which ranks higher, less that of `other`.
+
+    `units` are what was resampled: none, for a metric that has no interval.
+    """
     first, other = f"'{first}'", f"'{other}'"
-    if not found.differing:
+    if units is None and not found.value:
+        return f"{first} and {other} have the same {metric}."
+    if units and not found.differing:
         return f"{first} and {other} have the same {metric} on all the {units}."
     side = "lower" if found.value < 0 else "higher"
     lead = f"{metric} is {side} by {abs(found.value):.4f}"
+    if units is None:
+        return f"{first} leads {other}: its {lead}. That has no interval, so it may be noise."
     if math.isnan(found.low):
         return (
             f"There is too little data to tell {first} from {other}: its {lead}, but they differ "

@@ -10,13 +10,13 @@ from dbx_lib.config.schema import flatten
 from dbx_lib.experiment.definition import to_record
 from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.reports import charts
-from dbx_lib.reports.bootstrap import POOLED, Resampled, difference, plain
+from dbx_lib.reports.bootstrap import POOLED, Difference, Resampled, difference, plain
 from dbx_lib.reports.comparison import Comparison, as_setting, describe
 from dbx_lib.reports.evaluation_page import FIGURE_TITLES, MOST_CLASS_ROWS
 from dbx_lib.reports.page import render
 from dbx_lib.reports.pictures import History
+from dbx_lib.reports.result import shown_name
 from dbx_lib.training.example_records import ExampleRecords
-from dbx_lib.training.tta import TtaSettings
 
 
 class ScoredRun(NamedTuple):
@@ -25,7 +25,14 @@ class ScoredRun(NamedTuple):
     metrics: dict[str, float]
     records: ExampleRecords  # of the same pictures as the other runs', in the same order
     history: History
-    tta: TtaSettings
+
+
+class ScoredOn(NamedTuple):
+    split: str
+    owner: str  # the name of the run whose data it is
+    is_learned: bool
+    classes: list[str]  # those that the runs share, as the records number them
+    unshared: list[str]
 
 
 def differing_keys(experiments: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
@@ -52,31 +59,45 @@ def _content(fingerprint: Mapping[str, Any] | None) -> str | None:
     return f"{fingerprint['examples']:,} example(s), {digest}"
 
 
-def compare_scored(runs: Sequence[ScoredRun], split: str, metric: str) -> tuple[Comparison, bytes]:
+def compare_scored(
+    runs: Sequence[ScoredRun], data: ScoredOn, metric: str
+) -> tuple[Comparison, bytes]:
     """Also returns the page."""
     resampled, first = [Resampled(run.records) for run in runs], runs[0]
     pooled = [name for name in first.metrics if name in POOLED]
     estimates = [{name: own.estimate(name) for name in pooled} for own in resampled]
     sign = 1 if metric == "val_loss" else -1
-    order = sorted(range(len(runs)), key=lambda n: sign * float(estimates[n][metric].value))
+    order = sorted(range(len(runs)), key=lambda n: sign * runs[n].metrics[metric])
     leader, groups = order[0], None if first.records.groups is None else len(resampled[0].units)
-    found = {n: difference(resampled[leader], resampled[n], metric, len(runs)) for n in order[1:]}
-    units = "groups" if groups else "examples"
-    verdict = [describe(runs[leader].name, runs[n].name, metric, found[n], units) for n in found]
 
-    figure, names = first.trained.task.chief_figure, first.trained.class_names
+    def lead_over(other: int) -> Difference:
+        if metric in POOLED:
+            return difference(resampled[leader], resampled[other], metric, len(runs))
+        lead = runs[leader].metrics[metric] - runs[other].metrics[metric]
+        return Difference(lead, math.nan, math.nan, 0)
+
+    found, title = {n: lead_over(n) for n in order[1:]}, shown_name(metric, data.split)
+    units = ("groups" if groups else "examples") if metric in POOLED else None
+    verdict = [describe(runs[leader].name, runs[n].name, title, found[n], units) for n in found]
+    if data.is_learned:
+        verdict.insert(0, "These scores are on training data, and say nothing of new pictures.")
+
+    task, names = first.trained.task, data.classes
+    figure, meanings = task.chief_figure, task.meanings(first.trained.class_names)
     by_class = np.array([own.by_class(figure) for own in resampled])  # runs, three, classes
     gaps = np.ptp(np.nan_to_num(by_class[:, 0]), axis=0)
     scored = np.flatnonzero(np.isfinite(by_class[:, 0]).any(axis=0))
     widest = scored[np.argsort(-gaps[scored], kind="stable")].tolist()
     comparison = Comparison(
-        split=split,
+        split=data.split,
+        data_of=data.owner,
+        is_learned=data.is_learned,
         examples=len(first.records),
         groups=groups,
         metric=metric,
         verdict="\n".join(verdict),
         best=runs[leader].trained.checkpoint.run_dir
-        if all(one.is_clear for one in found.values())
+        if all(one.is_clear for one in found.values()) and not data.is_learned
         else None,
         runs=[
             {
@@ -101,12 +122,14 @@ def compare_scored(runs: Sequence[ScoredRun], split: str, metric: str) -> tuple[
         keys=_keys([run.trained for run in runs]),
         class_figure=figure,
         classes={names[n]: plain(by_class[:, 0, n]) for n in widest},
+        unshared_classes=data.unshared,
+        meanings={name: meanings.get(name, name) for name in task.shown(first.metrics, metric)},
     )
     shown = widest[: math.ceil(2 * MOST_CLASS_ROWS / len(runs))]
     page = render(
         "comparison.html",
         comparison=comparison,
-        is_full=any(run.tta.full_resolution for run in runs),
+        titles={name: shown_name(name, data.split) for name in comparison.meanings},
         legend=[charts.key_of(n, run.name) for n, run in enumerate(runs)],
         keys={key: list(map(as_setting, row)) for key, row in comparison.keys.items()},
         curves=_curves(runs, metric),

@@ -167,14 +167,12 @@ def _open(run_dir: str, name: str, *, to_resume: bool = False) -> Checkpoint:
     return checkpoint
 
 
-def _first_whole(
-    run_dir: str, names: Sequence[str], *, to_resume: bool = False
-) -> tuple[Checkpoint | None, dict[str, str]]:
+def _first_whole(run_dir: str, names: Sequence[str]) -> tuple[Checkpoint | None, dict[str, str]]:
     """Also what is wrong with each damaged one before it."""
     damaged: dict[str, str] = {}
     for name in names:
         try:
-            return _open(run_dir, name, to_resume=to_resume), damaged
+            return _open(run_dir, name, to_resume=True), damaged
         except (FileNotFoundError, NotADirectoryError):
             console.warn(f"Passing over the checkpoint {name}: it was never completed.")
         except DamagedError as error:
@@ -188,7 +186,7 @@ def find_last(run_dir: str) -> tuple[Checkpoint | None, list[str]]:
 
     Raises `InputError` if the run would have to start again, though it once had a whole one.
     """
-    found, damaged = _first_whole(run_dir, list_checkpoints(run_dir)[::-1], to_resume=True)
+    found, damaged = _first_whole(run_dir, list_checkpoints(run_dir)[::-1])
     for name, problem in () if found else damaged.items():
         # A kill may leave an empty manifest, and a live attempt's pruning takes it away first.
         if _file_sizes(run_dir, name).get(MANIFEST):
@@ -201,23 +199,32 @@ def find_last(run_dir: str) -> tuple[Checkpoint | None, list[str]]:
 
 
 def find_checkpoint(run_dir: str, which: str) -> Checkpoint:
-    """`best`, `last`, or a folder's name. Without validation the best is the last."""
+    """`best`, `last`, or a folder's name. Without validation the best is the last.
+
+    One without a whole manifest is unfinished, and does not count. No other is ever passed over.
+    """
     names = list_checkpoints(run_dir)
     if which not in ("best", "last") and names:
         return _find_by_name(run_dir, which.rstrip("/").rsplit("/", 1)[-1], names)
-    candidates = names[::-1]
-    if which == "best":
-        manifests = _manifests(run_dir, names)
-        candidates = list(dict.fromkeys([*_best_first(manifests), *candidates]))
-        declared = next(reversed(manifests.values())).best if manifests else None
-        if declared and declared not in manifests:
-            console.warn(f"The best checkpoint, {declared}, is gone or damaged. Using the next.")
-    if (found := _first_whole(run_dir, candidates)[0]) is None:
+    if not (manifests := _manifests(run_dir, names)):
         raise InputError(
             f"{run_dir} has no whole checkpoint. Give the folder that was the run's --run-dir, "
             "or train there first."
         )
-    return found
+    name = last = list(manifests)[-1]
+    if last != names[-1]:
+        console.warn(f"Passing over the checkpoint {names[-1]}: it has no whole manifest.")
+    if which == "best":
+        name = manifests[last].best or _best_first(manifests)[0]
+    try:
+        return _open(run_dir, name)
+    except (FileNotFoundError, NotADirectoryError, DamagedError) as error:
+        problem = f"damaged: {error}" if isinstance(error, DamagedError) else "gone"
+        others = ", ".join(other for other in manifests if other != name)
+        raise InputError(
+            f"The {which} checkpoint of {run_dir}, {name}, is {problem}. Restore it"
+            + (f", or name another checkpoint: {others}." if others else ".")
+        ) from None
 
 
 def _find_by_name(run_dir: str, name: str, names: Sequence[str]) -> Checkpoint:

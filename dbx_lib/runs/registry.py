@@ -118,7 +118,7 @@ def _origin_of(client: Any, name: str, version: Any) -> Origin:
 class Registry:
     def __init__(self, run: RunHandle, name: str) -> None:
         self.uri = _registry_uri(name, run.uri)
-        self._run, self._name = run, name
+        self._run, self._name, self.run_id = run, name, run.id
         self._client = mlflow_store.open_client(run.uri, self.uri)
 
     def _tag(self, checkpoint: str) -> str:

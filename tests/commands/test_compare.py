@@ -59,7 +59,7 @@ def test_two_workers_rank_masks_at_their_own_resolution(good, poor, monkeypatch)
     assert json.loads(Path("out/comparison.json").read_text()) == found
     page = Path("out/comparison.html").read_text()
     assert "&lt;poor&gt;" in page and "<poor>" not in page and page.count("<img") == 1
-    assert "scored at their own resolution" in page
+    assert "7 pictures of the validation data" in page
 
     runs.join_group_of_one(monkeypatch)
     alone = dbx_lib.compare([poor, good], output="out")
@@ -76,19 +76,15 @@ def test_a_tie_has_no_best_and_tiles_count_as_their_picture(root, good, poor, in
     assert [one["high"] < 0 for one in three.differences] == [True, True]
 
 
-def test_other_pictures_or_labels_are_refused_and_the_advice_works(root, good, in_process):
-    source = write_mask_folder(root / "other", 7)
+def test_runs_with_other_data_are_scored_on_the_larger_set(root, good, in_process):
+    source = write_mask_folder(root / "other", 9, unseen=True)
     other = train(root, "other run", validation_data=source)
-    pixels, mask = numbered_scene(3)
-    write(root / "other/masks/003.png", mask[::-1].copy())  # as many pixels of each class
-    with pytest.raises(dbx_lib.InputError, match=r"labels of 1 of the 7 pictures differ.*003\.png"):
-        dbx_lib.compare(good, other)
-    write(root / "other/images/003.png", pixels.repeat(2, 0))
-    write(root / "other/masks/003.png", mask.repeat(2, 0))
-    with pytest.raises(dbx_lib.InputError, match=r"of which 6 are the same.*--split test --set"):
-        dbx_lib.compare(good, other)
-    found = dbx_lib.compare(good, other, split="test", overrides=[f"test_data={source}"])
-    assert found.best == good.run_dir
+    found = dbx_lib.compare(good, other)
+    assert (found.data_of, found.examples, found.best) == ("other run", 9, good.run_dir)
+    alone = dbx_lib.evaluate(good, overrides=[f"validation_data={source}"])
+    assert found.runs[0]["metrics"] == pytest.approx(alone.metrics)
+    shutil.rmtree(root / "other")
+    assert dbx_lib.compare(other, good).data_of == "good"
 
 
 def test_data_or_a_list_that_was_edited_in_place_is_a_difference(root, in_process):
@@ -105,31 +101,30 @@ def test_data_or_a_list_that_was_edited_in_place_is_a_difference(root, in_proces
     }
 
 
-def test_only_the_examples_that_are_really_scored_must_match(root, good, in_process):
-    source = write_mask_folder(root / "damaged", 8) | {"skip_unreadable": True}
+def test_an_unreadable_picture_is_skipped_for_every_run(root, good, in_process):
+    source = write_mask_folder(root / "damaged", 8, unseen=True) | {"skip_unreadable": True}
     write(root / "damaged/images/007.png", b"no picture")
     damaged = train(root, "damaged run", validation_data=source)
     assert dbx_lib.compare(good, damaged).examples == 7
     write(root / "damaged/masks/000.png", b"no mask")
-    with pytest.raises(dbx_lib.InputError, match="7 and 6 pictures"):
-        dbx_lib.compare(good, damaged)
+    assert dbx_lib.compare(good, damaged).examples == 6
 
 
 def test_groups_are_resampled_and_rows_join_with_predictions(root, good, in_process, capsys):
     photos = write_image_folder(root / "photos", 40)
     keys = {"task": "classification", "train_data": photos, "validation_data": None}
     keys |= {"validation_fraction": 0.5, "validation_groups": {"pattern": r"(\d\d)\d"}}
-    first = train(root, "first", "classifier", **keys, test_data=photos)
-    second = train(root, "second", "classifier", **keys, test_data=photos, image_size=8, seed=1)
+    keys["test_data"] = write_image_folder(root / "test photos", 40, unseen=True)
+    first = train(root, "first", "classifier", **keys)
+    second = train(root, "second", "classifier", **keys, image_size=8, seed=1)
     for split, counts in (("validation", (20, 2)), ("test", (40, 4))):
         found = dbx_lib.compare(first, second, split=split)
         assert (found.examples, found.groups, found.best) == (*counts, None)
     unnamed = {"type": "image_folder", "path": "unnamed"}
     for name in ("cat/a.png", "dog/b.png"):
         write(Path("unnamed", name), np.full((4, 4, 3), ord(name[0]), np.uint8))
-    assert not dbx_lib.compare(
-        first, second, split="test", overrides=[f"test_data={unnamed}"]
-    ).groups
+    found = dbx_lib.compare(first, second, split="test", overrides=[f"test_data={unnamed}"])
+    assert found.groups == 1 and found.runs[0]["intervals"]["val_accuracy"] == [None, None]
     assert "test_data has no groups" in capsys.readouterr().err
 
     dbx_lib.evaluate(first, output="report")
@@ -145,8 +140,11 @@ def test_groups_are_resampled_and_rows_join_with_predictions(root, good, in_proc
         assert float(row["prediction_probability"]) == pytest.approx(sure, abs=1e-5)
 
     renamed = write_image_folder(root / "renamed", 40, classes=("cat", "fox"))
-    third = train(root, "third", "classifier", **keys | {"train_data": renamed})
-    for other, reason in ((third, "class 1 is 'dog' in one and 'fox'"), (good, "their tasks are")):
+    third = train(root, "third", "classifier", **keys | {"train_data": renamed, "test_data": None})
+    for other, reason in (
+        (third, "too few classes.*cat, dog.*cat, fox"),
+        (good, "their tasks are"),
+    ):
         with pytest.raises(dbx_lib.InputError, match=reason):
             dbx_lib.compare(first, other)
 
@@ -168,7 +166,7 @@ def test_bad_arguments_are_refused_before_anything_is_scored(good):
         (["nowhere"], {}, "nowhere"),
         ([good], {"metric": "miou"}, "'val_miou'"),
         ([good], {"split": "test"}, "good: The experiment has no test_data"),
-        ([good], {"output": "mine"}, "no earlier report's"),
+        ([good], {"output": "mine"}, "not on record"),
     ):
         with pytest.raises(dbx_lib.InputError, match=message):
             dbx_lib.compare(good, *others, **keys)
