@@ -11,6 +11,7 @@ import pytest
 
 import dbx_lib
 from dbx_lib import cli
+from dbx_lib.driver import registration
 from dbx_lib.driver.promotion import Holder, score_and_compare
 from dbx_lib.driver.same_data import open_own_data
 from dbx_lib.inference.trained import find_trained
@@ -112,7 +113,13 @@ def test_an_alias_moves_only_to_a_model_that_is_no_worse(capsys, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_version_outlasts_further_training_and_a_run_keeps_the_one_it_began_with(experiment):
+def test_a_version_outlasts_further_training_and_a_run_keeps_the_one_it_began_with(
+    experiment, monkeypatch
+):
+    Path("export/mlflow").mkdir(parents=True)  # a real one of this network takes long
+    monkeypatch.setattr(
+        registration, "exported", lambda _: contextlib.nullcontext((Path("export"), None))
+    )
     pspnet = {"name": "pspnet", "backbone": "resnet18", "width": 0.0625, "auxiliary_head": False}
     experiment |= {"model": pspnet, "epochs": 1, "steps_per_epoch": 1, "eager": True}
     experiment |= {"validation_data": None, "checkpoint": {"keep": 1}, "augment": []}
@@ -186,12 +193,12 @@ def test_neither_model_is_scored_on_what_it_learned_from():
 
 
 def test_masks_are_compared_by_name_at_any_size_tiles_and_scaling():
-    def scenes(name, bands, **keys):
+    def scenes(name, colours, **keys):
         for key, numbers in (("train_data", range(4)), ("validation_data", range(10, 16))):
             root = Path(f"{name}-{key}").absolute()
             for number in numbers:
-                mask = np.arange(64, dtype=np.uint8).reshape(8, 8) // 16 % len(bands)
-                pixels = picture(number) + np.eye(3, dtype=np.uint8)[bands][mask] * 200
+                mask = np.arange(64, dtype=np.uint8).reshape(8, 8) // 16 % len(colours)
+                pixels = picture(number) + np.eye(3, dtype=np.uint8)[colours][mask] * 200
                 write(root / f"images/{number}.png", pixels)
                 write(root / f"masks/{number}.png", mask)
             keys[key] = {
@@ -199,8 +206,8 @@ def test_masks_are_compared_by_name_at_any_size_tiles_and_scaling():
                 "images": f"{root}/images",
                 "masks": f"{root}/masks",
             }
-        names = [("cat", "dog", "bee")[band] for band in bands]
-        seen = bands if "bands" not in keys else [keys["bands"].index(n + 1) for n in bands]
+        names = [("cat", "dog", "bee")[band] for band in colours]
+        seen = colours if "bands" not in keys else [keys["bands"].index(n + 1) for n in colours]
         model = {"builder": functools.partial(by_colour, seen, per_pixel=True)}
         return train(
             name, [], task={"type": "segmentation", "class_names": names}, model=model, **keys
