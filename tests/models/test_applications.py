@@ -138,7 +138,8 @@ def test_the_weights_of_a_deeper_network_are_refused(tmp_path):
         classifier((32, 32), 3, name="MobileNet", weights=tmp_path / "a")
 
 
-def test_our_network_refuses_the_weights_of_a_run_of_keras_namesake(tmp_path):
+@pytest.mark.parametrize("name", ["ResNet50", "ConvNeXtTiny"])
+def test_our_network_refuses_the_weights_of_keras_namesake(name, tmp_path):
     safetensors.numpy.save_file({"backbone/conv1_conv/kernel": IMAGES}, tmp_path / "a")
-    with pytest.raises(InputError, match="Keras' networks, whose name may start with keras_"):
-        classifier((32, 32), 3, name="ResNet50", width=1 / 16, weights=tmp_path / "a")
+    with pytest.raises(InputError, match=r"Keras' networks, .* keras_"):
+        classifier((32, 32), 3, name=name, width=1 / 16, weights=tmp_path / "a")

@@ -110,7 +110,8 @@ def _adapt_weights(weights: Weights, settings: ShapeSettings, origin: str) -> We
     if depth is None:
         raise InputError(
             f"{origin} does not hold a ResNet-18, 34, 50 or 101 in timm's or torchvision's naming. "
-            "Use weights such as timm/resnet50.a1_in1k."
+            "Use weights such as timm/resnet50.a1_in1k. For those of Keras' "
+            "networks, name the model keras_resnet50 or keras_resnet101."
         )
     stem = "deep" if count(r"stem_conv\d") > 1 else "plain"
     if stem == "plain" and len(weights.get("stem_conv1/kernel", ())) == 3:
