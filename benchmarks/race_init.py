@@ -40,18 +40,18 @@ def main() -> None:
             for file in sorted(folder.iterdir())[:IMAGES_A_CLASS]:
                 shutil.copy(file, target)
     races = {
-        "classes": (work / "photos", "val_accuracy", []),
-        "masks": (arguments.pets, "val_miou", ["--full-resolution"]),
+        "classes": (work / "photos", "val_accuracy"),
+        "masks": (arguments.pets, "val_miou"),
     }
     for kind in arguments.kinds:
-        data, metric, flags = races[kind]
+        data, metric = races[kind]
         script = Path(__file__).absolute().with_name("short_script.py")
         score, seconds = timed(arguments.torch_python, script, kind, data, folder=work)
         print(f"| {kind} | the script | {float(score):.3f} | {seconds:.0f} s |", flush=True)
         steps = [
             ["init", data, "--output", f"{kind}.yaml"],
             ["train", f"{kind}.yaml", "--run-dir", kind],
-            ["evaluate", kind, "--split", "test", "--json", *flags],
+            ["evaluate", kind, "--split", "test", "--json"],
         ]
         outputs, times = zip(*(timed(ours, *step, folder=work) for step in steps), strict=True)
         score, parts = (

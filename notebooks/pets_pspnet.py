@@ -68,7 +68,7 @@ dbx_lib.train(experiment, run_dir, overrides=overrides, max_restarts=2, **cluste
 # COMMAND ----------
 
 report = f"{run_dir}-report"
-dbx_lib.evaluate(run_dir, checkpoint="last", full_resolution=True, output=report, **cluster)
+dbx_lib.evaluate(run_dir, checkpoint="last", output=report, **cluster)
 
 # COMMAND ----------
 

@@ -108,11 +108,13 @@ def _output(folder: str) -> OutputFolder:
 def _scoring(job: EvaluationJob, found: Evaluation, split: str) -> Scoring:
     experiment, names = job.trained.experiment, job.trained.class_names
     absent = np.flatnonzero(found.sums["class_counts"][1] == 0)
+    validation = job.trained.description.data.get("validation_data")
     return Scoring(
         experiment=experiment,
         class_names=names,
         split=split,
         is_learned=job.split.is_learned,
+        repeats_validation=split == "test" and job.split.fingerprint == validation,
         resizes_masks=job.tta.resizes_masks(experiment),
         absent=[names[n] for n in absent if n != job.split.target.ignore_label],
     )

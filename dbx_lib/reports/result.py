@@ -36,6 +36,7 @@ class Scoring:
     class_names: Sequence[str]
     split: str = "validation"
     is_learned: bool = False
+    repeats_validation: bool = False  # test data that is the run's validation data
     resizes_masks: bool = False
     first_edition: bool = False  # of the metrics
     absent: Sequence[str] = ()  # the classes with no example
@@ -64,6 +65,11 @@ class Scoring:
             notes.append(
                 "The model learned from these pictures, so the scores do not say how it does on "
                 "new ones."
+            )
+        if self.repeats_validation:
+            notes.append(
+                "This is also the validation data, which picks the best checkpoint, so it is no "
+                "independent test."
             )
         if self.resizes_masks:
             notes.append(

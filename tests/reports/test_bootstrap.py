@@ -90,3 +90,11 @@ def test_pairing_finds_a_lead_that_the_runs_own_intervals_hide(random):
     assert difference(better, worse, "val_loss").high == pytest.approx(-lead.low)
     assert difference(better, worse, "val_accuracy", runs=5).low < lead.low
     assert difference(better, better, "val_f1").differing == 0
+
+
+def test_a_class_that_is_only_predicted_is_in_no_draws_mean():
+    truth = np.arange(400) % 2
+    found = scored(truth, np.where(np.arange(400) < 40, 2, truth), classes=3)
+    value, low, high = found.estimate("val_f1")
+    assert value == pytest.approx(18 / 19) and 0.92 < low < value < high < 0.98
+    assert np.isnan([part[2] for part in found.by_class("f1")]).all()

@@ -34,6 +34,8 @@ def test_every_metric_adds_up_in_a_graph_however_the_examples_are_batched(task, 
         np.testing.assert_allclose(sums(logits[counted], labels[counted])[key], whole[key])
         assert [*metric.values(whole[key].numpy())] == metric.names(task.num_classes)
     assert [f"val_{name}" for name in values_of(task, (logits, labels))] == task.metric_names()
+    meanings = task.meanings(list("abcdefg"))
+    assert [name for name, words in meanings.items() if words] == task.metric_names()
 
 
 @pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="this build lists no GPU kernels")

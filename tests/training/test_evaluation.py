@@ -11,6 +11,7 @@ from PIL import Image
 
 from dbx_lib.experiment.definition import load_experiment
 from dbx_lib.launch.worker import Worker
+from dbx_lib.portable import tiling
 from dbx_lib.training import evaluation, samples, scorer
 from dbx_lib.training.evaluation import Evaluator
 from dbx_lib.training.tta import TtaSettings
@@ -144,3 +145,35 @@ def test_the_windows_of_a_picture_make_one_record(sources):
     assert len(cut) == COUNT and not (cut.counts != whole.counts).nnz
     np.testing.assert_array_equal(cut.label_digests, whole.label_digests)
     np.testing.assert_allclose(cut.losses, whole.losses, rtol=1e-5)
+
+
+@pytest.mark.parametrize("tta", [{}, {"flip": True, "sliding_window": True}])
+def test_a_large_mask_is_measured_in_strips_to_the_same_result(sources, tta, monkeypatch):
+    keys = {"side": 6, "tta": tta, "finds_worst": True, "keeps_records": True, "sums_curves": True}
+    wanted = make_evaluator(sources, "segmentation", 4, **keys)()
+    assert wanted.sums["confusion"].sum() == COUNT * 16 * 16
+
+    monkeypatch.setattr(scorer, "_LARGE_VALUES", 100)
+    monkeypatch.setattr(tiling, "_STRIP_VALUES", 5 * 16 * 2)
+    evaluate = make_evaluator(sources, "segmentation", 4, **keys)
+    with mock.patch.object(evaluate, "_measure", wraps=evaluate._measure) as measure:
+        found = evaluate()
+    assert max(call.args[0].shape[1] for call in measure.call_args_list) == 5
+
+    assert found.metrics == pytest.approx(wanted.metrics, rel=1e-6)
+    assert not (found.records.counts != wanted.records.counts).nnz
+    np.testing.assert_array_equal(found.records.label_digests, wanted.records.label_digests)
+    np.testing.assert_allclose(found.records.totals, wanted.records.totals, rtol=1e-5)
+    for one, other in zip(found.samples, wanted.samples, strict=True):
+        assert (one.name, one.loss) == (other.name, pytest.approx(other.loss, rel=1e-5))
+        np.testing.assert_array_equal([one.truth, one.prediction], [other.truth, other.prediction])
+
+
+def test_few_masks_are_read_ahead_once_they_fill_their_memory(sources, monkeypatch):
+    monkeypatch.setattr(evaluation, "_MOST_AHEAD_BYTES", 1)
+    monkeypatch.setattr(evaluation, "thread_count", lambda *_: 2)
+    monkeypatch.setattr(scorer, "_MOST_WAITING_PIXELS", 2 * 16 * 16)
+    evaluate, read = make_evaluator(sources, "segmentation", COUNT, side=6), []
+    with mock.patch.object(evaluate, "_views", wraps=evaluate._views) as views:
+        found = evaluate(lambda: read.append(views.call_count) or False)
+    assert found.metrics["val_examples"] == COUNT and read[0] <= 6
