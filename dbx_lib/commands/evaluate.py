@@ -49,7 +49,8 @@ def evaluate(
         full_resolution: Score masks at their stored size. If it is false, they are resized to
             `image_size`, which can hide a thin class.
         output: A folder for a report: a page, and a row for each class and example.
-        mlflow: Log that report to MLflow, as a child of the run.
+        mlflow: Log that report to MLflow, as a child of the run. The files that show your
+            pictures go there only with the key `mlflow.pictures`.
         overrides: Changes to the experiment, such as other data to score.
         builder: The function that built the model, if it has layers of your own.
         workers, launcher, stall_timeout_seconds, network_interface: As in `train`.

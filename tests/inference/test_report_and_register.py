@@ -21,6 +21,7 @@ def test_each_classes_figures():
 def test_a_report_on_two_ranks_goes_to_a_folder_and_a_child_run(trained, monkeypatch):
     experiment, result = trained("window segmenter")
     where = ["--workers", 2, "--launcher", "local", "--output", "two", "--mlflow"]
+    where += ["--set", "mlflow.pictures=true"]
     scored = runs.Command("evaluate", result.run_dir, "--flip", "--sliding-window", *where).finish()
     runs.join_group_of_one(monkeypatch)
     alone = dbx_lib.evaluate(result, flip=True, sliding_window=True, output="one")
