@@ -83,8 +83,8 @@ dbx_lib.evaluate(result, mlflow=True, workers=workers)
 # COMMAND ----------
 
 # MAGIC %md
-# MAGIC A model that falls short of the threshold is not registered. The last cell then takes the
-# MAGIC earlier champion, and fails if there is none.
+# MAGIC A model that falls short of the threshold is not registered, and one that is worse than the
+# MAGIC champion does not take its place. The last cell takes the champion, and fails without one.
 
 # COMMAND ----------
 

@@ -195,7 +195,8 @@ def test_runs_training_and_moving(reader, in_process, capsys):
     own = yaml.safe_load(Path("pets.yaml").read_text()) | {"loss": reader["squared_error"]}
     assert dbx_lib.train(own, "own").status == "finished"
     assert re.search("(?s)Paused at step 1.*Finished at step 2", capsys.readouterr().out)
-    run_examples("evaluation", reader)
+    for page in ("evaluation", "comparing"):
+        run_examples(page, reader)
     assert reader["comparison"].keys.keys() == {"optimizer.learning_rate"}
     assert Path("runs/report/report.html").exists()
 
