@@ -36,7 +36,7 @@ def time_input(
 ) -> InputReport:
     folder = output_folder(output, "input", loaded)
     check_batch_is_shared(loaded, options.workers or 1)
-    with preparation.temporary_workspace(storage.join(folder, "_work")) as workspace:
+    with preparation.temporary_workspace(storage.join(folder.path, "_work")) as workspace:
         began = time.perf_counter()
         if (split := _open_if_pipe(loaded, request, options)) is not None:
             options, count = replace(options, launcher="local"), request.epochs or 1

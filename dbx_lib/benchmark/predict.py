@@ -92,7 +92,7 @@ def time_predictions(
 ) -> PredictReport:
     tta.check_fits(trained.task.target)
     folder = output_folder(output, "predict", trained.experiment)
-    records, decoder = _noise(trained) if input is None else _first(input, trained, folder)
+    records, decoder = _noise(trained) if input is None else _first(input, trained, folder.path)
     job = LatencyJob(
         trained=trained,
         predict_options=PredictOptions(tta=tta),

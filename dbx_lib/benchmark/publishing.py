@@ -14,16 +14,19 @@ from dbx_lib.driver.preparation import check_apart
 from dbx_lib.errors import InputError, first_line
 from dbx_lib.experiment.definition import Experiment, to_record
 from dbx_lib.reports.drawing import as_png
-from dbx_lib.reports.outputs import check_replaceable
+from dbx_lib.reports.outputs import OutputFolder
 from dbx_lib.runs import side_run
 
 Report = TypeVar("Report", bound=Any)
 
 
-def output_folder(output: str | os.PathLike[str], kind: str, experiment: Experiment) -> str:
+def output_folder(
+    output: str | os.PathLike[str], kind: str, experiment: Experiment
+) -> OutputFolder:
     check_apart(experiment, folder := storage.absolute(output), only_pictures=True)
-    check_replaceable(folder, [f"{kind}.json", f"{kind}.png"], "mlflow_run_id")
-    return folder
+    found = OutputFolder(folder, [f"{kind}.json", f"{kind}.png"], kind=f"{kind}_benchmark")
+    found.check()
+    return found
 
 
 def publish(
@@ -32,7 +35,7 @@ def publish(
     chart: Figure,
     metrics: Sequence[side_run.Point],
     experiment: Experiment,
-    folder: str,
+    folder: OutputFolder,
 ) -> Report:
     """`report` is a dataclass, and comes back with its `mlflow_run_id`."""
     files = {f"{kind}.png": as_png(chart), f"{kind}.json": _as_json(report)}
@@ -45,7 +48,7 @@ def publish(
     except Exception as error:  # the figures are still worth having
         console.warn(f"MLflow did not take the figures: {first_line(error)}")
     try:
-        storage.replace_files(folder, files)
+        folder.write(files)
     except InputError:
         console.say(str(report))
         raise

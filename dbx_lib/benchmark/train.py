@@ -100,7 +100,7 @@ def time_steps(
 ) -> TrainReport:
     folder = output_folder(output, "train", loaded)
     check_worker_count(loaded, options.workers or 1)
-    with preparation.temporary_workspace(storage.join(folder, "_work")) as workspace:
+    with preparation.temporary_workspace(storage.join(folder.path, "_work")) as workspace:
         whole = preparation.open_split(loaded, "train_data", workspace)
         split = preparation.training_parts(loaded, whole)[0]
         job = SteppingJob(

@@ -4,13 +4,14 @@ import os
 from collections.abc import Sequence
 
 from dbx_lib import storage
+from dbx_lib.driver.addresses import find_run
 from dbx_lib.driver.audit.auditing import AuditRequest, audit_data
 from dbx_lib.experiment.definition import ExperimentLike, load_experiment
 from dbx_lib.inference.trained import find_trained
 from dbx_lib.launch.options import LauncherName, LaunchOptions
 from dbx_lib.models.builders import Builder
 from dbx_lib.reports.audit_report import Audit
-from dbx_lib.reports.result import Result, folder_of
+from dbx_lib.reports.result import Result
 
 
 def audit(
@@ -53,5 +54,5 @@ def audit(
     """
     options, request = LaunchOptions.from_arguments(locals()), AuditRequest.from_arguments(locals())
     loaded = load_experiment(experiment, overrides)
-    trained = find_trained(folder_of(run_dir), "best", (), builder) if run_dir else None
+    trained = find_trained(*find_run(run_dir, "best"), (), builder) if run_dir else None
     return audit_data(loaded, storage.absolute(output), request, trained, options)

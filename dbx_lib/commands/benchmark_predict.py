@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from dbx_lib.benchmark.predict import LatencyRequest, PredictReport, time_predictions
+from dbx_lib.driver.addresses import find_run
 from dbx_lib.inference.trained import find_trained
 from dbx_lib.launch.options import LauncherName, LaunchOptions
 from dbx_lib.models.builders import Builder
-from dbx_lib.reports.result import Result, folder_of
+from dbx_lib.reports.result import Result
 from dbx_lib.training.tta import TtaSettings
 
 
@@ -49,5 +50,5 @@ def benchmark_predict(
         InputError: The run has no such checkpoint, or no picture can be read.
     """
     request, tta = LatencyRequest.from_arguments(locals()), TtaSettings.from_arguments(locals())
-    trained = find_trained(folder_of(run_dir), checkpoint, overrides, builder)
+    trained = find_trained(*find_run(run_dir, checkpoint, overrides), overrides, builder)
     return time_predictions(trained, input, output, request, tta, LaunchOptions(launcher=launcher))

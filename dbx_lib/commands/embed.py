@@ -9,6 +9,7 @@ from dbx_lib.config.schema import convert, suggest
 from dbx_lib.config.sizes import BatchSize
 from dbx_lib.data.sources import Table
 from dbx_lib.data.sources.base import SourceSettings
+from dbx_lib.driver.addresses import find_run
 from dbx_lib.driver.embedding import Embeddings, backbone_features, check_free, embed_to_folder
 from dbx_lib.errors import InputError
 from dbx_lib.inference.features import BACKBONE_SIDE, Features, RunFeatures
@@ -16,9 +17,8 @@ from dbx_lib.inference.trained import find_trained
 from dbx_lib.launch.options import LauncherName, LaunchOptions
 from dbx_lib.models.backbones import BackboneName
 from dbx_lib.models.builders import Builder
-from dbx_lib.reports.result import Result, folder_of
+from dbx_lib.reports.result import Result
 from dbx_lib.runs import checkpoints
-from dbx_lib.runs.registry import find_origin
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -62,8 +62,8 @@ def embed(
         `embedding` and `error`.
 
     Raises:
-        InputError: There is no such run or backbone, no picture can be read, or `output` has
-            embeddings already.
+        InputError: There is no such run or backbone, a part of the input is lost, no picture can
+            be read, or `output` has embeddings already.
     """
     options = LaunchOptions.from_arguments(locals())
     batch_size = convert(batch_size, BatchSize, "batch_size")
@@ -72,8 +72,6 @@ def embed(
         check_free(storage.absolute(output))
     elif not is_table:
         raise InputError("Give an output folder. Only a Spark DataFrame is embedded without one.")
-    if isinstance(run_dir, str) and run_dir.startswith("models:/"):
-        run_dir, checkpoint = find_origin(run_dir)
     features: Features
     if isinstance(run_dir, str) and _is_backbone(run_dir):
         if overrides or builder or checkpoint != "best":
@@ -83,7 +81,9 @@ def embed(
     elif weights or image_size is not None:
         raise InputError("A run has its own weights and image_size. Drop them, or name a backbone.")
     else:
-        features = RunFeatures.of(find_trained(folder_of(run_dir), checkpoint, overrides, builder))
+        features = RunFeatures.of(
+            find_trained(*find_run(run_dir, checkpoint, overrides), overrides, builder)
+        )
     if is_table:
         input = Table(dataframe=input, image_column=image_column, pixel_range=pixel_range)
     if output is None:

@@ -4,10 +4,11 @@ import os
 from collections.abc import Sequence
 
 from dbx_lib import storage
+from dbx_lib.driver.addresses import find_run
 from dbx_lib.driver.exporting import Export, choose_formats, write_export
 from dbx_lib.inference.trained import find_trained
 from dbx_lib.models.builders import Builder
-from dbx_lib.reports.result import Result, folder_of
+from dbx_lib.reports.result import Result
 
 
 def export(
@@ -42,5 +43,5 @@ def export(
         RunError: A converted file disagrees with the Keras model. Nothing is written then.
     """
     formats = choose_formats(format, int8=int8)
-    trained = find_trained(folder_of(run_dir), checkpoint, overrides, builder)
+    trained = find_trained(*find_run(run_dir, checkpoint, overrides), overrides, builder)
     return write_export(trained, storage.absolute(output), formats, int8=int8)

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 from dbx_lib import storage
 from dbx_lib.data.sources import Table
 from dbx_lib.data.sources.base import SourceSettings
+from dbx_lib.driver.addresses import find_run
 from dbx_lib.driver.prediction import Predictions, predict_to_folder
 from dbx_lib.errors import InputError
 from dbx_lib.inference.predictor import PredictOptions
 from dbx_lib.inference.trained import find_trained
 from dbx_lib.launch.options import LauncherName, LaunchOptions
 from dbx_lib.models.builders import Builder
-from dbx_lib.reports.result import Result, folder_of
-from dbx_lib.runs.registry import find_origin
+from dbx_lib.reports.result import Result
 from dbx_lib.training.tta import TtaSettings
 
 if TYPE_CHECKING:
@@ -65,13 +65,12 @@ def predict(
         The table's path and its counts. Without `output`, the DataFrame with more columns.
 
     Raises:
-        InputError: No picture can be read, or `output` has predictions already.
+        InputError: A part of the input is lost, such as a file of rows that is cut short; no
+            picture can be read; or `output` has predictions already.
     """
     options, tta = LaunchOptions.from_arguments(locals()), TtaSettings.from_arguments(locals())
     predict_options = PredictOptions(tta=tta, top_k=top_k, batch_size=batch_size)
-    if isinstance(run_dir, str) and run_dir.startswith("models:/"):
-        run_dir, checkpoint = find_origin(run_dir)
-    trained = find_trained(folder_of(run_dir), checkpoint, overrides, builder)
+    trained = find_trained(*find_run(run_dir, checkpoint, overrides), overrides, builder)
     tta.check_fits(trained.task.target)
     if overlay and not (trained.task.target.per_pixel and output):
         raise InputError("overlay draws a segmenter's masks into an output folder. Drop it.")

@@ -18,6 +18,7 @@ from dbx_lib.data.sources import Parquet
 from dbx_lib.data.sources.shard_listing import would_find
 from dbx_lib.driver.first_weights import first_weights
 from dbx_lib.driver.launching import launch_unless_alone
+from dbx_lib.driver.prediction import check_answered
 from dbx_lib.driver.preparation import temporary_workspace
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import SPLIT_KEYS
@@ -29,6 +30,7 @@ from dbx_lib.models.backbones import BackboneName
 from dbx_lib.models.heads.classifier import Classifier
 from dbx_lib.portable.scaling import Ranges
 from dbx_lib.reports.notebook import NotebookResult
+from dbx_lib.reports.outputs import OutputFolder
 from dbx_lib.specs import Size, as_size
 
 TABLE = "embeddings.parquet"
@@ -82,12 +84,13 @@ def run_embedding(
     advice: str = "",
 ) -> int:
     """Returns how many pictures were unreadable. `advice` is for when all are."""
-    errors, warned, total = list[str](), 0, sum(map(len, job.parts))
+    errors, warned, answered, total = list[str](), 0, 0, sum(map(len, job.parts))
     with console.progress("Embedding", total, delay=0) as bar:
 
         def note(found: Embedded) -> None:
-            nonlocal warned
+            nonlocal warned, answered
             keep(found)
+            answered += len(found.answers)
             for answer in found.answers:
                 errors.extend(filter(None, [answer.error]))
                 warning = answer.error or (answer.lost and f"{answer.name} {answer.lost}")
@@ -96,15 +99,14 @@ def run_embedding(
             bar.update(len(found.answers))
 
         launch_unless_alone(job, options, command, note)
+    check_answered(answered, total)
     if len(errors) == total:
         raise InputError(f"None of {total} picture(s) can be read. {errors[0]}{advice}")
     return len(errors)
 
 
 def check_free(folder: str) -> None:
-    storage.refuse_file(folder, "The output")
-    if storage.exists(storage.join(folder, TABLE)):
-        raise InputError(f"{folder} has {TABLE} already. Move that, or give another output.")
+    OutputFolder(folder, [TABLE]).check()
 
 
 def _check_apart(folder: str, features: Features, input: Any) -> None:
@@ -135,8 +137,6 @@ def embed_to_folder(
     with contextlib.ExitStack() as stack:
         workspace = stack.enter_context(temporary_workspace(storage.join(folder, "_work")))
         pictures = open_pictures(input, workspace, features.scaling, ranges)
-        for problem in pictures.source.left_out:
-            console.warn(f"Left out: {problem}")
 
         def keep(found: Embedded) -> None:
             nonlocal dimensions
@@ -160,14 +160,15 @@ def embed_to_folder(
             batches = itertools.chain.from_iterable(_read(*waiting[r]) for r in sorted(waiting))
             while group := [*itertools.islice(batches, max(1, _GROUP_ROWS // batch_size))]:
                 writer.write_table(pa.Table.from_batches(group))
-        with storage.writing_to(folder):
-            storage.write_file(storage.join(folder, TABLE), table)
+            if gaps := [{"error": _storable(problem)} for problem in pictures.gaps]:
+                writer.write_table(pa.Table.from_pylist(gaps, _SCHEMA))
+        OutputFolder(folder, [TABLE]).write({TABLE: table})
     return Embeddings(
         table=storage.join(folder, TABLE),
         model=features.title,
         dimensions=dimensions,
         embedded=len(pictures) - unreadable,
-        unreadable=unreadable,
+        unreadable=unreadable + len(pictures.gaps),
     )
 
 

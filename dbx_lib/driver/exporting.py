@@ -131,14 +131,28 @@ def write_export(
         for name, target in places.items():
             files = filter(Path.is_file, (local / name).rglob("*"))
             copies += [(file, f"{target}/{file.relative_to(local / name)}") for file in files]
-        for file, path in sorted(copies, key=lambda copy: copy[0].name in _LAST_FILES):
-            with file.open("rb") as source:
-                storage.write_file(path, source)
         # These keys only add to an export that is whole without them, so its version stays.
         about = describe(trained) | ({"files": converted, **asdict(findings)} if findings else {})
-        manifest = json.dumps(about, indent=2).encode()
-        storage.write_bytes(storage.join(folder, f"export-{version}.json"), manifest)
+        (manifest := local / f"export-{version}.json").write_text(json.dumps(about, indent=2))
+        copies.sort(key=lambda copy: copy[0].name in _LAST_FILES)
+        _copy_all([*copies, (manifest, storage.join(folder, manifest.name))])
     return result
+
+
+def _copy_all(copies: Sequence[tuple[Path, str]]) -> None:
+    """Or none, if one fails or another program has taken its name meanwhile."""
+    with contextlib.ExitStack() as undo:
+        for file, path in copies:
+            with file.open("rb") as source:
+                try:
+                    storage.create_file(path, source)
+                except FileExistsError:
+                    raise InputError(
+                        f"{path} has appeared during the export, which overwrites nothing. Export "
+                        "again, to get the next number."
+                    ) from None
+            undo.callback(storage.discard, path)
+        undo.pop_all()
 
 
 def _next_version(folder: str) -> int:

@@ -5,21 +5,29 @@ import re
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
+import numpy as np
+
 from dbx_lib import console, storage
 from dbx_lib.config.schema import Count, Location, Settings
 from dbx_lib.config.sizes import PictureSize, Side
-from dbx_lib.data.prepare.packing import Format, Packer, pack_split
+from dbx_lib.data.leave_out import name_examples, pictures_of
+from dbx_lib.data.prepare.packing import Format, Known, Packer, pack_split
+from dbx_lib.data.prepare.unlabelled import allowed_gaps
 from dbx_lib.data.scratch import manifest
 from dbx_lib.data.scratch.workspace import Workspace
-from dbx_lib.data.sources.base import SourceSettings
+from dbx_lib.data.sources.base import Source, SourceSettings
+from dbx_lib.data.sources.sharded import find_ids
 from dbx_lib.data.split import Split
 from dbx_lib.driver import preparation
+from dbx_lib.driver.groups import with_groups
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import HOLD_OUT_KEYS, SPLIT_KEYS, Experiment
 from dbx_lib.redaction import redact_setting
 from dbx_lib.specs import as_size
+from dbx_lib.training.origins import find_origins
 
 _NAMED_SKIPS = 20
+_SHARD = re.compile(r"part-\d+\.(parquet|tfrecord)")
 
 
 class PackedData(TypedDict, total=False):
@@ -29,7 +37,7 @@ class PackedData(TypedDict, total=False):
     validation_data: dict[str, Any]
     test_data: dict[str, Any]
     validation_fraction: None  # present if the held-out part has become `validation_data`
-    validation_groups: None
+    validation_groups: None  # the shards keep the groups
     validation_fold: None
     leave_out: None  # present if its examples were left out of the shards
 
@@ -64,24 +72,17 @@ def pack_experiment(loaded: Experiment, request: PackRequest) -> PackedData:
     with preparation.temporary_workspace(storage.join(request.output, "_work")) as workspace:
         splits = _open(loaded, workspace)
         try:
-            names = {
-                key: _write(split, key, request, loaded.seed, workspace)
-                for key, split in splits.items()
-            }
-            for key, split in splits.items():
-                scaling = split.decoder.scaling
-                pairs = {"pairs": scaling.pixel_range, "bands": scaling.bands or (1, 2, 3)}
-                kept = {"pixel_range": pairs} if scaling.range_types else {}
-                manifest.finish(
-                    folders[key], names[key], class_names=split.source.class_names, **kept
-                )
-        except BaseException as error:
-            with contextlib.suppress(OSError):
-                for folder in folders.values():
-                    storage.remove(folder)
-            if isinstance(error, OSError):
-                raise InputError(f"Cannot pack into {request.output}: {error}") from None
-            raise
+            with contextlib.ExitStack() as undo:
+                records = {}
+                for key, (split, known) in splits.items():
+                    _check_free(folders[key])  # the splits before it may have taken hours
+                    undo.callback(_discard, folders[key])
+                    records[key] = _write(split, known, key, request, loaded.seed, workspace)
+                for key, record in records.items():
+                    manifest.finish(folders[key], version=manifest.FORMAT_VERSION, **record)
+                undo.pop_all()
+        except OSError as error:
+            raise InputError(f"Cannot pack into {request.output}: {error}") from None
     entries: Any = {key: _entry(settings[key], request.format, folders[key]) for key in splits}
     applied = (*HOLD_OUT_KEYS, "leave_out")
     return entries | {key: None for key in applied if getattr(loaded, key) is not None}
@@ -94,30 +95,96 @@ def _check_free(folder: str) -> None:
         raise InputError(
             f"Cannot list {folder}: {error}. Grant access, or pack elsewhere."
         ) from None
-    others = [name for name in names if not re.fullmatch(r"part-\d+\.(parquet|tfrecord)", name)]
+    others = [name for name in names if not _SHARD.fullmatch(name)]
     is_ours = others == [manifest.UNFINISHED]
     if (names and not is_ours) or (storage.exists(folder) and not storage.is_folder(folder)):
         raise InputError(f"{folder} is in use, and packing overwrites nothing. Give a new output.")
 
 
-def _open(experiment: Experiment, workspace: Workspace) -> dict[str, Split]:
-    splits = {"train_data": preparation.open_split(experiment, "train_data", workspace)}
-    classes = preparation.Classes.of(splits["train_data"])
+def _clear(folder: str) -> None:
+    """Of what packing wrote. The marks go last, so that a kill leaves it plainly unfinished."""
+    shards = filter(_SHARD.fullmatch, storage.list_names(folder))
+    for name in (*shards, manifest.MANIFEST, manifest.UNFINISHED):
+        storage.remove(storage.join(folder, name))
+
+
+def _discard(folder: str) -> None:
+    with contextlib.suppress(OSError):
+        _clear(folder)
+        if not storage.list_names(folder):
+            storage.remove(folder)
+
+
+def _open(experiment: Experiment, workspace: Workspace) -> dict[str, tuple[Split, Known]]:
+    whole = preparation.open_split(experiment, "train_data", workspace)
+    classes, pictures = preparation.Classes.of(whole), _Pictures(whole, experiment)
     # Now, since the shuffle would change who is held out.
-    splits["train_data"], held, _ = preparation.divide(experiment, splits["train_data"])
+    train, held, _ = preparation.divide(experiment, whole)
+    splits = {"train_data": (train, pictures.of(train))}
     if held is not None:
-        splits["validation_data"] = held
+        splits["validation_data"] = held, pictures.of(held)
     for key in (key for key in SPLIT_KEYS[1:] if getattr(experiment, key)):
-        splits[key] = preparation.open_split(experiment, key, workspace, classes)
+        split = preparation.open_split(experiment, key, workspace, classes)
+        split = with_groups(split, experiment, key.removesuffix("_data"), workspace)
+        pictures = _Pictures(split, experiment, _with_column(split, key, experiment, workspace))
+        splits[key] = split, pictures.of(split)
     return splits
 
 
+def _with_column(split: Split, key: str, experiment: Experiment, workspace: Workspace) -> Source:
+    """Only `train_data` is opened with the column of `validation_groups`, which others may lack."""
+    source, grouping = pictures_of(split), experiment.validation_groups
+    if grouping and grouping.column:
+        parts = getattr(experiment, key), experiment.task, workspace, preparation.Classes.of(split)
+        with contextlib.suppress(InputError):
+            return preparation.open_source(*parts, source.snapshot, grouping)[0]
+    return source
+
+
+class _Pictures:
+    """The names and ids of a source's pictures, from before it was divided."""
+
+    def __init__(self, whole: Split, experiment: Experiment, grouped: Source | None = None) -> None:
+        source = pictures_of(whole)
+        self._positions = find_origins(source).pictures
+        self._names = _texts(source, None) or [""] * len(source)
+        self._ids = find_ids(source)
+        # A list may know a picture by a number, or a tile by its picture.
+        for place, listed in enumerate(name_examples(whole)):
+            if experiment.tiles or listed != self._names[place]:
+                self._ids[place] = listed
+        column = experiment.validation_groups and experiment.validation_groups.column
+        cells = _texts(grouped or source, column) if column else []
+        self._columns = {column: cells} if column and cells else {}
+
+    def of(self, part: Split) -> Known:
+        origins = find_origins(part.source)
+        places = np.searchsorted(self._positions, origins.pictures).tolist()
+        return Known(
+            files=[origins.file(position) for position in range(len(part))],
+            names=[self._names[n] for n in places],
+            ids=[self._ids[n] for n in places],
+            groups=origins.groups,
+            columns={title: [cells[n] for n in places] for title, cells in self._columns.items()},
+        )
+
+
+def _texts(source: Source, column: str | None) -> list[str]:
+    try:
+        return list(source.texts(column))
+    except InputError:
+        return []
+
+
 def _write(
-    split: Split, key: str, request: PackRequest, seed: int, workspace: Workspace
-) -> list[str]:
-    folder, size = request.folder(key), request.resize
+    split: Split, known: Known, key: str, request: PackRequest, seed: int, workspace: Workspace
+) -> dict[str, Any]:
+    """Returns what the manifest is to hold."""
+    folder, size, scaling = request.folder(key), request.resize, split.decoder.scaling
+    gaps = allowed_gaps(split.source, skip_unreadable=split.skip_unreadable)
     packer = Packer(
         split=split,
+        known=known,
         format=request.format,
         size=None if size is None else as_size(size),
         shorter_side=request.shorter_side,
@@ -125,15 +192,23 @@ def _write(
     )
     count = min(request.shards, len(split)) if request.shards else packer.count_shards()
     names = [f"part-{number:05d}.{request.format}" for number in range(count)]
-    storage.remove(folder)  # what a killed command left
+    _clear(folder)  # what a killed command left
     manifest.begin(folder)
     paths = [storage.join(folder, name) for name in names]
-    skipped = pack_split(packer, paths, seed=seed, parallelizer=workspace.parallelizer, title=key)
-    for problem in skipped[:_NAMED_SKIPS]:
+    shards = pack_split(packer, paths, seed=seed, parallelizer=workspace.parallelizer, title=key)
+    skipped = [problem for shard in shards for problem in shard.skipped]
+    for problem in [*gaps, *skipped][:_NAMED_SKIPS]:
         console.warn(f"Skipped: {problem}")
+    packed = sum(len(shard.groups) for shard in shards)
     left = f", and skipped {len(skipped):,}" if skipped else ""
-    console.say(f"{key}: packed {len(split) - len(skipped):,} examples in {count} shard(s){left}.")
-    return names
+    lost = f" {len(gaps):,} part(s) of the data could not be read at all." if gaps else ""
+    console.say(f"{key}: packed {packed:,} examples in {count} shard(s){left}.{lost}")
+    record: dict[str, Any] = {"shards": names, "class_names": split.source.class_names}
+    if scaling.range_types:
+        record["pixel_range"] = {"pairs": scaling.pixel_range, "bands": scaling.bands or (1, 2, 3)}
+    if known.groups is not None:
+        record["groups"] = {name: shard.groups for name, shard in zip(names, shards, strict=True)}
+    return record
 
 
 def _entry(settings: SourceSettings, format: Format, folder: str) -> dict[str, Any]:

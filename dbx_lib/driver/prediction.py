@@ -12,13 +12,14 @@ from dbx_lib import console, storage
 from dbx_lib.data.prepare.unlabelled import FOLDERS, OVERLAYS, TABLE, open_pictures
 from dbx_lib.driver.launching import launch_unless_alone
 from dbx_lib.driver.preparation import check_apart, temporary_workspace
-from dbx_lib.errors import InputError
+from dbx_lib.errors import InputError, RunError
 from dbx_lib.inference.on_files import Headway, PredictionJob, Row
 from dbx_lib.inference.predictor import PredictOptions
 from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.launch.options import LaunchOptions
 from dbx_lib.portable.scaling import Ranges
 from dbx_lib.reports.notebook import NotebookResult
+from dbx_lib.reports.outputs import OutputFolder
 from dbx_lib.reports.progress_bar import SceneBars
 from dbx_lib.reports.spreadsheet import csv_rows
 
@@ -54,13 +55,11 @@ def predict_to_folder(
     overlay: bool,
     ranges: Ranges,
 ) -> Predictions:
-    _check_free(folder)
+    OutputFolder(folder, (TABLE, *FOLDERS)).check()
     if trained.task.target.per_pixel:
         check_apart(trained.experiment, folder, only_pictures=True)
     with temporary_workspace(storage.join(folder, "_work")) as workspace:
         pictures = open_pictures(input, workspace, trained.scaling, ranges)
-        for problem in pictures.source.left_out:
-            console.warn(f"Left out: {problem}")
         job = PredictionJob(
             trained=trained,
             pictures=pictures,
@@ -73,22 +72,22 @@ def predict_to_folder(
         table=storage.join(folder, TABLE),
         checkpoint=trained.checkpoint.name,
         predicted=len(pictures) - unreadable,
-        unreadable=unreadable,
+        unreadable=unreadable + len(pictures.gaps),
     )
 
 
-def _check_free(folder: str) -> None:
-    """Only these are ever written, so nothing that exists can be overwritten."""
-    storage.refuse_file(folder, "The output")
-    for name in storage.list_names(folder):
-        if name.lower() in (TABLE, *FOLDERS):
-            raise InputError(f"{folder} has {name} already. Move that, or give another output.")
+def check_answered(answered: int, total: int) -> None:
+    if answered != total:
+        raise RunError(
+            f"The workers answered for {answered:,} of {total:,} pictures, so there is no result. "
+            "Run the command again."
+        )
 
 
 def _run(job: PredictionJob, options: LaunchOptions) -> int:
     """Returns how many pictures were unreadable. The table is written last."""
     errors, warnings = list[str](), list[str]()
-    count = 0
+    count = answered = 0
     with contextlib.ExitStack() as stack:
         parts: dict[int, IO[bytes]] = {}
         bar = stack.enter_context(console.progress("Predicting", len(job.pictures), delay=0))
@@ -96,14 +95,14 @@ def _run(job: PredictionJob, options: LaunchOptions) -> int:
         scenes = stack.enter_context(contextlib.closing(SceneBars()))
 
         def note(row: Row | Headway) -> None:
-            nonlocal count
+            nonlocal count, answered
             if isinstance(row, Headway):
                 scenes.show(*row)
                 return
             if row.rank not in parts:
                 parts[row.rank] = stack.enter_context(tempfile.TemporaryFile())
             parts[row.rank].write(csv_rows([row.cells]))
-            count += bool(row.error)
+            count, answered = count + bool(row.error), answered + 1
             if row.error and len(errors) < _MOST_NAMED:
                 errors.append(row.error)
                 console.warn(row.error)
@@ -113,6 +112,7 @@ def _run(job: PredictionJob, options: LaunchOptions) -> int:
             bar.update()
 
         launch_unless_alone(job, options, "predict", note)
+        check_answered(answered, len(job.pictures))
         if count == len(job.pictures):
             raise InputError(f"None of {count} picture(s) can be read. {errors[0]}")
         table = stack.enter_context(tempfile.TemporaryFile())
@@ -120,6 +120,7 @@ def _run(job: PredictionJob, options: LaunchOptions) -> int:
         for _, part in sorted(parts.items()):
             part.seek(0)
             shutil.copyfileobj(part, table)
-        with storage.writing_to(job.output):
-            storage.write_file(storage.join(job.output, TABLE), table)
+        blanks = [None] * (len(job.titles()) - 1)
+        table.write(csv_rows([*blanks, problem] for problem in job.pictures.gaps))
+        OutputFolder(job.output, [TABLE]).write({TABLE: table})
     return count

@@ -10,12 +10,12 @@ import numpy as np
 
 from dbx_lib.data.decode.decoder import Decoder
 from dbx_lib.data.decode.scenes import Scene, open_windows
+from dbx_lib.data.parallel.read_ahead import read_ahead
 from dbx_lib.data.parallel.threads import in_groups
 from dbx_lib.data.record import Record
 from dbx_lib.errors import InputError
 from dbx_lib.inference.features import Features
 from dbx_lib.inference.predictor import AHEAD_BYTES, Answer, describe_fault, describe_loss
-from dbx_lib.inference.read_ahead import read_ahead
 from dbx_lib.portable.tiling import cut_windows
 from dbx_lib.training.memory import uses_gpu
 

@@ -1,4 +1,4 @@
-"""Writes a predicted mask as it comes, strip by strip: as a PNG, a GeoTIFF and an overlay."""
+"""Writes a predicted mask as it comes, strip by strip: as a PNG or GeoTIFF, and an overlay."""
 
 import contextlib
 import tempfile
@@ -31,7 +31,6 @@ class MaskWriter:
     classes: int
     labels: list[Any] | None  # each class's value or colour in the training masks
     overlay: bool
-    adds_png: bool  # beside a GeoTIFF, for programs that look for one
 
     @property
     def titles(self) -> list[str]:
@@ -65,13 +64,13 @@ class MaskWriter:
         """`table` turns the classes into other values."""
         (height, width), name = canvas.size, f"{stem}.png"
         fits_png = height * width <= MAX_PIXELS and (table is None or table.dtype.kind == "u")
-        if fits_png and (self.adds_png or not canvas.georeference):
+        if fits_png and not canvas.georeference:
             with self._file(name) as file:
                 if table is None:
                     file.write(mask_png(rows(0, height), self.classes))
                 else:
                     Image.fromarray(table[rows(0, height)]).save(file, "PNG")
-        if canvas.georeference or not fits_png:
+        else:
             with self._file(name := f"{stem}.tif") as file:
                 if height * width <= MAX_PIXELS and table is not None and not canvas.georeference:
                     Image.fromarray(table[rows(0, height)]).save(file, "TIFF")  # needs no extra
@@ -94,7 +93,12 @@ class MaskWriter:
         with tempfile.NamedTemporaryFile() as file:
             yield file.file
             try:
-                storage.write_file(path := storage.join(self.folder, name), file)
+                storage.create_file(path := storage.join(self.folder, name), file)
+            except FileExistsError:
+                raise WriteError(
+                    f"{path} has appeared since the command began, and predict overwrites nothing. "
+                    "Give an output that nothing else writes to."
+                ) from None
             except OSError as error:
                 raise WriteError(
                     f"Cannot write {path}: {error.strerror or error}. Give an output that has room "

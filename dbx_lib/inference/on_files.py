@@ -82,13 +82,12 @@ class PredictionJob:
     @functools.cached_property
     def masks(self) -> MaskWriter | None:
         """A mask becomes a file, whose name the table has."""
-        trained, experiment = self.trained, self.trained.experiment
+        trained = self.trained
         writer = MaskWriter(
             folder=self.output,
             classes=len(trained.class_names),
             labels=trained.mask_values,
             overlay=self.overlay,
-            adds_png=not (experiment.tiles or experiment.bands),
         )
         return writer if trained.task.target.per_pixel else None
 

@@ -21,7 +21,7 @@ from dbx_lib.data.prepare.unlabelled import picture_decoder
 from dbx_lib.data.record import Record
 from dbx_lib.data.sources import Table
 from dbx_lib.data.sources.columns import ColumnChoice, Columns
-from dbx_lib.data.sources.fields import name_example, shape_of
+from dbx_lib.data.sources.fields import shape_of
 from dbx_lib.errors import InputError
 from dbx_lib.inference.embedder import EMBEDDING, Embedder
 from dbx_lib.inference.features import Features
@@ -194,10 +194,10 @@ class _Task:
         return _opened[key]
 
     def _records(self, part: pa.RecordBatch) -> Iterator[Record]:
-        columns, wanted = self.columns, self.columns.all()
+        columns, wanted = self.columns, self.columns.with_ids()
         for cells in zip(*(parquet.cells_of(part.column(name)) for name in wanted), strict=True):
             row = dict(zip(wanted, cells, strict=True))
-            image, name = row[columns.image], name_example("The row", row.get(columns.name or ""))
+            image, name = row[columns.image], columns.identity.describe("The row", row.get)
             if isinstance(image, str) and image and len(image) < 2048 and "\0" not in image:
                 name = image = storage.absolute(image, self.root)
             elif not isinstance(image, bytes | np.ndarray):

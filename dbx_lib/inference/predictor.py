@@ -12,9 +12,9 @@ from dbx_lib.config.schema import Count, Settings
 from dbx_lib.config.sizes import BatchSize
 from dbx_lib.data.decode.decoder import Decoder
 from dbx_lib.data.decode.scenes import Scene, open_windows
+from dbx_lib.data.parallel.read_ahead import read_ahead
 from dbx_lib.data.record import Record
 from dbx_lib.errors import InputError, StoreError
-from dbx_lib.inference.read_ahead import read_ahead
 from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.portable.pictures import as_rgb, decide_mask
 from dbx_lib.portable.predictions import MASK_COLUMN

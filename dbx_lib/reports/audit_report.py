@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -29,6 +29,7 @@ class Entry(NamedTuple):
     score: float | None = None
     is_wrong: bool = False
     error: str | None = None
+    id: str = ""
 
 
 class Pair(NamedTuple):
@@ -45,6 +46,7 @@ class Findings:
     pairs: list[Pair]  # one for each example that has a twin
     outliers: dict[int, float]  # their distances by place, the most remote first
     left_out: list[str]  # by the experiment, and so not among the entries
+    gaps: Sequence[str] = ()  # why other parts of the data are not among them
     samples: Mapping[int, Sample]  # of masks, by place
     has_masks: bool
     backbone: str
@@ -146,9 +148,14 @@ def report_files(findings: Findings, picture: Callable[[int], np.ndarray]) -> di
         OUTLIERS: [["file", "split", "label", "distance"]],
         LEAVE_OUT: [["file", "reason"], *findings.advised.items()],
     }
+    has_ids = any(entry.id not in ("", entry.file) for entry in entries)
+    sheets[LABELS][0] += ["id"] * has_ids
     for one in map(entries.__getitem__, findings.ranking):
         is_wrong = None if findings.has_masks or one.score is None else int(one.is_wrong)
-        sheets[LABELS].append([one.file, *one[2:5], one.split, is_wrong, one.error])
+        sheets[LABELS].append(
+            [one.file, *one[2:5], one.split, is_wrong, one.error, *[one.id] * has_ids]
+        )
+    sheets[LABELS] += ([*[None] * 6, problem, *[None] * has_ids] for problem in findings.gaps)
     sheets[DUPLICATES][0] += ["distance", "same_pixels"]
     for pair in findings.distinct_pairs:
         both = (cell for place in pair[:2] for cell in _identity(findings, place))

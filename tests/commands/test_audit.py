@@ -96,7 +96,7 @@ def test_only_an_earlier_audit_that_nobody_edited_is_replaced(tmp_path):
     write(Path("mine/labels.csv"), b"image,label\n")
     write(Path(found.leave_out), b"file\nkept.png\n")
     for folder, name in (("mine", "labels.csv"), ("audit", "leave_out.csv")):
-        with pytest.raises(dbx_lib.InputError, match=f"has a {name} that no audit wrote, or that"):
+        with pytest.raises(dbx_lib.InputError, match=f"has a {name} that was edited, or that"):
             dbx_lib.audit(experiment, folder)
     assert Path(found.leave_out).read_bytes() == b"file\nkept.png\n"
 

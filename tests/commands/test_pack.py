@@ -143,7 +143,7 @@ def test_a_folder_that_is_not_whole_is_refused(tmp_path, classes):
     (folder / "part-00001.parquet").unlink()
     with pytest.raises(dbx_lib.InputError, match=r"part-00001\.parquet is missing"):
         open_split(entry, 3)
-    write(folder / manifest.MANIFEST, b'{"format_version": 2, "shards": {}}')
+    write(folder / manifest.MANIFEST, b'{"format_version": 3, "shards": {}}')
     with pytest.raises(dbx_lib.InputError, match="Upgrade dbx-lib"):
         open_split(entry, 3)
     (folder / manifest.MANIFEST).rename(folder / manifest.UNFINISHED)

@@ -3,9 +3,9 @@
 import functools
 import pickle
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import IO, Any, Literal, cast
+from typing import IO, Any, Literal, NamedTuple, cast
 
 import numpy as np
 from PIL import Image
@@ -23,14 +23,18 @@ from dbx_lib.data.prepare.encoding import encode_photo, encode_values, has_gaps
 from dbx_lib.data.prepare.sampling import sample_positions
 from dbx_lib.data.record import Record
 from dbx_lib.data.scratch.staging import Spool
+from dbx_lib.data.sources import fields
+from dbx_lib.data.sources.identity import PACKED_FILE, PACKED_NAME
 from dbx_lib.data.split import Split, refusal
 from dbx_lib.errors import UnreadableError
 from dbx_lib.redaction import redact
 from dbx_lib.specs import LabelKind, Size
 
 Format = Literal["parquet", "tfrecord"]
-# `image`, `label` and `name`; or why the example was skipped.
+# The example's fields, and its number under `_GROUP`; or why the example was skipped.
 Row = dict[str, Any] | str
+_GROUP = ""  # which is no field's title
+_OWN_FIELDS = ("image", "label", "name", "id", PACKED_NAME, PACKED_FILE)
 
 SHARD_BYTES = 128 * 2**20
 GROUP_BYTES = 2**20
@@ -38,8 +42,42 @@ JPEG_QUALITY = 95
 
 
 @dataclass(frozen=True, kw_only=True)
+class Known:
+    """What packed data must keep of its examples. Each list is by position in the split."""
+
+    files: Sequence[str | None]  # below the source's folder, where the pictures are files
+    names: Sequence[str]  # which `leave_out` and `validation_groups.pattern` go by
+    ids: Sequence[str]
+    groups: np.ndarray | None
+    columns: Mapping[str, Sequence[str]]  # that of `validation_groups`, if it has one
+
+    @functools.cached_property
+    def titles(self) -> list[str]:
+        """Of the fields that hold text."""
+        own = (fields.renamed(title) if title in _OWN_FIELDS else title for title in self.columns)
+        return [*_OWN_FIELDS[2:], *own]
+
+    def texts(self, position: int, record: Record) -> dict[str, str]:
+        name, file = record.image_name, self.files[position]
+        corner = name[name.rindex(" (") :] if record.tile_size else ""
+        own = (self.ids[position] + corner, self.names[position], file + corner if file else name)
+        texts = [redact(text) if "://" in text else text for text in own]
+        texts = [redact(name), *texts, *(cells[position] for cells in self.columns.values())]
+        storable = (text.encode(errors="backslashreplace").decode() for text in texts)
+        return dict(zip(self.titles, storable, strict=True))
+
+
+class Shard(NamedTuple):
+    """What became of one shard's rows."""
+
+    groups: list[int | None]  # of those that were written
+    skipped: list[str]  # why the others were not
+
+
+@dataclass(frozen=True, kw_only=True)
 class Packer:
     split: Split
+    known: Known
     format: Format
     size: Size | None
     shorter_side: int | None
@@ -59,11 +97,11 @@ class Packer:
             return str(error)
         self.split.target.classes_of(count_values(stored.label)[0].tolist(), record.label_name)
         size = self._size_for(stored.size)
-        name = redact(record.image_name).encode(errors="backslashreplace").decode()
         return {
             "image": self._image(stored, size),
             "label": self._label(stored, size),
-            "name": name,
+            **self.known.texts(position, record),
+            _GROUP: None if self.known.groups is None else int(self.known.groups[position]),
         }
 
     def _size_for(self, size: Size) -> Size:
@@ -114,40 +152,44 @@ class Packer:
         sizes = [_bytes_in(row) for row in rows if not isinstance(row, str)] or [0]
         return min(len(source), max(1, round(len(source) * np.mean(sizes) / SHARD_BYTES)))
 
-    def write_shard(self, path: str, rows: Iterable[Row]) -> list[str]:
-        """Returns why rows were skipped."""
-        skipped: list[str] = []
+    def write_shard(self, path: str, rows: Iterable[Row]) -> Shard:
+        shard = Shard([], [])
 
         def whole() -> Iterator[dict[str, Any]]:
             for row in rows:
                 if isinstance(row, Exception):
                     raise row
                 if isinstance(row, str):
-                    skipped.append(row)
+                    shard.skipped.append(row)
                 else:
+                    shard.groups.append(row.pop(_GROUP))
                     yield row
 
         with tempfile.TemporaryFile() as file:
             if self.format == "tfrecord":
                 file.writelines(tfrecord.frame(tf_example.serialise(row)) for row in whole())
             else:
-                _write_parquet(file, whole(), self.split.target.kind)
+                _write_parquet(file, whole(), self.split.target.kind, self.known.titles)
             storage.remove(path)  # a task may be tried again
             storage.write_file(path, file)
-        return skipped
+        return shard
 
 
 def _bytes_in(row: dict[str, Any]) -> int:
     return sum(len(value) for value in row.values() if isinstance(value, bytes | str))
 
 
-def _write_parquet(file: IO[bytes], rows: Iterable[dict[str, Any]], kind: LabelKind) -> None:
+def _write_parquet(
+    file: IO[bytes], rows: Iterable[dict[str, Any]], kind: LabelKind, texts: list[str]
+) -> None:
     import pyarrow as pa
 
     from dbx_lib.data.formats import parquet
 
     label_type = {"class": pa.int64(), "mask": pa.binary(), "set": pa.list_(pa.uint8())}[kind]
-    schema = pa.schema({"image": pa.binary(), "label": label_type, "name": pa.string()})
+    schema = pa.schema(
+        {"image": pa.binary(), "label": label_type, **dict.fromkeys(texts, pa.string())}
+    )
 
     def groups() -> Iterator[pa.Table]:
         group, size = [], 0
@@ -164,8 +206,8 @@ def _write_parquet(file: IO[bytes], rows: Iterable[dict[str, Any]], kind: LabelK
 
 def pack_split(
     packer: Packer, paths: list[str], *, seed: int, parallelizer: Parallelizer, title: str
-) -> list[str]:
-    """Write a shard to each path, and return why examples were skipped."""
+) -> list[Shard]:
+    """Write a shard to each path."""
     source, total = packer.split.source, len(packer.split)
     slots = np.random.RandomState(seed).permutation(total)  # by position
     large = is_large(count=total, size=source.total_bytes)
@@ -181,7 +223,7 @@ def pack_split(
             )
             .mapPartitionsWithIndex(lambda number, rows: [write(number, rows)])
         )
-        return [problem for problems in run_job(job.collect) for problem in problems]
+        return list(run_job(job.collect))
 
     with console.progress(f"Packing {title}", total) as bar:
 
@@ -190,12 +232,12 @@ def pack_split(
                 bar.update()
                 yield pickle.dumps(row)
 
-        spool, positions, skipped = Spool(pickled()), np.argsort(slots), []
+        spool, positions, shards = Spool(pickled()), np.argsort(slots), []
     source.release()
     for number, path in enumerate(paths):
         own = share(total, rank=number, world_size=len(paths))
-        skipped += packer.write_shard(path, (pickle.loads(spool[positions[s]]) for s in own))
-    return skipped
+        shards.append(packer.write_shard(path, (pickle.loads(spool[positions[s]]) for s in own)))
+    return shards
 
 
 def _read_piece(packer: Packer, piece: tuple[range, np.ndarray]) -> Iterator[tuple[int, Row]]:

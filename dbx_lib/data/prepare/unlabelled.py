@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from dbx_lib import storage
+from dbx_lib import console, storage
 from dbx_lib.config import document
 from dbx_lib.config.schema import convert, to_plain
 from dbx_lib.data.decode.decoder import Decoder
@@ -26,6 +26,8 @@ from dbx_lib.data.sources import AnySource, ImageFolder, Labelme, MaskFolder
 from dbx_lib.data.sources.base import Request, Source, Subset
 from dbx_lib.data.sources.delta_place import find_by_path
 from dbx_lib.data.sources.files import FileList, FileSource, list_pictures
+from dbx_lib.data.sources.sharded import find_gaps
+from dbx_lib.data.split import refusal
 from dbx_lib.errors import InputError
 from dbx_lib.portable.scaling import Ranges, Scaling
 
@@ -34,7 +36,7 @@ TABLE = "predictions.csv"
 FOLDERS = MASKS, OVERLAYS, LABELS = "masks", "overlays", "masks_as_labelled"
 _DRAWN = re.compile(rf"(|.*?/)(?:{'|'.join(FOLDERS)})/")
 _TYPES = {r"\.parquet": "parquet", r"\.tfrecord|-\d+-of-\d+$": "tfrecord", r"\.npz": "arrays"}
-_FILES_TO_LOOK_AT = 1000
+_FILES_TO_LOOK_AT, _MOST_NAMED = 1000, 20
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -48,6 +50,7 @@ class Pictures:
     source: Source
     decoder: Decoder
     files: FileList | None  # where each picture is a file
+    gaps: tuple[str, ...] = ()  # what `skip_unreadable` passes over; each gets a row with its error
 
     def __len__(self) -> int:
         return len(self.source)
@@ -67,17 +70,26 @@ def without_labels(source: Source, decoder: Decoder, positions: np.ndarray) -> P
     return Pictures(source=_AllClassZero.of(source, positions), decoder=decoder, files=None)
 
 
+def allowed_gaps(source: Source, *, skip_unreadable: bool) -> tuple[str, ...]:
+    """The parts of the data that a result would lack. Raises unless the user has allowed that."""
+    if (gaps := find_gaps(source)) and not skip_unreadable:
+        more = f" {len(gaps) - 1:,} more part(s) cannot be read either." * (len(gaps) > 1)
+        raise refusal(gaps[0] + more)
+    return gaps
+
+
 def open_pictures(
     given: Any, workspace: Workspace, trained: Scaling, ranges: Ranges = ()
 ) -> Pictures:
     """`given` is a path, a source in any form, or an array of pictures."""
-    files, settings = None, interpret_input(given, trained.stored_bands)
+    files, missing, settings = None, tuple[str, ...](), interpret_input(given, trained.stored_bands)
     if isinstance(settings, str | ImageFolder | Labelme):
         files = _list(settings if isinstance(settings, str) else settings.path, workspace)
     elif isinstance(settings, MaskFolder):
-        files = settings.pictures()
+        files, missing = settings.pictures()
     if files is not None:
-        whole: Source = FileSource.of(files, labels=Labels(np.zeros(len(files), np.int64)))
+        labels = Labels(np.zeros(len(files), np.int64))
+        whole: Source = FileSource.of(files, labels=labels, left_out=missing)
     else:
         no_labels = {key: "" for key in ("label_key", "label_column") if hasattr(settings, key)}
         purpose = Request(workspace=workspace, label_kind="class", wants_labels=False)
@@ -87,13 +99,16 @@ def open_pictures(
             whole = FileSource.of(files, labels=labels, left_out=whole.left_out)
     if not len(whole):
         raise InputError(" ".join([*whole.left_out[:1], "There are no pictures. Check the input."]))
+    gaps = allowed_gaps(whole, skip_unreadable=getattr(settings, "skip_unreadable", False))
+    for problem in gaps[:_MOST_NAMED]:
+        console.warn(f"Skipped: {problem}")
     source = _AllClassZero.of(whole, np.arange(len(whole)))
     ranges = ranges or getattr(settings, "ranges", ())
     decoder = picture_decoder(trained, ranges)
     if files is None:  # arrays are scaled alike, so a sample tells more than each one can
         request = PixelRequest(given=ranges, trained=trained)
         decoder = dataclasses.replace(decoder, scaling=sample_scaling(source, decoder, request))
-    return Pictures(source=source, decoder=decoder, files=files)
+    return Pictures(source=source, decoder=decoder, files=files, gaps=gaps)
 
 
 def interpret_input(given: Any, bands: int | None) -> Any:

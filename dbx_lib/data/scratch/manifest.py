@@ -6,7 +6,8 @@ from typing import Any
 from dbx_lib import storage
 from dbx_lib.errors import InputError, refuse_newer_format
 
-FORMAT_VERSION = 1
+# Version 2 is packed data that keeps its groups and names. A snapshot needs only version 1.
+FORMAT_VERSION = 2
 # Spark and PyArrow pass over names that start with an underscore.
 MANIFEST = "_dbx_lib.json"
 UNFINISHED = "_dbx_lib_unfinished"
@@ -16,7 +17,7 @@ def begin(folder: str) -> None:
     storage.write_bytes(storage.join(folder, UNFINISHED), b"")
 
 
-def finish(folder: str, shards: list[str], **fields: Any) -> None:
+def finish(folder: str, shards: list[str], *, version: int = 1, **fields: Any) -> None:
     """Raise unless the driver sees each of `shards`, which executors may have written."""
     found = {file.name: file.size for file in storage.walk_files(folder)}
     if missing := [name for name in shards if name not in found]:
@@ -24,7 +25,7 @@ def finish(folder: str, shards: list[str], **fields: Any) -> None:
             f"An executor wrote {missing[0]} to {folder}, but the driver does not see it there. "
             "Use a folder that all machines share, such as a Volume."
         )
-    record = {"format_version": FORMAT_VERSION, "shards": {n: found[n] for n in shards}, **fields}
+    record = {"format_version": version, "shards": {n: found[n] for n in shards}, **fields}
     storage.write_bytes(storage.join(folder, MANIFEST), json.dumps(record, indent=1).encode())
     storage.remove(storage.join(folder, UNFINISHED))
 

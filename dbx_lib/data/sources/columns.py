@@ -9,6 +9,7 @@ from typing import Any
 
 from dbx_lib.data.formats import clutter
 from dbx_lib.data.sources import fields
+from dbx_lib.data.sources.identity import Identity
 
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _CLUTTER_NAMES = "|".join(map(re.escape, (*clutter.CLUTTER_NAMES, *clutter.SIDECAR_NAMES)))
@@ -24,16 +25,20 @@ class Columns:
     image: str
     label: str
     labels_are_folders: bool  # `label` holds each picture's path, as in Spark's `binaryFile`
-    name: str | None
+    identity: Identity
     sides: fields.Sides | None
 
     @property
     def are_binary_files(self) -> bool:
-        return (self.image, self.name) == ("content", "path")
+        return (self.image, self.identity.name) == ("content", "path")
 
     def all(self) -> list[str]:
-        named = (self.image, self.label, self.name, *(self.sides or ()))
+        """Their bytes decide the order of training, so stored runs need this list to stay."""
+        named = (self.image, self.label, self.identity.name, *(self.sides or ()))
         return list(dict.fromkeys(name for name in named if name and isinstance(name, str)))
+
+    def with_ids(self) -> list[str]:
+        return list(dict.fromkeys([*self.all(), *self.identity.further_fields()]))
 
     def label_in(self, row: dict[str, Any]) -> Any:
         cell = row.get(self.label)
@@ -61,7 +66,7 @@ class ColumnChoice:
             image=image,
             label=label,
             labels_are_folders=by_folder,
-            name=fields.find_name(present, [image] if by_folder else [image, label]),
+            identity=Identity.find(present, [image] if by_folder else [image, label]),
             sides=fields.find_sides(self.shape, present, where),
         )
 

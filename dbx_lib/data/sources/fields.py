@@ -59,12 +59,6 @@ def shape_of(sides: Sides | None, cell: Any, get: Callable[[str], Any]) -> Shape
     return shape
 
 
-def name_example(place: str, own_name: Any) -> str:
-    if isinstance(own_name, bytes):
-        own_name = own_name[:1000].decode(errors="replace")
-    return f"{own_name} ({place})" if own_name and isinstance(own_name, str) else place
-
-
 def as_text(cell: Any) -> str:
     """A name or an identifier, the same whether it is stored as text or as a number."""
     cell = cell.item() if isinstance(cell, np.ndarray | np.generic) and cell.size == 1 else cell
@@ -73,6 +67,15 @@ def as_text(cell: Any) -> str:
     if isinstance(cell, float):
         return "" if cell != cell else repr(cell).removesuffix(".0")
     return "" if cell is None else str(cell)
+
+
+def renamed(column: str) -> str:
+    """What packed data calls a column of groups that has the title of one of its own fields."""
+    return f"{column}_before_packing"
+
+
+def stored_as(column: str, present: Collection[str]) -> str:
+    return renamed(column) if renamed(column) in present else column
 
 
 def require_name(name: str | None, present: Collection[str], path: str) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from dbx_lib import console, storage
+from dbx_lib import storage
 from dbx_lib.config.schema import Location
 from dbx_lib.data.formats.clutter import has_picture_suffix
 from dbx_lib.data.sources.base import MaskSettings, Request, Source
@@ -94,16 +94,16 @@ class MaskFolder(MaskSettings):
             notes=tuple(notes),
         )
 
-    def pictures(self) -> FileList:
-        """Whether or not they have masks."""
+    def pictures(self) -> tuple[FileList, tuple[str, ...]]:
+        """Whether or not they have masks; and a message for each listed one that is missing."""
         files, by_stem = self._find("images")
         if self.list is None:
             kept = {name for names in by_stem.values() for name in names}
-            return FileList(self.images, (files[name] for name in files if name in kept))
+            return FileList(self.images, (files[name] for name in files if name in kept)), ()
         stems, missing = _read_list(self.list, by_stem, self.images, self.image_suffix)
-        for problem in missing:
-            console.warn(problem)
-        return FileList(self.images, (files[n] for stem in stems for n in by_stem[stem]))
+        return FileList(self.images, (files[n] for stem in stems for n in by_stem[stem])), tuple(
+            missing
+        )
 
 
 def _list_apart(folder: str, key: str, *, other: str) -> dict[str, Entry]:

@@ -1,6 +1,7 @@
 """Indexes and reads TFRecord files. The index has each record's place, so a read is a seek."""
 
 import contextlib
+import functools
 import itertools
 from array import array
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,7 @@ from dbx_lib.data.labels.index import Labels
 from dbx_lib.data.record import MAX_RECORD_BYTES, Record, too_large
 from dbx_lib.data.sources import fields
 from dbx_lib.data.sources.base import Request, Source
+from dbx_lib.data.sources.identity import Identity, as_name
 from dbx_lib.data.sources.shard_index import ShardIndex, describe, index_shards
 from dbx_lib.data.sources.shard_listing import Shards
 from dbx_lib.data.sources.sharded import ShardedSource, reading
@@ -25,6 +27,7 @@ from dbx_lib.specs import LabelKind
 # Part of the order's definition, like all block sizes.
 BLOCK_BYTES = 2**20
 _RECORDS_TO_FIND_KEYS = 100
+_identity = functools.lru_cache(64)(Identity.find)  # each record has keys of its own
 
 
 def _frames(path: str, size: int, *, compressed: bool) -> Iterator[bytes]:
@@ -86,8 +89,7 @@ class Scan:
         if isinstance(features := _features(framed), str):
             return Record.damaged(place, f"The {place} {features}. Copy or write the file again.")
         keys = features.by_key
-        name_key = fields.find_name(keys, (self.image_key, self.label_key))
-        name = fields.name_example(place, name_key and features.get(name_key))
+        name = self.identity(features).describe(place, features.get)
         image = features.get(self.image_key)
         label = labels.at(position) if labels else features.get(self.label_key)
         if isinstance(image, list) or isinstance(label, list):
@@ -100,6 +102,9 @@ class Scan:
             label_name=f"'{self.label_key}' of {name}",
             shape=fields.shape_of(sides, image, features.get),
         )
+
+    def identity(self, features: Features) -> Identity:
+        return _identity(frozenset(features.by_key), (self.image_key, self.label_key))
 
     def check_keys_of(self, framed: bytes, path: str) -> None:
         if not isinstance(features := _features(framed), str):
@@ -139,7 +144,7 @@ def open_records(
         offsets=offsets,
         compressed=tuple(map(bool, compressions)),
         scan=scan,
-        **describe(shards, indexes, request, stored_names),
+        **describe(shards, indexes, counts, request, stored_names),
     )
     return source, counts
 
@@ -174,17 +179,32 @@ class _Records(ShardedSource):
         return records
 
     def texts(self, column: str | None) -> Iterator[str]:
+        for path, features in self._all_features():
+            if isinstance(features, str):
+                raise InputError(f"A record of {path} {features}. Copy or write the file again.")
+            keys = frozenset(features.by_key)
+            name = fields.stored_as(column, keys) if column else _identity(keys, ()).own_name
+            yield fields.as_text(features.get(fields.require_name(name, keys, path)))
+
+    def ids(self) -> Iterator[str]:
+        def id_of(features: Features | str) -> str | None:
+            if isinstance(features, str):
+                return None
+            keys = self.scan.identity(features).ids
+            return as_name(features.get(keys[0])) if keys else None
+
+        found = (id_of(features) for _, features in self._all_features())
+        first = [*itertools.islice(found, _RECORDS_TO_FIND_KEYS)]
+        if all(text is None for text in first):  # which spares reading all the files
+            return itertools.repeat("", len(self))
+        return (text or "" for text in itertools.chain(first, found))
+
+    def _all_features(self) -> Iterator[tuple[str, Features | str]]:
+        """With the path of each record's file."""
         for shard, count in enumerate(np.diff(self.shard_starts).tolist()):
             path, size = self.shards.path(shard), self.shards.files[shard].size
-            for framed in itertools.islice(
-                _frames(path, size, compressed=self.compressed[shard]), count
-            ):
-                if isinstance(features := _features(framed), str):
-                    raise InputError(
-                        f"A record of {path} {features}. Copy or write the file again."
-                    )
-                name = column or fields.find_name(features.by_key, ())
-                yield fields.as_text(features.get(fields.require_name(name, features.by_key, path)))
+            frames = _frames(path, size, compressed=self.compressed[shard])
+            yield from ((path, _features(framed)) for framed in itertools.islice(frames, count))
 
     def _inflate(self, shard: int, count: int) -> Iterator[bytes]:
         def frames() -> Iterator[bytes]:

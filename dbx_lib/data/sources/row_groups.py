@@ -1,5 +1,6 @@
 """Indexes and reads the Parquet files of any source that is made of them."""
 
+import contextlib
 import dataclasses
 import pickle
 import re
@@ -25,6 +26,7 @@ from dbx_lib.data.sources.columns import (
     is_whole_number,
     partitions_of,
 )
+from dbx_lib.data.sources.identity import as_name
 from dbx_lib.data.sources.shard_index import ShardIndex, describe, index_shards
 from dbx_lib.data.sources.shard_listing import Shards
 from dbx_lib.data.sources.sharded import ShardedSource, reading
@@ -55,6 +57,14 @@ class _File:
             rows = parquet.read_rows(self.path, self._size, self.footer, group, own)
             return (self.partitions | row for row in rows)
         return (self.partitions for _ in range(self.group_sizes[group]))
+
+    def cells(self, column: str | None) -> Iterator[Any]:
+        """Nulls where there is no column, and for a damaged row group: reading its rows says so."""
+        for group in np.flatnonzero(self.group_sizes).tolist():
+            cells: list[Any] = [None] * int(self.group_sizes[group])
+            with contextlib.suppress(parquet.DamagedError):
+                cells = [row[column] for row in self.rows(group, [column])] if column else cells
+            yield from cells
 
     def column_of_paths(self) -> str | None:
         """The pictures' column, if it holds text."""
@@ -208,7 +218,7 @@ def open_row_groups(
         shard_starts=np.cumsum([0, *counts]),
         choice=choice,
         roots=roots,
-        **describe(shards, indexes, request, _noted_names(shards, indexes, request)),
+        **describe(shards, indexes, counts, request, _noted_names(shards, indexes, request)),
     )
     starts = zip(source.shard_starts.tolist(), indexes, strict=False)
     clutter = [start + row for start, index in starts for row in index.facts.get("clutter", ())]
@@ -243,16 +253,18 @@ class _RowGroups(ShardedSource):
         ]
 
     def texts(self, column: str | None) -> Iterator[str]:
-        for shard in np.flatnonzero(np.diff(self.shard_starts)).tolist():
-            file = self._open(shard)
-            name = column or file.columns.name or file.column_of_paths()
-            name = fields.require_name(name, file.present, file.path)
-            for group in np.flatnonzero(file.group_sizes).tolist():
-                try:
-                    cells = [row[name] for row in file.rows(group, [name])]
-                except parquet.DamagedError:  # reading its rows says so
-                    cells = [None] * int(file.group_sizes[group])
-                yield from map(fields.as_text, cells)
+        for file in self._filled_files():
+            identity = file.columns.identity
+            name = fields.stored_as(column, file.present) if column else identity.own_name
+            name = fields.require_name(name or file.column_of_paths(), file.present, file.path)
+            yield from map(fields.as_text, file.cells(name))
+
+    def ids(self) -> Iterator[str]:
+        for file in self._filled_files():
+            yield from map(as_name, file.cells(next(iter(file.columns.identity.ids), None)))
+
+    def _filled_files(self) -> Iterator[_File]:
+        return map(self._open, np.flatnonzero(np.diff(self.shard_starts)).tolist())
 
     def _open(self, shard: int) -> _File:
         path, (name, size, _) = self.shards.path(shard), self.shards.files[shard]
@@ -272,16 +284,16 @@ class _RowGroups(ShardedSource):
         group = int(np.searchsorted(ends, numbers[0], side="right"))
         size = int(file.group_sizes[group])
         if len(numbers) == size:
-            return columns, list(file.rows(group, columns.all()))
+            return columns, list(file.rows(group, columns.with_ids()))
         rows = self.stage.read(
             (shard, group),
-            lambda: map(pickle.dumps, file.rows(group, columns.all())),
+            lambda: map(pickle.dumps, file.rows(group, columns.with_ids())),
             [number - int(ends[group]) + size for number in numbers],
         )
         return columns, list(map(pickle.loads, rows))
 
     def _record(self, columns: Columns, position: int, place: str, row: dict[str, Any]) -> Record:
-        name = fields.name_example(place, columns.name and row[columns.name])
+        name = columns.identity.describe(place, row.get)
         image = self._cell(row[columns.image], columns.image, place)
         if isinstance(image, bytes) and len(image) > MAX_RECORD_BYTES:
             return Record.damaged(name, too_large(name))
@@ -291,7 +303,9 @@ class _RowGroups(ShardedSource):
             label = self._cell(row[columns.label], columns.label, place)
         return Record(
             image=image,
-            image_name=fields.name_example(place, image) if isinstance(image, str) else name,
+            image_name=columns.identity.describe(place, row.get, image)
+            if isinstance(image, str)
+            else name,
             label=label,
             label_name=label if isinstance(label, str) else f"'{columns.label}' of {name}",
             shape=fields.shape_of(columns.sides, image, row.get),

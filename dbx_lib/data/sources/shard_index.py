@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import io
+import itertools
 import json
 import zipfile
 import zlib
@@ -126,13 +127,24 @@ def _refuse_mixed_splits(shards: Shards, filled: list[int]) -> None:
         )
 
 
+def _packed_groups(shards: Shards, counts: Sequence[int]) -> np.ndarray | None:
+    """An example of a file that was added since the packing is a group of its own."""
+    if not (stored := (shards.manifest or {}).get("groups")):
+        return None
+    unused = itertools.count(1 + max(max(numbers, default=0) for numbers in stored.values()))
+    parts = zip(shards.files, counts, strict=True)
+    groups = (itertools.islice(stored.get(file.name, unused), count) for file, count in parts)
+    return np.fromiter(itertools.chain.from_iterable(groups), np.int64)
+
+
 def describe(
     shards: Shards,
     indexes: Sequence[ShardIndex],
+    counts: Sequence[int],
     request: Request,
     stored_names: Sequence[str] | None = None,
 ) -> dict[str, Any]:
-    """The fields of `Source` that all sharded formats fill alike."""
+    """The fields of `Source` that all sharded formats fill alike. `counts` are of examples."""
     filled = [number for number, index in enumerate(indexes) if index.counts.sum()]
     parts = [part for number in filled if (part := indexes[number].labels)]
     if 0 < len(parts) < len(filled):
@@ -158,6 +170,7 @@ def describe(
         "mask_names": None
         if labels
         else tuple((shards.manifest or {}).get("class_names") or ()) or None,
+        "groups": _packed_groups(shards, counts),
         "packed_range": (shards.manifest or {}).get("pixel_range"),
         "places": tuple(shards.path(number) for number in filled[:1]),
         "left_out": tuple(index.problem for index in indexes if index.problem),

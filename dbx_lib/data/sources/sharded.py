@@ -9,7 +9,7 @@ import numpy as np
 from dbx_lib import storage
 from dbx_lib.data.formats.delta_log import Version
 from dbx_lib.data.scratch.staging import Stage
-from dbx_lib.data.sources.base import Source
+from dbx_lib.data.sources.base import Source, Subset
 from dbx_lib.data.sources.shard_listing import Shards
 from dbx_lib.errors import InputError
 
@@ -52,5 +52,28 @@ class ShardedSource(Source):
         shard = int(np.searchsorted(self.shard_starts, position, side="right")) - 1
         return shard, self.shards.path(shard), int(self.shard_starts[shard])
 
+    def ids(self) -> Iterator[str]:
+        """Each example's id, or an empty text where it has none."""
+        raise TypeError(f"{type(self).__name__} does not define ids().")
+
     def release(self) -> None:
         self.stage.clear()
+
+
+def find_ids(source: Source) -> list[str]:
+    """The id of each whole picture, or an empty text where the data states none."""
+    if isinstance(source, Subset):
+        return [*map(find_ids(source.whole).__getitem__, source.positions)]
+    return [*source.ids()] if isinstance(source, ShardedSource) else [""] * len(source)
+
+
+def find_gaps(source: Source) -> tuple[str, ...]:
+    """What could not be indexed, and each empty Parquet file, which is cut short at its start."""
+    whole = source
+    while (inner := getattr(whole, "whole", None)) is not None:
+        whole = inner
+    if not isinstance(whole, ShardedSource):
+        return source.left_out
+    paths = (whole.shards.path(n) for n, file in enumerate(whole.shards.files) if not file.size)
+    empty = (path for path in paths if path.lower().endswith(".parquet") and storage.exists(path))
+    return (*source.left_out, *(f"{path} is empty. Copy it again, or remove it." for path in empty))

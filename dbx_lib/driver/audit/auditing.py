@@ -10,9 +10,8 @@ import numpy as np
 from dbx_lib import console, extras, storage
 from dbx_lib.config.schema import Settings
 from dbx_lib.config.sizes import BatchSize, PictureSize
-from dbx_lib.data.leave_out import is_numbered, pictures_of
+from dbx_lib.data.leave_out import is_numbered
 from dbx_lib.driver import preparation
-from dbx_lib.driver.audit import folder as audit_folder
 from dbx_lib.driver.audit.examples import SIDE_NAMES, TRAIN, Examples, open_examples
 from dbx_lib.driver.audit.labels import FEWEST, Verdicts, judge_classes, judge_sets
 from dbx_lib.driver.audit.masks import judge_masks
@@ -30,6 +29,7 @@ from dbx_lib.models.backbones import BackboneName
 from dbx_lib.portable.predictions import NAME_SEPARATOR
 from dbx_lib.reports import audit_report
 from dbx_lib.reports.audit_report import Audit, Entry, Findings, Pair
+from dbx_lib.reports.outputs import OutputFolder
 from dbx_lib.specs import IGNORED
 from dbx_lib.training.jobs import Sample
 
@@ -61,7 +61,13 @@ def audit_data(
     if not experiment.task.target.per_pixel:
         extras.require("cleanlab")
     preparation.check_apart(experiment, folder)
-    audit_folder.check_replaceable(folder, experiment)
+    if experiment.leave_out in [storage.join(folder, name) for name in audit_report.FILES]:
+        raise InputError(
+            f"The audit would replace {experiment.leave_out}, which is the experiment's leave_out. "
+            "Give another output."
+        )
+    output = OutputFolder(folder, audit_report.FILES, kind="audit", record_name="audit.json")
+    output.check()
     experiment, classes = _as_run_reads(experiment, trained) if trained else (experiment, None)
     with preparation.temporary_workspace(storage.join(folder, "_work")) as workspace:
         examples = open_examples(experiment, workspace, classes)
@@ -87,14 +93,14 @@ def audit_data(
             pairs=[*_pairs(embeddings, near)],
             outliers={int(embeddings.rows[n]): float(near.remoteness[n]) for n in near.outliers},
             left_out=examples.left_out,
+            gaps=examples.gaps,
             samples=samples,
             has_masks=experiment.task.target.per_pixel,
             backbone=embeddings.title,
             notes=[*_doubt_split(sides, near), *_notes(examples, verdicts, embeddings)],
         )
         files = audit_report.report_files(findings, functools.partial(read_preview, examples))
-    audit_folder.check_replaceable(folder, experiment)  # someone may have edited one meanwhile
-    audit_folder.write_files(folder, files)
+    output.write(files)
     return audit_report.summarise(findings, folder, files)
 
 
@@ -177,6 +183,7 @@ def _entries(
 
     def entry(row: int) -> Entry:
         found = Entry(examples.names[row], SIDE_NAMES[examples.sides[row]], error=errors.get(row))
+        found = found._replace(id=examples.ids[row])
         if labels is None or verdicts is None:
             return found
         if np.isnan(score := float(verdicts.scores[row])):
@@ -207,9 +214,11 @@ def _doubt_split(sides: np.ndarray, near: Neighbourhood) -> Iterator[str]:
 
 
 def _notes(examples: Examples, verdicts: Verdicts | None, embeddings: _Embeddings) -> Iterator[str]:
-    skipped = sum(len(pictures_of(part.split).left_out) for part in examples.parts)
-    if count := len(embeddings.errors) + skipped:
-        yield f"{count:,} file(s) or example(s) cannot be read. `dbx-lib check` lists them."
+    if problems := [*examples.gaps, *embeddings.errors.values()]:
+        yield (
+            f"{len(problems):,} file(s) or example(s) cannot be read. `dbx-lib check` lists them. "
+            f"The first: {problems[0]}"
+        )
     if count := sum(map(is_numbered, examples.names)):
         yield (
             f"{count:,} example(s) have no name that is theirs alone, so they are numbered. To "

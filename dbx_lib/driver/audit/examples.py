@@ -8,8 +8,9 @@ import numpy as np
 from dbx_lib import console
 from dbx_lib.data.labels.index import NO_LABEL
 from dbx_lib.data.leave_out import name_examples, pictures_of
-from dbx_lib.data.prepare.unlabelled import Pictures, without_labels
+from dbx_lib.data.prepare.unlabelled import Pictures, allowed_gaps, without_labels
 from dbx_lib.data.scratch.workspace import Workspace
+from dbx_lib.data.sources.sharded import find_ids
 from dbx_lib.data.split import Split
 from dbx_lib.driver import preparation
 from dbx_lib.errors import InputError
@@ -37,6 +38,8 @@ class Part(NamedTuple):
 class Examples:
     parts: list[Part]
     names: list[str]
+    ids: list[str]  # empty texts where the data states none
+    gaps: list[str]  # the parts of the data that `skip_unreadable` passes over
     sides: np.ndarray
     groups: np.ndarray | None  # of the training data's rows, by `validation_groups`
     left_out: list[str]  # what the experiment leaves out already
@@ -75,10 +78,16 @@ def open_examples(
         parts.append(Part(split, np.arange(len(pictures_of(split))), len(names)))
         names += name_examples(split)
         sides.append(np.full(len(parts[-1].positions), side))
+    ids, gaps = list[str](), list[str]()
+    for split, own, _ in parts:
+        gaps += allowed_gaps(pictures_of(split), skip_unreadable=split.skip_unreadable)
+        ids += map(find_ids(pictures_of(split)).__getitem__, own)
     groups = pictures_of(train).groups
     return Examples(
         parts=parts,
         names=names,
+        ids=ids,
+        gaps=gaps,
         sides=np.concatenate(sides),
         groups=None if groups is None else groups[positions],
         left_out=[every_name[n] for n in division.left_out],
