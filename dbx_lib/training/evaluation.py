@@ -25,7 +25,7 @@ from dbx_lib.tasks.metrics.curves import report_metrics
 from dbx_lib.tasks.scores import by_example
 from dbx_lib.training.jobs import Evaluation
 from dbx_lib.training.memory import uses_gpu
-from dbx_lib.training.record_keeper import RecordKeeper, label_digest, measure_examples
+from dbx_lib.training.record_keeper import RecordKeeper, measure_examples
 from dbx_lib.training.samples import SAMPLES, SampleKeeper, Subject, make_thumbnail, thumbnail_grid
 from dbx_lib.training.scorer import Scorer, Views
 from dbx_lib.training.tta import ONE_VIEW, TtaSettings
@@ -215,9 +215,6 @@ class Evaluator:
             seen = piece.resized(size) if self._resizes_masks else piece
             thumbnail = make_thumbnail(piece) if is_shown and not found else None
             subject = Subject(name, seen.labels(), thumbnail, position)
-            if self._keeps_records and not found:
-                whole = example.labels() if is_cut else subject.labels
-                subject = subject._replace(label_digest=label_digest(whole))
             found.append((subject, self._scorer.views(piece.pixels(), seen.size)))
         return found
 

@@ -24,7 +24,6 @@ class ExampleRecords:
     names: np.ndarray  # as messages name them: a path, or a place in a file
     files: np.ndarray  # as the table of `predict` names them; a tile has its picture's
     groups: np.ndarray | None  # numbers, shared by examples that are not independent
-    label_digests: np.ndarray  # uint64, of each label as it was scored
     totals: np.ndarray  # three columns: the summed loss, the right labels, and all counted labels
     # Three columns for each class: first all the right counts, then the true, then the predicted.
     counts: sparse.csr_matrix
@@ -57,16 +56,9 @@ class ExampleRecords:
     def pooled(self, owners: np.ndarray) -> Self:
         """One row for each owner, in sorted order, with the names of its first example."""
         add, first = summing(owners), np.unique(owners, return_index=True)[1]
-        totals, digests = add @ self.totals, np.zeros(len(first), np.uint64)
-        np.add.at(digests, np.unique(owners, return_inverse=True)[1], self.label_digests)
+        totals = add @ self.totals
         sure = add @ (self.confidences * self.totals[:, 2]) / np.maximum(totals[:, 2], 1)
-        return replace(
-            self.take(first),
-            totals=totals,
-            counts=add @ self.counts,
-            confidences=sure,
-            label_digests=digests,
-        )
+        return replace(self.take(first), totals=totals, counts=add @ self.counts, confidences=sure)
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:

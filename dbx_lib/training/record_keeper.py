@@ -1,6 +1,5 @@
 """Collects a record for each evaluated example, and keeps only the counts that are not zero."""
 
-import hashlib
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,11 +14,6 @@ from dbx_lib.tasks.scores import Scores, by_example
 from dbx_lib.training.example_records import ExampleRecords
 from dbx_lib.training.origins import find_origins
 from dbx_lib.training.samples import Subject
-
-
-def label_digest(labels: np.ndarray) -> int:
-    digest = hashlib.sha256(repr(labels.shape).encode() + labels.tobytes())
-    return int.from_bytes(digest.digest()[:8])
 
 
 def measure_examples(scores: Scores) -> tuple[tf.Tensor, tf.Tensor]:
@@ -42,7 +36,6 @@ class RecordKeeper:
             names=names,
             files=names,
             groups=None,
-            label_digests=np.array([subject.label_digest for subject in subjects], np.uint64),
             totals=sums[:, :3],
             counts=sparse.csr_matrix(counts.reshape(len(subjects), -1)),
             confidences=sums[:, 3] / np.maximum(sums[:, 2], 1),

@@ -21,7 +21,6 @@ class Subject(NamedTuple):
     labels: np.ndarray
     thumbnail: np.ndarray | None  # if it may become a sample
     position: int  # in the split
-    label_digest: int = 0  # for a record, on the first window of its example
 
 
 def _thumbnail_size(size: Size) -> Size:
@@ -50,7 +49,7 @@ class SampleKeeper:
     def add(self, subjects: Sequence[Subject], losses: tf.Tensor, decisions: tf.Tensor) -> None:
         """Both tensors have a row for each subject."""
         rows = []
-        for row, (_, labels, thumbnail, *_) in enumerate(subjects):
+        for row, (_, labels, thumbnail, _) in enumerate(subjects):
             if thumbnail is not None:
                 rows.append(row)
                 self._waiting_bytes += thumbnail.nbytes + labels.nbytes + 8 * labels.size
@@ -93,7 +92,7 @@ class SampleKeeper:
 
 
 def _as_sample(subject: Subject, loss: float, said: np.ndarray) -> Sample:
-    name, truth, pixels, position, _ = subject
+    name, truth, pixels, position = subject
     assert pixels is not None
     size, labels = (pixels.shape[0], pixels.shape[1]), (truth, said.astype(np.int32))
     truth, said = (Example(image=pixels, label=one, size=size).labels().copy() for one in labels)

@@ -121,8 +121,8 @@ assert not {"tensorflow", "keras"} & set(sys.modules)
 @pytest.mark.cluster
 def test_the_demo_ends_with_what_to_look_at(tmp_path):
     text = run_demo(str(tmp_path / "my demo"), "local", train_scenes=32, epochs=1)
-    lines = dict(line.split(":", 1) for line in text.splitlines()[1:])
-    assert "val_miou" in lines["Metrics"]
+    lines = dict(line.split(":", 1) for line in text.splitlines() if ":" in line)
+    assert "Latest scores on the validation data" in text and "\n  val_miou " in text
     assert Path(lines["Run folder"].strip(), "experiment.yaml").exists()
     assert len(Image.open(lines["Picture"].strip()).getcolors(10**6)) > 1000
     assert f"mlflow ui --backend-store-uri 'sqlite:///{tmp_path}/my demo/mlflow.db'" in text

@@ -16,7 +16,6 @@ def scored(truth, said, classes=2, groups=None):
     )
     records = ExampleRecords(
         **dict.fromkeys(("positions", "names", "files", "confidences"), rows),
-        label_digests=rows.astype(np.uint64),
         groups=groups,
         totals=np.column_stack([2.0 - is_right, is_right, np.ones(len(rows))]),
         counts=sparse.hstack([true.multiply(predicted), true, predicted], "csr"),
