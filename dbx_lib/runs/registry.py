@@ -91,10 +91,6 @@ def find_version(
     return _origin_of(client, name, version)
 
 
-def find_origin(address: str) -> tuple[str, str]:
-    return find_version(address)[1:]
-
-
 def _origin_of(client: Any, name: str, version: Any) -> Origin:
     from mlflow.exceptions import MlflowException
 

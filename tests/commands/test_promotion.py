@@ -49,10 +49,10 @@ def by_colour(bands, shape, classes, *, per_pixel=False):
     return model
 
 
-def train(name, bands, **keys):
+def train(name, answers, **keys):
     experiment = {
         "task": "classification",
-        "model": {"builder": functools.partial(by_colour, bands)},
+        "model": {"builder": functools.partial(by_colour, answers)},
         "image_size": 8,
         "optimizer": {"name": "sgd", "learning_rate": 0},
         "global_batch_size": 4,

@@ -40,7 +40,7 @@ class TableOpener:
             if self.dataframe is not None:
                 from dbx_lib.data.sources.table_snapshot import check_same_rows
 
-                check_same_rows(self.dataframe, self.choice, folder, request.workspace.parallelizer)
+                check_same_rows(self.dataframe, self.choice, folder, request)
             console.say(
                 f"Using the run's snapshot of {self._title}, in {folder}. Rows that have changed "
                 "since need a new run folder."

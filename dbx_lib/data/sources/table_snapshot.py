@@ -17,8 +17,9 @@ from pyspark.sql import functions, types
 
 from dbx_lib import storage
 from dbx_lib.data.formats import parquet
-from dbx_lib.data.parallel.spark_jobs import OnExecutor, Parallelizer, run_job
+from dbx_lib.data.parallel.spark_jobs import OnExecutor, run_job
 from dbx_lib.data.sources import fields, same_rows
+from dbx_lib.data.sources.base import Request
 from dbx_lib.data.sources.columns import CLUTTER_PATH, NULL_PARTITION, ColumnChoice
 from dbx_lib.data.sources.delta_place import as_regex
 from dbx_lib.data.sources.shard_listing import find_shards
@@ -60,32 +61,35 @@ def prepare_snapshot(
     if columns.are_binary_files:
         rows = rows.where(~_column("path").rlike(CLUTTER_PATH))
     kept = [fields.require_name(group_column, rows.columns, title)] if group_column else []
-    rows = rows.select(*map(_column, dict.fromkeys([*columns.all(), *kept])))
+    plain = {f.name for f in rows.schema.fields if isinstance(f.dataType, types.AtomicType)}
+    ids = [name for name in columns.identity.further_fields() if name in plain]
+    rows = rows.select(*map(_column, dict.fromkeys([*columns.all(), *ids, *kept])))
     for field in rows.schema.fields:
         if isinstance(field.dataType, types.UserDefinedType | types.MapType):
             raise InputError(
                 f"The column '{field.name}' of {title} is a {field.dataType.simpleString()}. "
                 "Make it an array, for a vector with pyspark.ml.functions.vector_to_array."
             )
-    return functools.partial(_write, rows, title)
+    return functools.partial(_write, rows, columns.all(), title)
 
 
-def check_same_rows(
-    rows: Any, choice: ColumnChoice, folder: str, parallelizer: Parallelizer
-) -> None:
+def check_same_rows(rows: Any, choice: ColumnChoice, folder: str, request: Request) -> None:
     """Unlike a table's name, a DataFrame says nothing of whether it is the one that was copied."""
-    if choice.find(rows.columns, "The DataFrame").are_binary_files:
+    found = choice.find(rows.columns, "The DataFrame")
+    if found.are_binary_files:
         rows = rows.where(~_column("path").rlike(CLUTTER_PATH))
-    columns = same_rows.columns_of(kept := find_shards(folder))
-    if {*columns} <= {*rows.columns}:
+    columns = list(dict.fromkeys(filter(None, [*found.all(), request.group_column])))
+    kept = find_shards(folder)
+    if {*columns} <= {*rows.columns} & {*same_rows.columns_of(kept)}:
         given = same_rows.sum_of_dataframe(rows.select(*map(_column, columns)))
-        if given == same_rows.sum_of_shards(kept, columns, parallelizer):
+        if given == same_rows.sum_of_shards(kept, columns, request.workspace.parallelizer):
             return
     raise same_rows.other_rows("DataFrame", folder)
 
 
-def _write(rows: Any, title: str, folder: str) -> list[str]:
-    row_bytes: Any = sum(_bytes_in(_column(f.name), f.dataType) for f in rows.schema.fields)
+def _write(rows: Any, content: list[str], title: str, folder: str) -> list[str]:
+    """The `content` columns decide a row's place. Ids and groups only order the rows that tie."""
+    row_bytes: Any = sum(_bytes_in(_column(name), rows.schema[name].dataType) for name in content)
     try:
         count, size = rows.agg(functions.count(functions.lit(1)), functions.sum(row_bytes)).first()
     except Exception as error:  # the first time that the user's query runs
@@ -94,7 +98,12 @@ def _write(rows: Any, title: str, folder: str) -> list[str]:
     if not count:
         raise InputError(f"There are no rows in {title}. Check its filters.")
     write = functools.partial(_write_shard, folder, max(1, GROUP_BYTES * count // max(1, size)))
-    hashed = rows.withColumn(_HASH, functions.xxhash64(*map(_column, rows.columns)))
+    ties = (functions.xxhash64(_column(name)) for name in rows.columns if name not in content)
+    hashed = rows.select(
+        "*",
+        functions.xxhash64(*map(_column, content)).alias(_HASH),
+        *(tie.alias(f"{_HASH}_{number}") for number, tie in enumerate(ties)),
+    )
     shards = hashed.repartition(max(1, -(-size // SHARD_BYTES)), _HASH)
     receipts = shards.mapInArrow(functools.partial(_task, OnExecutor.of(write)), "receipt binary")
     names = run_job(lambda: [pickle.loads(row.receipt) for row in receipts.collect()])
@@ -110,7 +119,9 @@ def _write_shard(folder: str, group_rows: int, batches: list[pa.RecordBatch]) ->
 
     if not sum(map(len, batches)):
         return None
-    table = pa.Table.from_batches(batches).sort_by(_HASH).drop([_HASH]).combine_chunks()
+    hashes = [name for name in batches[0].schema.names if name.startswith(_HASH)]
+    table = pa.Table.from_batches(batches).sort_by([(name, "ascending") for name in hashes])
+    table = table.drop(hashes).combine_chunks()
     task: Any = TaskContext.get()
     name = f"part-{task.partitionId():05d}.parquet"
     groups = (table.slice(start, group_rows) for start in range(0, len(table), group_rows))
