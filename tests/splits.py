@@ -3,6 +3,7 @@
 import itertools
 import os
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -18,7 +19,10 @@ from dbx_lib.data.record import Record
 from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.data.sources import AnySource
 from dbx_lib.driver.preparation import Classes, open_settings, spark_on_demand
+from dbx_lib.driver.splitting import Scored, find_sides
+from dbx_lib.driver.training_data import divide
 from dbx_lib.portable.scaling import Scaling
+from dbx_lib.runs.records import EDITION
 from dbx_lib.tasks import Classification, Segmentation
 
 
@@ -32,6 +36,13 @@ def open_split(keys, num_classes=2, *, masks=None, training=True, class_names=No
     with spark_on_demand() as parallelizer:
         workspace = Workspace(str(options.get("work", f"{os.getcwd()}/work")), parallelizer)
         return open_settings(settings, "train_data", task, workspace, classes, training=training)
+
+
+def divided(split, fraction):
+    keys = {"edition": EDITION, "validation_fold": None, "leave_out": None}
+    experiment = SimpleNamespace(validation_fraction=fraction, **keys)
+    sides = find_sides(experiment, split, Workspace("work"), Scored())
+    return divide({"train_data": split}, sides)
 
 
 def examples(split):

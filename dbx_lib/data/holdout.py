@@ -1,9 +1,10 @@
-"""Which examples are held out for validation. No seed: all experiments share one split.
+"""Which pictures are held out for validation. No seed: all experiments share one split.
 
-Stored runs resume by this arithmetic, so its results must never change.
+Within each class, pictures are ordered by a key that comes from their content, and the first are
+held out. So a picture that is added, removed or relabelled moves only those at the boundary.
 """
 
-import heapq
+import hashlib
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -27,9 +28,9 @@ class Grouping(Settings):
         except re.error as error:
             raise InputError(f"'pattern' is no regular expression: {error}. Correct it.") from None
 
-    def number(self, texts: Iterable[str]) -> np.ndarray:
-        """Each example's group, numbered in sorted order so that moving rows changes nothing."""
-        groups = []
+    def number(self, texts: Iterable[str]) -> tuple[np.ndarray, tuple[str, ...]]:
+        """Each example's group, and each group's name. Moving rows changes no number."""
+        groups, names = [], {}
         for position, text in enumerate(texts):
             if not text:
                 what = f"'{self.column}'" if self.column else "name"
@@ -40,8 +41,16 @@ class Grouping(Settings):
                     "Correct it, so that every example has a group."
                 )
             groups.append(repr(found.groups() or found[0]) if self.pattern and found else text)
+            if self.pattern and found and groups[-1] not in names:
+                names[groups[-1]] = "/".join(found.groups("") or [found[0]])
         numbers = {group: number for number, group in enumerate(sorted(set(groups)))}
-        return np.array([numbers[group] for group in groups], np.int64)
+        places = np.array([numbers[group] for group in groups], np.int64)
+        return places, tuple(names.get(group, group) for group in numbers)
+
+
+def group_keys(names: Iterable[str]) -> np.ndarray:
+    digests = (hashlib.sha256(name.encode(errors="replace")).digest()[:8] for name in names)
+    return np.frombuffer(b"".join(digests), "<u8")
 
 
 def count_folds(fraction: float) -> int | None:
@@ -51,37 +60,87 @@ def count_folds(fraction: float) -> int | None:
 
 
 def hold_out(
-    num_examples: int, fraction: float, fold: int | None = None, groups: np.ndarray | None = None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Positions for training and for validation."""
-    folds = count_folds(fraction)
-    if groups is not None:
-        shares = [1 / folds] * folds if folds else [fraction, 1 - fraction]
-        is_held = _deal(np.bincount(groups), shares)[groups] == (fold or 0)
-        return np.flatnonzero(~is_held), np.flatnonzero(is_held)
-    start, stop = 0, max(1, round(num_examples * fraction))
-    if fold is not None and folds:
-        _check_enough(num_examples, folds, "examples")
-        start, stop = (round(num_examples * n / folds) for n in (fold, fold + 1))
-    shuffled = np.random.RandomState(0).permutation(num_examples)
-    return np.sort(np.delete(shuffled, np.s_[start:stop])), np.sort(shuffled[start:stop])
+    keys: np.ndarray,
+    owners: np.ndarray,
+    classes: np.ndarray,
+    fraction: float,
+    fold: int | None = None,
+    is_barred: np.ndarray | None = None,
+) -> np.ndarray:
+    """For each picture, whether it is held out.
+
+    Pictures with equal `keys` form a unit, which stays on one side. The picture `owners[n]` has
+    the class `classes[n]`. A unit with a picture that `is_barred` is never held out.
+    """
+    _, units, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+    width = int(classes.max(initial=0)) + 1
+    members, classes = np.divmod(np.unique(units[owners] * width + classes), width)
+    may_hold = np.ones(len(sizes), bool)
+    may_hold[units[is_barred] if is_barred is not None else []] = False
+    strata = _strata(members, classes, len(sizes), fraction, pools_classes=fold is not None)
+    if fold is None:
+        is_held = may_hold & (_places(strata, sizes) < fraction)
+        _put_classes_on_both_sides(is_held, may_hold, members, classes)
+        return is_held[units]
+    folds = round(1 / fraction)
+    check_enough(len(sizes), folds, "groups or different pictures")
+    parts = (_places(strata, sizes) * folds).astype(int)
+    if len(np.unique(parts)) < folds:  # a large group spans a whole fold
+        parts = (_places(strata, np.ones_like(sizes)) * folds).astype(int)
+    return (may_hold & (parts == fold))[units]
 
 
-def _deal(sizes: np.ndarray, shares: list[float]) -> np.ndarray:
-    """Each group's part. The largest go first, each to the part that is least full."""
-    _check_enough(len(sizes), len(shares), "groups")
-    shuffled = np.random.RandomState(0).permutation(len(sizes))
-    # Ties go to the larger share and then to the last part, so fold 0 gets no outsize group.
-    parts = sorted((0.0, -share, -number) for number, share in enumerate(shares))
-    dealt = np.empty(len(sizes), np.int64)
-    for group in shuffled[np.argsort(-sizes[shuffled], kind="stable")].tolist():
-        fullness, share, number = parts[0]
-        heapq.heapreplace(parts, (fullness - int(sizes[group]) / share, share, number))
-        dealt[group] = -number
-    return dealt
+def _strata(
+    members: np.ndarray, classes: np.ndarray, count: int, fraction: float, *, pools_classes: bool
+) -> np.ndarray:
+    """By unit, a number for its set of classes. Sets that are too rare to divide share one."""
+    codes = np.random.RandomState(0).randint(2**62, size=classes.max(initial=0) + 1, dtype=np.int64)
+    np.add.at(sums := np.zeros(count, np.int64), members, codes[classes])
+    _, strata, counts = np.unique(sums, return_inverse=True, return_counts=True)
+    is_pooled = counts[strata] < round(1 / fraction)
+    if not pools_classes:
+        is_pooled &= np.bincount(members, minlength=count) != 1
+    return np.where(is_pooled, len(counts), strata)
 
 
-def _check_enough(count: int, parts: int, things: str) -> None:
+def _places(strata: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """By unit, the share of its stratum's pictures that come before its middle."""
+    order, totals = np.argsort(strata, kind="stable"), np.bincount(strata, sizes)
+    ends = np.empty(len(strata))
+    ends[order] = np.cumsum(sizes[order])
+    return (ends - sizes / 2 - (np.cumsum(totals) - totals)[strata]) / totals[strata]
+
+
+def _put_classes_on_both_sides(
+    is_held: np.ndarray, may_hold: np.ndarray, members: np.ndarray, classes: np.ndarray
+) -> None:
+    """Every class is trained on, and held out too unless that takes the last of some class."""
+    totals = np.bincount(classes)
+    held = np.bincount(classes[is_held[members]], minlength=len(totals))
+    if not len(wanting := np.flatnonzero((totals > 0) & ((held == 0) | (held == totals)))):
+        return
+    order, ends = np.argsort(classes, kind="stable"), np.cumsum(totals)
+
+    def units_of(label: int) -> np.ndarray:
+        return members[order[ends[label] - totals[label] : ends[label]]]
+
+    def classes_of(unit: int) -> np.ndarray:
+        return classes[slice(*np.searchsorted(members, [unit, unit + 1]))]
+
+    for label in wanting:
+        if held[label] == totals[label]:
+            is_held[last := units_of(label)[-1]] = False
+            held[classes_of(last)] -= 1
+    for label in np.flatnonzero(held == 0):
+        for unit in () if held[label] else units_of(label):
+            own = classes_of(unit)
+            if may_hold[unit] and (held[own] + 1 < totals[own]).all():
+                is_held[unit] = True
+                held[own] += 1
+                break
+
+
+def check_enough(count: int, parts: int, things: str) -> None:
     if count < parts:
         raise InputError(
             f"train_data has {count} {things}, too few to cut into {parts} parts. Raise "

@@ -5,17 +5,23 @@ import posixpath
 import re
 import unicodedata
 from collections import Counter, defaultdict
+<<<<<<< ours
 from collections.abc import Sequence
+from dataclasses import replace
+=======
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+>>>>>>> theirs
 
 import numpy as np
 
-from dbx_lib import storage
+from dbx_lib import console, storage
 from dbx_lib.config.schema import Location
 from dbx_lib.data.formats.clutter import has_picture_suffix
 from dbx_lib.data.formats.sheet import read_sheet
 from dbx_lib.data.sources.base import Source, Subset
 from dbx_lib.data.sources.files import FileSource
+from dbx_lib.data.sources.sharded import find_ids
 from dbx_lib.data.sources.tiles import Tiles
 from dbx_lib.data.split import Split
 from dbx_lib.errors import InputError
@@ -23,6 +29,7 @@ from dbx_lib.errors import InputError
 LeaveOut = Location | tuple[str, ...]  # a file of names, or the names
 NAME_COLUMN = "file"
 _NUMBERED = re.compile(r"example \d+ of [0-9a-f]{8}")
+_TILE = re.compile(r" \(the tile at x=\d+, y=\d+\)$")  # a packed tile goes by its picture too
 _PLACE = re.compile(r" \((?:row|record) \d+ of .*\)$")  # after a name in the table of `predict`
 
 
@@ -40,20 +47,29 @@ def with_pictures(whole: Split, positions: np.ndarray, overlap: float | None = N
 
 
 def name_examples(split: Split) -> list[str]:
-    """By position among the pictures. One without a name that is its alone is numbered."""
+    """By position among the pictures. One without a name or an id that is its alone is numbered."""
+    return [names[0] for names in _all_names(split)]
+
+
+def _all_names(split: Split) -> Iterator[list[str]]:
+    """For each picture, every name that a list may have for it, the best first."""
     source = pictures_of(split)
     try:
         names = list(source.texts(None))
     except InputError:
         names = [""] * len(source)
-    counts = Counter(names)
+    counts, id_counts = Counter(names), Counter(ids := find_ids(source))
     # Numbers would mean other examples in other data, so they say which data they are of.
     parts = ["names_and_sizes", *["content"] * (source is split.source)]
     data = _digest([split.fingerprint.get(part) for part in parts])[:8]
-    return [
-        name if name and counts[name] == 1 else f"example {number} of {data}"
-        for number, name in enumerate(names)
-    ]
+    for number, (name, own_id) in enumerate(zip(names, ids, strict=True)):
+        has_id = own_id and id_counts[own_id] == 1 and own_id not in counts
+        unique = [own_id] if has_id else []
+        yield (
+            [name, *unique]
+            if name and counts[name] == 1
+            else [*unique, f"example {number} of {data}"]
+        )
 
 
 def is_numbered(name: str) -> bool:
@@ -91,9 +107,10 @@ def _spelling(name: str) -> str:
 
 def _find(split: Split, listed: Sequence[str]) -> np.ndarray:
     """Their positions among the pictures."""
-    source, names, places = pictures_of(split), name_examples(split), defaultdict(list)
-    for position, name in enumerate(names):
-        places[_spelling(name)].append(position)
+    source, names, places = pictures_of(split), [*_all_names(split)], defaultdict(list)
+    for position, own in enumerate(names):
+        for name in {*own, *(_TILE.sub("", name) for name in own)}:
+            places[_spelling(name)].append(position)
     # A name may start at any folder above the source's, as those in a user's own sheet often do.
     above = _spelling(source.images.folder).split("/") if isinstance(source, FileSource) else []
     starts = ["", *("/".join([*above[level:], ""]) for level in range(len(above)))]
@@ -108,49 +125,35 @@ def _find(split: Split, listed: Sequence[str]) -> np.ndarray:
         raise InputError(
             f"leave_out has {len(unknown):,} name(s) that train_data lacks, such as "
             f"'{unknown[0]}'. Remove them, or write them as `dbx-lib audit` does for this data, "
-            f"such as '{names[0]}'."
+            f"such as '{names[0][0]}'."
         )
     return np.unique(np.array([n for key in wanted.values() for n in places[key]], np.int64))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Parts:
-    """Positions among the training data's pictures."""
-
-    trained: np.ndarray
-    held: np.ndarray
-    left_out: np.ndarray
-    spared: int = 0  # how many were listed, but are held out
-
-    def describe(self) -> str:
-        text = f"leave_out: training without {len(self.left_out):,} example(s)."
-        return text + bool(self.spared) * (
-            f" {self.spared:,} more are validation or test examples, which stay, so that scores "
-            "can be compared."
-        )
-
-    @property
-    def fingerprint(self) -> dict[str, object]:
-        digest = _digest(self.left_out.tolist())[:16]
-        return {"examples": len(self.left_out), "names_and_sizes": digest, "content": digest}
-
-
-def find_parts(
-    whole: Split, given: LeaveOut | None, fraction: float | None, fold: int | None
-) -> Parts:
-    """Validation is held out first, so that a list does not change it."""
-    source, nothing = pictures_of(whole), np.zeros(0, np.int64)
-    kept, held = source.held_out(fraction, fold) if fraction else (np.arange(len(source)), nothing)
-    names, elsewhere = _read_list(given or ())
-    listed = _find(whole, names) if names else nothing
-    left_out = np.intersect1d(kept, listed)
-    if len(left_out) and len(left_out) == len(kept):
+def find_listed(whole: Split, given: LeaveOut | None, is_held: np.ndarray) -> np.ndarray:
+    """Which pictures the list takes out. Validation is held out first, so no list changes it."""
+    is_listed = np.zeros(len(is_held), bool)
+    if not given:
+        return is_listed
+    names, elsewhere = _read_list(given)
+    is_listed[_find(whole, names) if names else []] = True
+    spared, is_listed = elsewhere + np.sum(is_listed & is_held), is_listed & ~is_held
+    if is_listed.any() and (is_listed | is_held).all():
         raise InputError(
             "leave_out lists every training example, as an audit's labels.csv does. Keep only the "
             "rows that you mean to leave out."
         )
-    trained, spared = np.setdiff1d(kept, listed), len(listed) - len(left_out) + elsewhere
-    return Parts(trained=trained, held=held, left_out=left_out, spared=spared)
+    stay = (
+        f" {spared:,} more are validation or test examples, which stay, so that scores can be "
+        "compared."
+    )
+    console.say(f"leave_out: training without {is_listed.sum():,} example(s).{stay * bool(spared)}")
+    return is_listed
+
+
+def fingerprint_of(is_listed: np.ndarray) -> dict[str, object]:
+    digest = _digest(positions := np.flatnonzero(is_listed).tolist())[:16]
+    return {"examples": len(positions), "names_and_sizes": digest, "content": digest}
 
 
 def _digest(values: object) -> str:

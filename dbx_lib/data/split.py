@@ -1,6 +1,6 @@
 """A source with all that is needed to turn it into examples."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from dbx_lib.data.decode.decoder import Decoder
@@ -47,11 +47,6 @@ class Split:
     @property
     def image(self) -> ImageSpec:
         return ImageSpec.of(self.decoder.scaling)
-
-    def divide(self, fraction: float, fold: int | None = None) -> tuple["Split", "Split"]:
-        """A training and a validation part."""
-        kept, held = self.source.divide(fraction, fold)
-        return replace(self, source=kept), replace(self, source=held)
 
     def class_names(self) -> list[str]:
         """By class: the task's name, the stored names that became it, or else its number."""

@@ -1,32 +1,39 @@
-"""Reads all of an experiment's data, and says whether training on it would fail."""
+"""Reads all of an experiment's data, and says whether training would fail or a score flatter."""
 
 import contextlib
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from dbx_lib import storage
 from dbx_lib.data.augment import with_functions_loaded
 from dbx_lib.data.labels.coding import LabelCoding
+from dbx_lib.data.leave_out import pictures_of
 from dbx_lib.data.loading.loader import Loader
-from dbx_lib.data.prepare.decoders import doubt_coding
 from dbx_lib.data.prepare.sampling import check_sample, sample_scaling
 from dbx_lib.data.prepare.statistics import BLANK_HASH, NO_HASH, Statistics, collect_statistics
 from dbx_lib.data.scratch.workspace import Workspace
+from dbx_lib.data.sides import Sides
 from dbx_lib.data.sources.base import Source
 from dbx_lib.data.sources.tiles import Tiles
 from dbx_lib.data.split import Split
-from dbx_lib.driver import preparation
+from dbx_lib.driver import preparation, training_data
 from dbx_lib.driver.doubts import doubt_framing, doubt_split
+from dbx_lib.driver.splitting import is_same_source
 from dbx_lib.driver.worker_count import check_worker_count
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.class_weights import weights_by_class
 from dbx_lib.experiment.definition import SPLIT_KEYS, Experiment
 from dbx_lib.redaction import redact_setting
 from dbx_lib.reports.check_report import CheckReport, Overlap, SplitReport, report_split
+from dbx_lib.reports.outputs import OutputFolder
 
 SHEET_EXAMPLES = 24
 _NAMED_PAIRS = 20
+_SHEET = "contact_sheet.png"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +41,15 @@ class _Read:
     split: Split
     stats: Statistics
     errors: list[str]
+
+
+class _Examples(NamedTuple):
+    source: Source
+    positions: np.ndarray
+    hashes: np.ndarray
+
+    def name(self, number: int | np.integer) -> str:
+        return redact_setting(self.source.read([int(self.positions[number])])[0].image_name)
 
 
 def check_data(loaded: Experiment, folder: str) -> CheckReport:
@@ -55,22 +71,22 @@ def check_data(loaded: Experiment, folder: str) -> CheckReport:
             warnings += (f"{key}: {doubt}" for doubt in doubt_split(read.split, read.stats))
         overlaps, sheet = [], None
         if train := reads.get("train_data"):
-            with contextlib.suppress(
-                InputError
-            ):  # too few groups or a wrong list: that is reported below
-                overlaps = _find_overlaps(loaded, reads)
-            doubts = (
-                doubt_coding(loaded.train_data, getattr(loaded, k), k, read.split)
-                for k, read in reads.items()
-            )
-            warnings += filter(None, doubts)
             warnings += _describe_gaps(splits["train_data"])
             warnings += doubt_framing(loaded, train.split, train.stats)
+            try:
+                overlaps = _check_division(loaded, reads, workspace) if len(train.split) else []
+                errors += _describe_unearned(overlaps)
+            except InputError as error:
+                errors.append(str(error))
             try:
                 sheet = _draw(loaded, train.split, folder, has_faults=bool(train.errors))
             except InputError as error:
                 errors.append(str(error))
-    errors += _check_the_rest(loaded, train.split if train else None)
+    try:
+        check_worker_count(loaded, 1)
+        preparation.with_code_loaded(loaded)
+    except InputError as error:
+        errors.append(str(error))
     return CheckReport(
         ok=not errors,
         errors=list(dict.fromkeys(errors)),
@@ -140,54 +156,86 @@ def _describe_gaps(train: SplitReport) -> list[str]:
     return [f"train_data has nothing of {len(absent)} class(es): {shown}"] if absent else []
 
 
-def _check_the_rest(experiment: Experiment, train: Split | None) -> list[str]:
-    try:
-        check_worker_count(experiment, 1)
-        preparation.with_code_loaded(experiment)
-        if train:
-            weights_by_class(
-                experiment.class_weights, preparation.training_parts(experiment, train)[0]
-            )
-    except InputError as error:
-        return [str(error)]
-    return []
+def _check_division(
+    experiment: Experiment, reads: dict[str, _Read], workspace: Workspace
+) -> list[Overlap]:
+    """Divides the data as training would, and raises where that would."""
+    splits = {key: read.split for key, read in reads.items()}
+    if experiment.validation_data and "validation_data" not in splits:
+        return []  # which is an error already
+    sides = training_data.sides_of(experiment, splits, workspace)
+    train, _ = training_data.divide(splits, sides)
+    training_data.check_trainable(experiment, train, sides)
+    weights_by_class(experiment.class_weights, train)
+    return _find_overlaps(reads, sides, workspace)
 
 
-def _find_overlaps(experiment: Experiment, reads: dict[str, _Read]) -> list[Overlap]:
+def _find_overlaps(reads: dict[str, _Read], sides: Sides, workspace: Workspace) -> list[Overlap]:
     """Pictures with the very same pixels, whatever their names and formats."""
-    parts = {
-        key: (read.split.source, read.stats.picture_hashes(), np.arange(len(read.split)))
+
+    def examples(key: str, pictures: np.ndarray | None = None) -> _Examples:
+        source, hashes = reads[key].split.source, reads[key].stats.picture_hashes()
+        owners = source.owners if isinstance(source, Tiles) else np.arange(len(source))
+        is_kept = ~np.isin(hashes, (NO_HASH, BLANK_HASH))
+        is_kept &= np.isin(owners, owners if pictures is None else pictures)
+        return _Examples(source, np.flatnonzero(is_kept), hashes[is_kept])
+
+    whole = pictures_of(reads["train_data"].split)
+    scored = {
+        key: examples(key)
         for key, read in reads.items()
+        if key != "train_data" and not is_same_source(pictures_of(read.split), whole, workspace)
     }
-    source, hashes, trained = parts.pop("train_data")
-    if experiment.validation_fraction and len(source):
-        trained, held = source.held_out(experiment.validation_fraction, experiment.validation_fold)
-        parts["validation_fraction"] = source, hashes, held
-    if experiment.leave_out and len(source):
-        left_out = preparation.parts_of(experiment, reads["train_data"].split).left_out
-        owners = source.owners[trained] if isinstance(source, Tiles) else trained
-        trained = trained[~np.isin(owners, left_out)]
-    trained = trained[~np.isin(hashes[trained], (NO_HASH, BLANK_HASH))]
+    if len(sides.held):
+        scored["validation_fraction"] = examples("train_data", sides.held)
+    trained = examples("train_data", sides.trained)
+    copies = examples(
+        "train_data", np.flatnonzero(sides.is_copy & ~sides.is_listed & ~sides.is_held)
+    )
+    pairs = [(key, own, "train_data", trained, False) for key, own in scored.items()]
+    pairs += [(key, own, "train_data", copies, True) for key, own in scored.items()]
+    if "validation_data" in scored and "test_data" in scored:
+        every = np.arange(len(pictures_of(reads["validation_data"].split)))
+        chosen_on = examples("validation_data", np.delete(every, sides.unscored))
+        pairs.append(("test_data", scored["test_data"], "validation_data", chosen_on, False))
     overlaps = []
-    for key, (other, other_hashes, positions) in parts.items():
-        twins = positions[np.isin(other_hashes[positions], hashes[trained])].tolist()
-        pairs = [
-            (_name(other, n), _name(source, trained[hashes[trained] == other_hashes[n]][0]))
+    for key, own, other_key, other, is_left_out in pairs:
+        twins = np.flatnonzero(np.isin(own.hashes, other.hashes))
+        first_pairs = [
+            (own.name(n), other.name(np.argmax(other.hashes == own.hashes[n])))
             for n in twins[:_NAMED_PAIRS]
         ]
-        if twins:
-            overlaps.append(Overlap(split=key, examples=len(twins), first_pairs=pairs))
+        if len(twins):
+            overlaps.append(
+                Overlap(
+                    split=key,
+                    other=other_key,
+                    examples=len(twins),
+                    first_pairs=first_pairs,
+                    is_left_out=is_left_out,
+                )
+            )
     return overlaps
 
 
-def _name(source: Source, position: int) -> str:
-    return redact_setting(source.read([int(position)])[0].image_name)
+def _describe_unearned(overlaps: list[Overlap]) -> Iterator[str]:
+    for overlap in (overlap for overlap in overlaps if not overlap.is_left_out):
+        found = f"{overlap.examples:,} picture(s) of {overlap.split} are in {overlap.other} too"
+        if overlap.other == "train_data":
+            yield (
+                f"{found}, stored differently, so its scores would flatter. List the training ones "
+                "in leave_out, or remove them; `dbx-lib audit` names them all."
+            )
+        else:
+            yield (
+                f"{found}, so they would choose the checkpoint that they then score. Use "
+                "validation_fraction in place of validation_data, or remove them from one."
+            )
 
 
 def _draw(experiment: Experiment, train: Split, folder: str, *, has_faults: bool) -> str | None:
     from dbx_lib.reports.contact_sheet import draw_contact_sheet
 
-    path = storage.join(folder, "contact_sheet.png")
     loader = Loader(
         split=replace(train, skip_unreadable=True),
         image_size=experiment.height_width,
@@ -196,18 +244,13 @@ def _draw(experiment: Experiment, train: Split, folder: str, *, has_faults: bool
         settings=experiment.loader,
         seed=experiment.seed,
     )
+    files = {}
     try:
-        storage.remove(path)
-        if not len(train):
-            return None
-        try:
-            with contextlib.closing(loader.training_batches(0)) as batches:
-                batch = next(batches)
-        except InputError:
-            if has_faults:  # it is in the report already
-                return None
+        with contextlib.closing(loader.training_batches(0)) as batches:
+            for batch in itertools.islice(batches, 1) if len(train) else ():
+                files[_SHEET] = draw_contact_sheet(batch, experiment.task, train.class_names())
+    except InputError:
+        if not has_faults:  # or else it is in the report already
             raise
-        storage.write_bytes(path, draw_contact_sheet(batch, experiment.task, train.class_names()))
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error}. Give another output folder.") from None
-    return path
+    home = OutputFolder(folder, [_SHEET], kind="check").write_or_beside(files)
+    return storage.join(home, _SHEET) if files else None

@@ -4,16 +4,15 @@ import contextlib
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from dbx_lib import console
 from dbx_lib.data.augment import describe_colour_steps, with_functions_loaded
 from dbx_lib.data.decode.decoder import Decoder
 from dbx_lib.data.holdout import Grouping
-from dbx_lib.data.leave_out import Parts, find_parts, with_pictures
 from dbx_lib.data.order import MAX_LANES
 from dbx_lib.data.parallel.spark_jobs import Parallelizer
-from dbx_lib.data.prepare.decoders import doubt_coding, make_decoder
+from dbx_lib.data.prepare.decoders import inherit_mapping, make_decoder
 from dbx_lib.data.prepare.pixels import Bands, PixelRequest, describe_range
 from dbx_lib.data.prepare.sampling import check_sample
 from dbx_lib.data.scratch import staging
@@ -37,15 +36,6 @@ _ANY_MASKS = TargetSpec(kind="mask", num_classes=2**16, ignore_label=Segmentatio
 
 
 @dataclass(frozen=True, kw_only=True)
-class Data:
-    train: Split
-    validation: Split | None
-    fingerprints: dict[str, Any]
-    snapshots: dict[str, str]
-    delta: dict[str, Any]
-
-
-@dataclass(frozen=True, kw_only=True)
 class Classes:
     """What the training data fixes for the other splits."""
 
@@ -53,6 +43,14 @@ class Classes:
     count: int  # 0 leaves it to the task or the data
     scaling: Scaling | None = None
     are_numbered: bool = True  # without names: false leaves it to the data
+    # Its label_map and label_offset. Without them, a split is read by its own keys alone.
+    mapping: SourceSettings | None = None
+
+    @classmethod
+    def kept(cls, run: RunDescription) -> "Classes":
+        """For a stored run's own training data, whose scaling stays, as do numbered classes."""
+        scaling, are_numbered = run.picture_scaling, not run.stored_names
+        return cls(stored_names=None, count=0, scaling=scaling, are_numbered=are_numbered)
 
     @classmethod
     def of(cls, train: Split) -> "Classes":
@@ -60,6 +58,10 @@ class Classes:
             stored_names=train.source.class_names,
             count=train.target.num_classes,
             scaling=train.decoder.scaling,
+            mapping=SourceSettings(
+                label_map=dict(train.target.label_map.items()),
+                label_offset=train.target.label_offset,
+            ),
         )
 
 
@@ -132,23 +134,42 @@ def open_source(
     )
     source = settings.open(request)
     if grouping:
-        source = replace(source, groups=grouping.number(source.texts(grouping.column)))
+        groups, group_names = grouping.number(source.texts(grouping.column))
+        source = replace(source, groups=groups, group_names=group_names)
     target = task.target if task else _target_of(source)
-    count = (classes and classes.count) or target.num_classes
-    own = source.class_names
-    if (
-        classes
-        and classes.count
-        and not names
-        and own
-        and len(own) != count
-        and not settings.label_map
-    ):
+    target = replace(target, num_classes=(classes and classes.count) or target.num_classes)
+    if classes and classes.mapping:
+        settings = _mapped_like_training(source, settings, classes, task, target)
+    return source, make_decoder(source, settings, target)
+
+
+def _mapped_like_training(
+    source: Source, own: SourceSettings, train: Classes, task: Task | None, target: TargetSpec
+) -> SourceSettings:
+    """A stored label means the same class in every split, and what cannot be told is refused."""
+    assert train.mapping
+    names, theirs = source.class_names, train.stored_names
+    if bool(names) == bool(theirs):
+        return inherit_mapping(source, own, train.mapping, target)
+    if own.label_map or (task and task.class_names) or not (names or source.labels):
+        return own
+    if names and all(name.isdecimal() for name in names):  # folders that are named by number
+        offset, known = train.mapping.label_offset, train.mapping.label_map
+        classes = {n: known.get(int(name), int(name) + offset) for n, name in enumerate(names)}
+        return replace(own, label_map=dict(classes.items()))
+    if names:
         raise InputError(
-            f"The training data numbers its {count} classes, but this names {len(own)}, so their "
-            f"order does not tell which is which. Give it a label_map from each name to its class."
+            f"The training data numbers its {train.count} classes, but this names them, so nothing "
+            "tells which is which. Give it a label_map from each name to its class, or list "
+            "task.class_names."
         )
-    return source, make_decoder(source, settings, replace(target, num_classes=count))
+    if own.label_offset or (source.labels and source.labels.distinct() <= {-1}):
+        return own
+    raise InputError(
+        "The training data names its classes, but this has numbers, so nothing tells which is "
+        "which. List task.class_names in the order of those numbers, or give it a label_map from "
+        "each number to its class."
+    )
 
 
 def _target_of(source: Source) -> TargetSpec:
@@ -233,8 +254,6 @@ def open_split(
     )
     if training and (note := describe_colour_steps(experiment.augment, split.image.bands)):
         console.say(note)
-    if doubt := doubt_coding(experiment.train_data, settings, key, split):
-        console.warn(doubt)
     return split
 
 
@@ -247,72 +266,6 @@ def check_apart(experiment: Experiment, output: str, *, only_pictures: bool = Fa
         for folder in (getattr(source, name, None) for name in ("path", "url", "images", "masks")):
             if isinstance(folder, str) and f"{output}/".startswith(f"{folder}/"):
                 raise InputError(f"{output} lies in {key}, {folder}. Give an output outside it.")
-
-
-class Division(NamedTuple):
-    train: Split
-    held: Split | None  # by `validation_fraction`
-    parts: Parts | None  # where there is a `leave_out`
-
-
-def parts_of(experiment: Experiment, whole: Split) -> Parts:
-    fraction, fold = experiment.validation_fraction, experiment.validation_fold
-    return find_parts(whole, experiment.leave_out, fraction, fold)
-
-
-def divide(experiment: Experiment, whole: Split) -> Division:
-    fraction = experiment.validation_fraction
-    train, held = whole.divide(fraction, experiment.validation_fold) if fraction else (whole, None)
-    if not experiment.leave_out:
-        return Division(train, held, None)
-    console.say((parts := parts_of(experiment, whole)).describe())
-    train = with_pictures(whole, parts.trained) if len(parts.left_out) else train
-    return Division(train, held, parts)
-
-
-def training_parts(experiment: Experiment, whole: Split) -> Division:
-    """As `divide`, if that leaves a batch to train on."""
-    train, _, _ = division = divide(experiment, whole)
-    keys = [key for key in ("validation_fraction", "leave_out") if getattr(experiment, key)]
-    after = f" after {' and '.join(keys)}" if keys else ""
-    if len(train) < experiment.global_batch_size:
-        may_tile = whole.target.per_pixel and not experiment.tiles
-        advice = " If the pictures are large scenes, set tiles: true to train on their parts."
-        raise InputError(
-            f"train_data has {len(train)} examples{after}, "
-            f"fewer than the global_batch_size of {experiment.global_batch_size}. Lower "
-            "global_batch_size, or add examples." + advice * may_tile
-        )
-    return division
-
-
-def open_data(experiment: Experiment, workspace: Workspace, stored: RunDescription | None) -> Data:
-    """A run that goes on keeps its snapshots and scaling, and numbered classes stay so."""
-    snapshots = stored.snapshots if stored else {}
-    known = None
-    if stored:
-        scaling, are_numbered = stored.picture_scaling, not stored.stored_names
-        known = Classes(stored_names=None, count=0, scaling=scaling, are_numbered=are_numbered)
-    whole = open_split(experiment, "train_data", workspace, known, snapshots.get("train_data"))
-    splits, classes = {"train_data": whole}, Classes.of(whole)
-    train, validation, parts = training_parts(experiment, whole)
-    if experiment.validation_data:
-        key = "validation_data"
-        splits[key] = validation = open_split(
-            experiment, key, workspace, classes, snapshots.get(key)
-        )
-    fingerprints = {key: split.fingerprint for key, split in splits.items()}
-    if parts and len(parts.left_out):
-        fingerprints["leave_out"] = parts.fingerprint
-    if experiment.test_data and experiment.test_data.objects():  # or `evaluate` could not have it
-        splits["test_data"] = open_split(experiment, "test_data", workspace, classes)
-    taken = {key: name for key, split in splits.items() if (name := split.source.snapshot)}
-    if experiment.test_data and "test_data" in snapshots:
-        taken.setdefault("test_data", snapshots["test_data"])
-    delta = {key: split.source.delta for key, split in splits.items() if split.source.delta}
-    return Data(
-        train=train, validation=validation, fingerprints=fingerprints, snapshots=taken, delta=delta
-    )
 
 
 def with_code_loaded(experiment: Experiment) -> Experiment:

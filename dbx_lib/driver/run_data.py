@@ -1,28 +1,34 @@
-"""Opens a trained run's data again, with the run's classes, scaling and snapshots."""
+"""Opens a trained run's data again, with the run's classes, scaling, snapshots and split."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
+import numpy as np
+
+from dbx_lib import console
+from dbx_lib.data.digests import Digests, identify
+from dbx_lib.data.leave_out import pictures_of
 from dbx_lib.data.scratch.workspace import Workspace
+from dbx_lib.data.sides import Sides
+from dbx_lib.data.sources.base import SourceSettings
+from dbx_lib.data.sources.tiles import Tiles
 from dbx_lib.data.split import Split
+from dbx_lib.driver.learned import learned_by
 from dbx_lib.driver.preparation import Classes, open_split
+from dbx_lib.driver.splitting import part_of, scored_part
+from dbx_lib.driver.training_data import check_same_sides, sides_of
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import HOLD_OUT_KEYS, stored_experiment, to_record
 from dbx_lib.inference.trained import TrainedModel
 
 
-def without_learned(data: Split, runs: Sequence[TrainedModel], workspace: Workspace) -> Split:
-    """`data` without the pictures that any of the runs learned from. It says how many go."""
-    return data
-
-
 def open_run_split(
     trained: TrainedModel, split: Literal["train", "validation", "test"], workspace: Workspace
 ) -> Split:
-    """`train` is without the part that `validation_fraction` holds out."""
+    """Validation and test data come without what the run learned from, or say that they are it."""
     experiment, description = trained.experiment, trained.description
-    before = stored_experiment(description)
-    key, names = f"{split}_data", description.stored_names
+    before, key = stored_experiment(description), f"{split}_data"
     fraction = experiment.validation_fraction if split != "test" else None
     if getattr(experiment, key) is None and fraction is None:
         raise InputError(
@@ -30,23 +36,105 @@ def open_run_split(
             f"--set '{key}={{type: {experiment.train_data.type}, ...}}'."
         )
     key = "train_data" if fraction else key
-    classes = Classes(
+    workspace.has_trained = to_record(experiment)[key] == to_record(before)[key]
+    classes = _classes_of(trained, key, is_as_trained=workspace.has_trained)
+    data = open_split(experiment, key, workspace, classes, description.snapshots.get(key))
+    is_unchanged = data.fingerprint == description.data.get(key)
+    if key != "train_data":
+        return _to_score(data, key, trained, workspace, is_unchanged=is_unchanged)
+    if is_unchanged and all(getattr(before, k) == getattr(experiment, k) for k in HOLD_OUT_KEYS):
+        if split == "train" and not fraction:
+            return data
+        sides = _sides(trained, data, workspace)
+        is_scored = split == "validation"
+        return part_of(data, sides.held if is_scored else sides.trained, is_scored=is_scored)
+    if split == "train":
+        return data
+    raise InputError(
+        "train_data or validation_fraction has changed since training, or the fold or the "
+        "groups have, so the held-out part would include training examples. Restore them, or "
+        "evaluate on --split test."
+    )
+
+
+def _classes_of(trained: TrainedModel, key: str, *, is_as_trained: bool) -> Classes:
+    names, source = (
+        trained.description.stored_names,
+        stored_experiment(trained.description).train_data,
+    )
+    mapping = SourceSettings(label_map=source.label_map, label_offset=source.label_offset)
+    # Edition 1 took names for numbers in their sorted order, and its runs keep their own data.
+    is_taken_as_it_was = trained.experiment.edition == 1 and is_as_trained
+    has_none = key == "train_data" or (is_taken_as_it_was and mapping == SourceSettings())
+    return Classes(
         stored_names=tuple(names) if names else None,
         count=len(trained.class_names),
         scaling=trained.scaling,
+        mapping=None if has_none else mapping,
     )
-    snapshot = description.snapshots.get(key)
-    workspace.has_trained = to_record(experiment)[key] == to_record(before)[key]
-    data = open_split(experiment, key, workspace, classes, snapshot)
-    if not fraction:
+
+
+def _sides(trained: TrainedModel, whole: Split, workspace: Workspace) -> Sides:
+    description, run_dir = trained.description, trained.checkpoint.run_dir
+    if sides := description.split and Sides.read(run_dir, description.split):
+        return sides
+    experiment = stored_experiment(description)
+    if experiment.edition == 1:
+        experiment = replace(experiment, leave_out=None)  # which never changed what is held out
+    sides = sides_of(experiment, {"train_data": whole}, workspace)
+    check_same_sides(sides, description, run_dir)
+    return sides
+
+
+def _to_score(
+    data: Split, key: str, trained: TrainedModel, workspace: Workspace, *, is_unchanged: bool
+) -> Split:
+    experiment, description = trained.experiment, trained.description
+    taught, own = description.data["train_data"], data.fingerprint
+    has_same_keys = getattr(experiment, key) == experiment.train_data and not data.source.snapshot
+    if has_same_keys or (own["examples"], own["content"]) == (
+        taught["examples"],
+        taught["content"],
+    ):
+        return replace(data, is_learned=True)
+    run_dir = trained.checkpoint.run_dir
+    if is_unchanged and experiment.edition == 1:
         return data
-    if split == "train":
-        return data.divide(fraction, experiment.validation_fold)[0]
-    is_same = all(getattr(before, name) == getattr(experiment, name) for name in HOLD_OUT_KEYS)
-    if not is_same or data.fingerprint != description.data[key]:
+    if sides := is_unchanged and description.split and Sides.read(run_dir, description.split):
+        return scored_part(data, sides)
+    try:
+        learned = learned_by(run_dir, description, workspace.parallelizer)
+    except InputError as error:
+        console.warn(f"Cannot tell whether {key} has pictures that were trained on. {error}")
+        return data
+    return _without(data, learned, workspace, "the run") or replace(data, is_learned=True)
+
+
+def without_learned(data: Split, runs: Sequence[TrainedModel], workspace: Workspace) -> Split:
+    """`data` without the pictures that any of the runs learned from. It says how many go.
+
+    Raises `InputError` if none is left, or if what a run learned from cannot be known.
+    """
+    learned = Digests.joined(
+        learned_by(run.checkpoint.run_dir, run.description, workspace.parallelizer) for run in runs
+    )
+    if (rest := _without(data, learned, workspace, "one of the models")) is None:
         raise InputError(
-            "train_data or validation_fraction has changed since training, or the fold or the "
-            "groups have, so the held-out part would include training examples. Restore them, or "
-            "evaluate on --split test."
+            "One of the models has learned from every picture of the data, so no score would be "
+            "earned. Give pictures that none of them was trained on."
         )
-    return data.divide(fraction, experiment.validation_fold)[1]
+    return replace(rest, is_learned=False)
+
+
+def _without(data: Split, learned: Digests, workspace: Workspace, who: str) -> Split | None:
+    """None if nothing is left."""
+    is_seen = identify(pictures_of(data), workspace, "the data to score").among(learned)
+    shown = (
+        np.unique(data.source.owners) if isinstance(data.source, Tiles) else np.arange(len(data))
+    )
+    if not len(kept := shown[~is_seen[shown]]):
+        return None
+    if len(kept) == len(shown):
+        return data
+    console.say(f"Not scoring {len(shown) - len(kept):,} picture(s) that {who} learned from.")
+    return part_of(data, kept, is_scored=True)

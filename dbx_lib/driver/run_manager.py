@@ -13,8 +13,10 @@ from dbx_lib import console, storage
 from dbx_lib.config.code_digest import source_digest
 from dbx_lib.config.schema import flatten
 from dbx_lib.data.scratch.workspace import Workspace
+from dbx_lib.data.sides import Sides
 from dbx_lib.driver.first_weights import first_checkpoint, first_weights, with_version_pinned
-from dbx_lib.driver.preparation import open_data, spark_on_demand, with_code_loaded
+from dbx_lib.driver.preparation import spark_on_demand, with_code_loaded
+from dbx_lib.driver.training_data import check_same_sides, check_trainable, open_data
 from dbx_lib.errors import InputError, SupersededError
 from dbx_lib.experiment.changes import FREE_KEYS, describe_changes
 from dbx_lib.experiment.class_weights import weights_by_class
@@ -24,7 +26,7 @@ from dbx_lib.experiment.written_labels import shown_names
 from dbx_lib.launch.usage import Usage
 from dbx_lib.reports.outputs import OutputFolder
 from dbx_lib.reports.progress_bar import ProgressBar
-from dbx_lib.reports.result import Result, make_result
+from dbx_lib.reports.result import Result, Scoring, make_result
 from dbx_lib.runs import checkpoints, run_folder
 from dbx_lib.runs.records import RunDescription
 from dbx_lib.runs.tracker import Tracker, linked_run_id, read_metrics
@@ -70,12 +72,15 @@ class RunManager:
         experiment = with_version_pinned(experiment, stored)
         self.experiment = with_code_loaded(experiment)
         self._workspace.has_trained = stored is not None
+        sides = Sides.read(self.run_dir, stored.split) if stored and stored.split else None
         with spark_on_demand() as self._workspace.parallelizer:
-            self._data = open_data(experiment, self._workspace, stored)
+            self._data = open_data(experiment, self._workspace, stored, sides)
+        check_trainable(experiment, self._data.train, self._data.sides)
         self._description = RunDescription(
             experiment=to_record(experiment),
             edition=experiment.edition,
             data=self._data.fingerprints,
+            split=self._data.sides.file_name if experiment.edition > 1 else None,
             snapshots=self._data.snapshots,
             delta=self._data.delta,
             class_names=self._data.train.class_names(),
@@ -86,6 +91,8 @@ class RunManager:
             code=describe_code(self.experiment),
         )
         self._check_same_experiment()
+        if stored:
+            check_same_sides(self._data.sides, stored, self.run_dir)
         self._description = replace(self._description, history=self._history())
         self._class_weights = weights_by_class(experiment.class_weights, self._data.train)
         self._pretrained = None
@@ -126,7 +133,7 @@ class RunManager:
                 # Without a checkpoint, only the builder's text shows that the model has changed.
                 is_edited = earlier.builder_sha256 != self._description.builder_sha256
                 is_edited |= earlier.code != self._description.code
-                is_edited |= earlier.edition != self._description.edition
+                is_edited |= earlier.split != self._description.split
                 if not is_edited and not describe_changes(earlier, self._description):
                     return earlier.history
                 break
@@ -154,6 +161,8 @@ class RunManager:
         after = checkpoints.newest_attempt(self.run_dir)
         self.attempt = run_folder.begin_attempt(self.run_dir, self._description, after=after)
         self.refresh()  # an older attempt may have saved and pruned until this moment
+        if self._description.split:
+            self._data.sides.write(self.run_dir)
         self._workspace.keep_snapshots(self._data.snapshots.values())
         if not self.has_work():
             return None
@@ -187,6 +196,8 @@ class RunManager:
             tags = {key: value for key, value in flat.items() if key.split(".")[0] in FREE_KEYS}
             parameters = {key: value for key, value in flat.items() if key not in tags}
             tags |= self._tags | {"run_dir": self.run_dir}
+            if self._data.validation is not None and self._data.validation.is_learned:
+                tags["validation_is_training_data"] = True
             tags |= flatten({key: {"delta": table} for key, table in description.delta.items()})
             tracker = Tracker(self.experiment.mlflow, self.run_dir, description, parameters, tags)
             tracker.start(status, strict=strict)
@@ -269,4 +280,6 @@ class RunManager:
         history = self._description.history
         run_id = self._tracker.run_id if self._tracker else linked_run_id(self.run_dir, history)
         finished = progress.is_finished(self.experiment)
-        return make_result(self.run_dir, run_id, progress, digests, finished=finished)
+        result = make_result(self.run_dir, run_id, progress, digests, finished=finished)
+        data = self._data
+        return result.explained(Scoring.in_training(self.experiment, data.train, data.validation))

@@ -30,11 +30,13 @@ class SplitReport:
 
 @dataclass(frozen=True, kw_only=True)
 class Overlap:
-    """Examples of `split` whose pictures are in the training data too."""
+    """Examples of `split` whose pictures are in `other` too."""
 
     split: str
+    other: str
     examples: int
     first_pairs: list[tuple[str, str]]
+    is_left_out: bool  # whether training leaves the copies out by itself
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,9 +51,10 @@ class CheckReport(NotebookResult):
     def __str__(self) -> str:
         lines = [line for key, split in self.splits.items() for line in _describe(key, split)]
         for overlap in self.overlaps:
+            outcome = ", and training leaves those copies out" * overlap.is_left_out
             lines.append(
-                f"Warning: {overlap.examples} picture(s) of {overlap.split} are in the training "
-                "data too, which flatters its scores:"
+                f"{overlap.examples:,} picture(s) of {overlap.split} are in {overlap.other} "
+                f"too{outcome}:"
             )
             lines += [f"  {one} = {other}" for one, other in overlap.first_pairs]
             lines += ["  ..."] * (overlap.examples > len(overlap.first_pairs))
@@ -59,7 +62,7 @@ class CheckReport(NotebookResult):
         lines += [f"Error: {error}" for error in self.errors]
         if self.contact_sheet:
             lines.append(f"Contact sheet: {self.contact_sheet}")
-        lines.append("The data is ready for training." if self.ok else "Training would fail.")
+        lines.append("The data is ready for training." if self.ok else "The data is not ready.")
         return "\n".join(lines)
 
     def _pictures(self) -> list[str]:

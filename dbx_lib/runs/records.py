@@ -36,6 +36,7 @@ class RunDescription:
     experiment: dict[str, Any]  # as `to_record` gives it
     edition: int = 1
     data: dict[str, Fingerprint] = field(default_factory=dict)  # by split
+    split: str | None = None  # the file in the run folder that has its `Sides`; from edition 2
     snapshots: dict[str, str] = field(default_factory=dict)  # by split
     delta: dict[str, DeltaVersion] = field(default_factory=dict)  # by split
     class_names: list[str] = field(default_factory=list)

@@ -3,9 +3,11 @@
 import io
 import json
 import os
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from dbx_lib.errors import InputError, StoreError
+from dbx_lib.storage.paths import join, local_path
 from dbx_lib.storage.pinning import PinnedPath, check_status, check_unchanged
 from dbx_lib.storage.stores import LOCAL, with_retries
 
@@ -56,6 +58,29 @@ def read_range(path: str, start: int, stop: int) -> bytes:
             return file.read(stop - start)
 
     return with_retries(path, read) if start < stop else b""
+
+
+def read_middles(
+    folder: str, files: Iterable[tuple[str, int]], length: int
+) -> Iterator[tuple[int, bytes]]:
+    """Each file's size, and `length` bytes from its middle: none, if it is gone or forbidden."""
+    local = local_path(folder) if folder else None
+    for name, size in files:
+        start = (size - length) // 2 if size > length else 0
+        try:
+            if local is None:
+                content = read_range(join(folder, name), start, min(size, start + length))
+            else:  # with many small files, a file object would take most of the time
+                descriptor = os.open(f"{local}/{name}", os.O_RDONLY | os.O_NONBLOCK)
+                try:
+                    content = os.pread(descriptor, length, start)
+                finally:
+                    os.close(descriptor)
+        except (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError):
+            content = b""
+        except OSError:  # a mount's passing fault is tried again
+            content = read_range(join(folder, name), start, min(size, start + length))
+        yield size, content
 
 
 class _Ranges(io.RawIOBase):

@@ -61,7 +61,7 @@ def test_every_bad_file_is_named_and_the_status_is_2(experiment, tmp_path, capfd
         (train / name).unlink()
     write(tmp_path / "rows/part-1.parquet", b"PAR1 and no more")
     status, output = command(experiment, tmp_path, capfd)
-    assert status == 2 and output.endswith("Training would fail.\n")
+    assert status == 2 and output.endswith("The data is not ready.\n")
     for part in [*(f"images/00{n}.png" for n in range(6)), "no picture: 006.png", "part-1.parquet"]:
         assert part in output
     flags = [f"--set={key}_data.skip_unreadable=true" for key in ("train", "validation")]
@@ -101,14 +101,16 @@ def test_bad_test_data_does_not_stop_training(experiment, tmp_path):
 
 def test_a_picture_on_both_sides_is_found_in_any_format(experiment, tmp_path):
     write(tmp_path / "train/images/009.png", encode(numbered_scene(32)[0], "BMP"))
-    (overlap,) = dbx_lib.check(experiment).overlaps
-    ((validation, train),) = overlap.first_pairs
+    report = dbx_lib.check(experiment)
+    ((validation, train),) = report.overlaps[0].first_pairs
     assert validation.startswith("row 2 of") and train.endswith("images/009.png")
+    assert not report.ok and "stored differently" in report.errors[0]
+    assert dbx_lib.check(experiment | {"leave_out": ["009.png"]}).ok
 
     for path in (tmp_path / "train/images").iterdir():
         write(path, numbered_scene(1)[0])
     report = dbx_lib.check(experiment, overrides=["validation_data=", "validation_fraction=0.25"])
-    assert report.ok and "6 picture(s) of validation_fraction are in the training" in str(report)
+    assert not report.ok and "1 different pictures, too few" in report.errors[0]
 
 
 def test_class_names_stay_text_and_an_empty_class_is_a_warning(tmp_path):

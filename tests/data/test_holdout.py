@@ -6,8 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dbx_lib
-from dbx_lib.data.holdout import hold_out
+from dbx_lib.data.first_holdout import first_hold_out
+from dbx_lib.data.holdout import group_keys, hold_out
 from dbx_lib.driver import preparation
+from dbx_lib.driver.training_data import open_data
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import load_experiment
 from tests import formats, runs
@@ -20,26 +22,68 @@ NAMES = [f"p{number % 6}_{number:02}.png" for number in range(COUNT)]
 FILES = [encode(numbered_scene(number)[0]) for number in range(COUNT)]
 
 
+def keys_of(count):
+    return np.random.RandomState(0).randint(2**62, size=count, dtype=np.int64)
+
+
+def held_of(keys, classes, fraction=0.1, **options):
+    return hold_out(keys, np.arange(len(keys)), np.asarray(classes), fraction, **options)
+
+
 @given(
     st.lists(st.integers(1, 30), min_size=10, max_size=60),
     st.sampled_from([*FRACTIONS]),
-    st.booleans(),
+    st.integers(1, 12),
 )
-def test_folds_cover_every_example_once_and_cut_no_group(sizes, fraction, is_grouped):
-    groups = np.random.RandomState(0).permutation(np.repeat(np.arange(len(sizes)), sizes))
-    count, given = len(groups), groups if is_grouped else None
-    folds = [hold_out(count, fraction, n, given) for n in range(FRACTIONS[fraction])]
-    assert sorted(np.concatenate([held for _, held in folds])) == list(range(count))
-    for kept, held in folds:
-        assert len(held) and sorted([*kept, *held]) == list(range(count))
-        assert abs(len(held) - count / len(folds)) <= (max(sizes) if is_grouped else 1)
-        assert not is_grouped or set(groups[kept]).isdisjoint(groups[held])
+def test_folds_cover_every_example_once_and_cut_no_group(sizes, fraction, count):
+    random = np.random.RandomState(0)
+    groups = random.permutation(np.repeat(np.arange(len(sizes)), sizes))
+    keys, classes = keys_of(len(sizes))[groups], random.randint(count, size=len(groups))
+    folds = [held_of(keys, classes, fraction, fold=n) for n in range(FRACTIONS[fraction])]
+    assert (np.sum(folds, axis=0) == 1).all()
+    for is_held in folds:
+        assert is_held.any() and set(groups[is_held]).isdisjoint(groups[~is_held])
 
 
-def test_any_share_of_groups_can_be_held_out_and_stored_splits_do_not_move():
-    assert len(hold_out(300, 0.3, groups=np.arange(300) // 3)[1]) == 90
-    assert hold_out(10, 0.2)[1].tolist() == hold_out(10, 0.2, 0)[1].tolist() == [2, 8]
-    assert hold_out(12, 0.25, 1, np.arange(12) // 2)[1].tolist() == [2, 3]
+@given(st.lists(st.integers(1, 60), min_size=1, max_size=20), st.floats(0.01, 0.7))
+def test_each_class_gives_its_share_and_is_on_both_sides(sizes, fraction):
+    classes = np.repeat(np.arange(len(sizes)), sizes)
+    held = np.bincount(classes, held_of(keys_of(len(classes)), classes, fraction))
+    for size, count in zip(sizes, held, strict=True):
+        assert abs(count - size * fraction) < 1 and min(1, size - 1) <= count < size
+
+
+def test_twenty_classes_of_ten_give_one_each():
+    classes = np.arange(200) // 10
+    assert sorted(classes[held_of(keys_of(200), classes)]) == list(range(20))
+
+
+@given(st.integers(0, 999), st.sampled_from([None, 0, 4]))
+def test_one_changed_picture_moves_hardly_any_other(position, fold):
+    keys, classes = keys_of(1000), np.arange(1000) % 5
+    before, others = held_of(keys, classes, fold=fold), np.arange(1000) != position
+    assert before.sum() == 100
+    without = held_of(keys[others], classes[others], fold=fold)
+    relabelled = held_of(keys, np.where(others, classes, (classes + 1) % 5), fold=fold)
+    assert np.sum(without != before[others]) <= 2
+    assert np.sum((relabelled != before)[others]) <= 4
+
+
+def test_a_rare_label_among_several_is_on_both_sides():
+    has = np.random.RandomState(1).rand(400, 12) < [0.5] * 4 + [0.01] * 8
+    is_held = hold_out(keys_of(400), *np.nonzero(has), 0.1)
+    assert (has[is_held].any(axis=0) == (has.sum(axis=0) > 1)).all()
+    assert (has[~is_held].any(axis=0) == has.any(axis=0)).all() and 35 <= is_held.sum() <= 50
+
+
+def test_the_first_edition_holds_out_what_it_always_has():
+    def held(*arguments):
+        return np.flatnonzero(first_hold_out(*arguments)).tolist()
+
+    assert len(held(300, 0.3, None, np.arange(300) // 3)) == 90
+    assert held(10, 0.2) == held(10, 0.2, 0) == [2, 8]
+    assert held(20, 0.2) == [1, 8, 18, 19]
+    assert held(12, 0.25, 1, np.arange(12) // 2) == [2, 3]
 
 
 def in_folders(root):
@@ -96,7 +140,7 @@ def experiment_on(root, source, groups, **keys):
 
 def held_patients(experiment):
     with preparation.temporary_workspace(os.path.abspath("work")) as workspace:
-        data = preparation.open_data(load_experiment(experiment), workspace, None)
+        data = open_data(load_experiment(experiment), workspace, None)
         kept, held = ({n % 6 for n in numbers(part)} for part in (data.train, data.validation))
     assert kept.isdisjoint(held) and len(kept | held) == 6
     return held
@@ -111,10 +155,10 @@ COLUMN, PATTERN = {"column": "patient"}, {"pattern": r"p(\d+)_"}
     + [(w, g) for w in (in_a_sheet, in_parquet, in_records) for g in (COLUMN, PATTERN)],
 )
 def test_every_source_holds_out_the_same_patients(write_data, groups, tmp_path):
-    source, patients = write_data(tmp_path), np.arange(COUNT) % 6
+    source, patients = write_data(tmp_path), np.argsort(group_keys("012345"))
     for fold in range(3):
         found = held_patients(experiment_on(tmp_path, source, groups, validation_fold=fold))
-        assert found == set(patients[hold_out(COUNT, 0.33, fold, patients)[1]])
+        assert found == set(patients[2 * fold : 2 * fold + 2])
 
 
 def test_a_tables_snapshot_keeps_the_column_of_groups(spark, tmp_path):

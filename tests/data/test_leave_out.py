@@ -8,7 +8,7 @@ import pytest
 import dbx_lib
 from dbx_lib.data.leave_out import name_examples
 from dbx_lib.data.scratch.workspace import Workspace
-from dbx_lib.driver import preparation
+from dbx_lib.driver.training_data import open_data
 from dbx_lib.experiment.definition import load_experiment
 from tests import formats, runs
 from tests.pictures import numbered_scene, write
@@ -20,7 +20,7 @@ def experiment(tmp_path):
 
 
 def opened(experiment, **keys):
-    return preparation.open_data(load_experiment(experiment | keys), Workspace("work"), None)
+    return open_data(load_experiment(experiment | keys), Workspace("work"), None)
 
 
 def numbers(split):

@@ -177,13 +177,3 @@ def test_a_run_that_knew_neither_names_nor_splits_goes_on_as_it_began(
     result = dbx_lib.train(experiment, "run")
     assert dbx_lib.load_model(result).output_shape == (None, 2)
     assert dbx_lib.evaluate(result, checkpoint="last").metrics == pytest.approx(result.metrics)
-
-
-def test_a_mapping_on_the_training_data_alone_is_doubted(experiment, in_process, capsys):
-    experiment["train_data"]["label_map"] = {0: 1, 1: 0}
-    (warning,) = dbx_lib.check(experiment, output="check").warnings
-    assert "give validation_data the same label_map" in warning
-    dbx_lib.train(experiment | {"eager": True}, "run", max_steps=1)
-    assert warning in capsys.readouterr().err
-    experiment["validation_data"]["label_map"] = {0: 1, 1: 0}
-    assert dbx_lib.check(experiment, output="check").warnings == []

@@ -5,7 +5,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dbx_lib.data.holdout import hold_out
 from dbx_lib.data.order import WINDOW_BYTES, TrainingOrder, share
 
 
@@ -44,7 +43,6 @@ def test_the_order_is_frozen_because_stored_runs_resume_by_it():
     assert order([1] * 10, 4, seed=7).positions(2).tolist() == [[1, 3, 5, 6], [8, 4, 2, 7]]
     many = order([500, 0, 37, 900], 100, example_bytes=WINDOW_BYTES // 300).positions(1)
     assert hashlib.sha256(many.astype("<i8").tobytes()).hexdigest()[:16] == "548efd5e3d2d9e6a"
-    assert hold_out(20, 0.2)[1].tolist() == [1, 8, 18, 19]
 
 
 @pytest.mark.parametrize("total", [0, 2, 8, 50])
@@ -74,9 +72,3 @@ def test_any_shares_of_any_epoch_are_disjoint_and_nearly_whole(
     assert 1 <= min(map(len, slots)) >= max(map(len, slots)) - 1
     without_empty = order([n for n in block_sizes if n], batch, example_bytes, seed)
     np.testing.assert_array_equal(without_empty.positions(epoch), positions)
-
-
-@given(st.integers(2, 500), st.floats(0.001, 0.7))
-def test_any_hold_out_parts_the_data(total, fraction):
-    kept, held = hold_out(total, fraction)
-    assert sorted([*kept, *held]) == list(range(total)) and abs(len(held) - total * fraction) < 1

@@ -9,7 +9,7 @@ import dbx_lib
 from dbx_lib import storage
 from dbx_lib.data.loading.loader import Loader
 from dbx_lib.data.scratch.workspace import Workspace
-from dbx_lib.driver.preparation import open_data
+from dbx_lib.driver.training_data import open_data
 from dbx_lib.experiment.definition import load_experiment
 from dbx_lib.portable.tiling import cut_windows, stitch
 from dbx_lib.specs import IGNORED
@@ -145,7 +145,7 @@ def test_a_few_large_scenes_are_pointed_to_tiles(tmp_path):
     source = write_scenes(tmp_path, [(160, 160)] * 3, **CONTIGUOUS)
     keys = {"augment": ["random_crop"], "global_batch_size": 8}
     with pytest.raises(dbx_lib.InputError, match=r"3 examples.*set tiles: true"):
-        opened(source, tiles=None, **keys)
+        dbx_lib.train(experiment_of(source, tiles=None, **keys), "run")
     assert "tiles: true" in dbx_lib.check(experiment_of(source, tiles=None)).warnings[0]
     assert len(opened(source, **keys).train) == 300
 

@@ -1,17 +1,20 @@
-"""Fits a source's stored labels to the task's classes, and says where they seem not to fit."""
+"""Fits a source's stored labels to the task's classes."""
 
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from dbx_lib.config.schema import suggest
 from dbx_lib.data.decode.decoder import Decoder
 from dbx_lib.data.labels.coding import LabelCoding
+from dbx_lib.data.prepare.sampling import read_stored_labels
 from dbx_lib.data.sources.base import Source, SourceSettings
-from dbx_lib.data.split import Split
 from dbx_lib.errors import InputError
 from dbx_lib.specs import TargetSpec
 
 _MAX_INFERRED_CLASSES = 1_000_000
+_PROBED_MASKS, _PROBED_BYTES = 100, 64 << 20
 
 
 def code_labels(source: Source, settings: SourceSettings, target: TargetSpec) -> LabelCoding:
@@ -74,22 +77,20 @@ def make_decoder(source: Source, settings: SourceSettings, target: TargetSpec) -
     )
 
 
-def doubt_coding(train: SourceSettings, own: SourceSettings, key: str, split: Split) -> str | None:
-    """A split that is stored like the training data, but lacks its mapping, would score near 0."""
+def inherit_mapping(
+    source: Source, own: SourceSettings, train: SourceSettings, target: TargetSpec
+) -> SourceSettings:
+    """`own` with the training data's mapping, unless it has one or its values do not fit."""
     if own.label_map or own.label_offset or not (train.label_map or train.label_offset):
-        return None
-    names, ours = split.source.class_names or (), split.target
-    mapping = {k: label for k, label in train.label_map.items() if isinstance(k, int) or k in names}
-    target = TargetSpec(num_classes=ours.num_classes, ignore_label=ours.ignore_label)
-    theirs = code_labels(
-        split.source, SourceSettings(label_map=mapping, label_offset=train.label_offset), target
-    )
-    changed = sorted(n for n in split.values if theirs.class_of(n) != ours.class_of(n))
-    if not changed or None in map(theirs.class_of, split.values):
-        return None
-    setting = "label_map" if train.label_map else "label_offset"
-    return (
-        f"train_data has a {setting} and {key} has none, so the stored label {changed[0]} is class "
-        f"{theirs.class_of(changed[0])} in one and {ours.class_of(changed[0])} in the other. If "
-        f"both are stored alike, give {key} the same {setting}."
-    )
+        return own
+    names = source.class_names or ()
+    known = {key: to for key, to in train.label_map.items() if isinstance(key, int) or key in names}
+    heir = replace(own, label_map=known, label_offset=train.label_offset)
+    decoder = make_decoder(source, heir, target)
+    if source.labels:
+        values = source.labels.distinct()
+    else:
+        count = min(len(source), _PROBED_MASKS, _PROBED_BYTES // max(1, source.example_bytes))
+        positions = np.arange(count) * len(source) // max(1, count)
+        values = set().union(*read_stored_labels(source, decoder, positions))
+    return own if None in map(decoder.coding.class_of, values) else heir

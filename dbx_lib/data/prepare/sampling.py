@@ -92,6 +92,20 @@ def glance_at_sample(source: Source, decoder: Decoder, request: PixelRequest) ->
     return glances
 
 
+def read_stored_labels(source: Source, decoder: Decoder, positions: np.ndarray) -> list[list[int]]:
+    """The distinct values of each of these masks. Their faults are left for others to report."""
+
+    def look(_: int, record: Record) -> list[int]:
+        try:
+            return count_values(decoder.stored(record).label)[0].tolist()
+        except InputError:
+            return []
+
+    values = list(fetch_in_order(source, positions, look))
+    source.release()
+    return values
+
+
 def sample_scaling(source: Source, decoder: Decoder, request: PixelRequest) -> Scaling:
     return fit_scaling(glance_at_sample(source, decoder, request), request)
 

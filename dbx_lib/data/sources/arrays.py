@@ -17,7 +17,7 @@ from dbx_lib.data.formats import npz
 from dbx_lib.data.labels.classes import join_labels
 from dbx_lib.data.labels.column import LabelColumn
 from dbx_lib.data.labels.sets import stack_names
-from dbx_lib.data.record import MAX_RECORD_BYTES, Record, too_large
+from dbx_lib.data.record import MAX_RECORD_BYTES, Cell, Record, too_large
 from dbx_lib.data.scratch.staging import Stage
 from dbx_lib.data.sources import fields
 from dbx_lib.data.sources.base import ContainerSettings, Request, Source, object_is_gone
@@ -196,6 +196,12 @@ class _ArrayRows(Source):
             Record(image=image, image_name=name, label=label, label_name=name, shape=self.shape)
             for image, label, name in zip(images, labels, names, strict=True)
         ]
+
+    def cells(self, positions: Sequence[int]) -> Iterable[Cell]:
+        if isinstance(self.images, np.ndarray) or not self.images.can_seek:
+            return _take(self.images, positions, self.stage)
+        with reading(self.images.path):
+            return self.images.read_rows(positions)
 
     def texts(self, column: str | None) -> Iterable[str]:
         if isinstance(self.images, np.ndarray):

@@ -8,9 +8,8 @@ import numpy as np
 
 from dbx_lib.config.schema import Must, Settings
 from dbx_lib.config.sizes import MAX_PICTURE_PIXELS
-from dbx_lib.data.holdout import hold_out
 from dbx_lib.data.labels.index import Labels
-from dbx_lib.data.record import Record
+from dbx_lib.data.record import Cell, Record
 from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.errors import InputError
 from dbx_lib.portable.scaling import Ranges
@@ -42,6 +41,7 @@ class Source:
     labels: Labels | None  # None where they are masks, which are read with the pictures
     mask_names: tuple[str, ...] | None = None  # what the masks' values mean, if the format says
     groups: np.ndarray | None = None  # each example's, if validation keeps groups together
+    group_names: tuple[str, ...] = ()  # by number
     places: tuple[str, ...] = ()  # paths that a worker must see
     is_staged: bool = False  # whether reading a part unpacks a large whole onto local disk
     left_out: tuple[str, ...] = ()  # a message for each file that could not be indexed
@@ -66,20 +66,16 @@ class Source:
         """Fetch the examples at ascending `positions`, which all lie in one block."""
         raise TypeError(f"{type(self).__name__} does not define read().")
 
+    def cells(self, positions: Sequence[int]) -> Iterable[Cell]:
+        """As `read`, but only the pictures. A source may know a quicker way to those."""
+        return (record.image for record in self.read(positions))
+
     def texts(self, column: str | None) -> Iterable[str]:
         """Each example's value in `column`, or without one its name. A null is empty."""
         raise InputError(
             "validation_groups finds neither names nor columns in this source. Split the data "
             "yourself, and give validation_data."
         )
-
-    def held_out(self, fraction: float, fold: int | None) -> tuple[np.ndarray, np.ndarray]:
-        """Positions for training and for validation."""
-        return hold_out(len(self), fraction, fold, self.groups)
-
-    def divide(self, fraction: float, fold: int | None) -> tuple["Source", "Source"]:
-        kept, held = self.held_out(fraction, fold)
-        return Subset.of(self, kept), Subset.of(self, held)
 
     def release(self) -> None:
         """Let go of whatever reading has left on local disk."""
@@ -103,6 +99,9 @@ class Subset(Source):
 
     def read(self, positions: Sequence[int]) -> list[Record]:
         return self.whole.read(self.positions[list(positions)].tolist())
+
+    def cells(self, positions: Sequence[int]) -> Iterable[Cell]:
+        return self.whole.cells(self.positions[list(positions)].tolist())
 
     def texts(self, column: str | None) -> Iterable[str]:
         return map(list(self.whole.texts(column)).__getitem__, self.positions)

@@ -50,6 +50,14 @@ class FileList:
     def __iter__(self) -> Iterator[tuple[str, int]]:
         return map(self.__getitem__, range(len(self)))
 
+    def between(self, positions: range) -> Iterator[tuple[str, int]]:
+        text = self._text[self._starts[positions.start] : self._starts[positions.stop]]
+        parts = text.decode(errors="surrogateescape").split("\0")
+        return zip(parts[:-1:2], map(int, parts[1::2]), strict=True)
+
+    def versions(self) -> bytes:
+        return self._versions.tobytes()
+
     def entries(self) -> Iterator[Entry]:
         return ((*file, version) for file, version in zip(self, self._versions, strict=True))
 

@@ -17,7 +17,6 @@ from dbx_lib.config.schema import Must, Settings
 from dbx_lib.data.decode.decoder import Decoder, check_mask_size
 from dbx_lib.data.decode.image_files import photo_size, without_alpha
 from dbx_lib.data.decode.scenes import open_windows, read_window
-from dbx_lib.data.holdout import hold_out
 from dbx_lib.data.parallel.spark_jobs import in_threads
 from dbx_lib.data.record import Record, fetch
 from dbx_lib.data.scratch.staging import Stage
@@ -143,23 +142,6 @@ class Tiles(Source):
             self, owners=owners, overlap=overlap, block_sizes=np.array(blocks), stage=Stage()
         )
 
-    def _held_pictures(self, fraction: float, fold: int | None) -> tuple[np.ndarray, np.ndarray]:
-        kept, held = hold_out(len(self.pictures), fraction, fold, self.groups)
-        if not len(kept):
-            raise InputError(
-                f"validation_fraction holds out whole pictures, and {len(self.pictures)} leave "
-                "none to train on. Add pictures, lower it, or cut the picture in two files."
-            )
-        return kept, held
-
-    def held_out(self, fraction: float, fold: int | None) -> tuple[np.ndarray, np.ndarray]:
-        is_held = np.isin(self.owners, self._held_pictures(fraction, fold)[1])
-        return np.flatnonzero(~is_held), np.flatnonzero(is_held)
-
-    def divide(self, fraction: float, fold: int | None) -> tuple[Source, Source]:
-        kept, held = self._held_pictures(fraction, fold)
-        return self.of_pictures(kept, self.overlap), self.of_pictures(held, 0)
-
     def sample(self) -> np.ndarray:
         """From all over a few pictures, since one without windows has to be decoded whole."""
         owners = np.unique(self.owners)
@@ -179,6 +161,8 @@ class Tiles(Source):
             for top, left in window_corners(picture.size, self.tile_size, self.overlap)
         ]
         places = [f" (the tile at x={boxes[n][1].start}, y={boxes[n][0].start})" for n in numbers]
+        if len(boxes) == 1 and " (the tile at x=" in picture.name:  # it was packed as a tile
+            places = [""]
         try:
             images, masks = (self._cut(owner, part, boxes, numbers) for part in (0, 1))
         except UnreadableError as error:

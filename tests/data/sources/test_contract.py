@@ -21,6 +21,7 @@ from tests.formats import MASK_WRITERS, WRITERS, label_of
 from tests.pictures import numbered_scene, numbers_of
 from tests.splits import (
     assert_helpers_agree,
+    divided,
     evaluated,
     examples,
     global_batches,
@@ -111,8 +112,8 @@ def test_evaluation_sees_each_example_once(loader):
 
 
 def test_a_held_out_part_is_disjoint_from_the_rest(case):
-    kept, held = case.split.divide(0.3)
-    assert len(held) == 9 and sorted(numbers(kept) + numbers(held)) == list(range(COUNT))
+    kept, held = divided(case.split, 0.3)
+    assert 8 <= len(held) <= 10 and sorted(numbers(kept) + numbers(held)) == list(range(COUNT))
 
 
 def test_every_format_evaluates_to_the_same_metrics(cases, masks):

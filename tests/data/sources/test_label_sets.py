@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 
 import dbx_lib
+from dbx_lib.data.leave_out import with_pictures
 from dbx_lib.errors import InputError
 from dbx_lib.tasks import Classification, Multilabel
 from tests import multilabel_data as data
@@ -26,7 +27,7 @@ def test_each_format_gives_the_same_rows_also_from_its_index_and_when_divided(
     first, again = (open_split(keys, task=Multilabel()) for _ in range(2))
     assert labels_of(first) == labels_of(again) == ROWS
     assert first.class_names() == (data.NAMES if labels is NAMED else ["0", "1", "2"])
-    for part in first.divide(0.25):
+    for part in (with_pictures(first, np.arange(start, len(first), 2)) for start in (0, 1)):
         stored = [sorted(part.source.labels.at(n)) for n in range(len(part))]
         assert stored == [np.flatnonzero(row).tolist() for row in labels_of(part)]
 
