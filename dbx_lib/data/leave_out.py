@@ -5,13 +5,8 @@ import posixpath
 import re
 import unicodedata
 from collections import Counter, defaultdict
-<<<<<<< ours
-from collections.abc import Sequence
-from dataclasses import replace
-=======
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
->>>>>>> theirs
+from dataclasses import replace
 
 import numpy as np
 

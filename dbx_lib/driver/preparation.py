@@ -18,6 +18,7 @@ from dbx_lib.data.prepare.sampling import check_sample
 from dbx_lib.data.scratch import staging
 from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.data.sources.base import Request, Source, SourceSettings
+from dbx_lib.data.sources.sharded import find_gaps
 from dbx_lib.data.sources.tiles import Tiling, open_tiles
 from dbx_lib.data.split import Split
 from dbx_lib.errors import InputError
@@ -198,6 +199,8 @@ def open_settings(
     pictures = pictures or PictureKeys()
     try:
         source, decoder = open_source(settings, task, workspace, classes, snapshot, grouping)
+        if key == "test_data" or not (training or workspace.has_trained):
+            source = replace(source, left_out=find_gaps(source))  # a score must count every row
         source = pictures.cut(source, decoder, training=training)
         split = check_sample(
             source,
