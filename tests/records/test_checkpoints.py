@@ -1,5 +1,6 @@
 import hashlib
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -50,16 +51,40 @@ LATER_DAMAGE = [
 
 
 @pytest.mark.parametrize("damage", AS_A_KILL_LEAVES_IT + LATER_DAMAGE)
-def test_a_damaged_checkpoint_is_passed_over_with_a_warning(tmp_path, capsys, damage):
+def test_a_resume_passes_over_a_damaged_checkpoint_with_a_warning(tmp_path, capsys, damage):
     attempt = begin(tmp_path)
     save(attempt, 1, score=0.5, best=1)
     damage(folder := save(attempt, 2, score=0.9, best=2))
 
     assert step_of(find_last(str(tmp_path))[0]) == 1
     assert folder.name in capsys.readouterr().err
-    assert step_of(find_checkpoint(str(tmp_path), "best")) == 1
     with pytest.raises(InputError, match="is damaged"):
         find_checkpoint(str(tmp_path), folder.name)
+
+
+@pytest.mark.parametrize("damage", AS_A_KILL_LEAVES_IT + LATER_DAMAGE[:2])
+def test_a_checkpoint_without_a_whole_manifest_is_neither_best_nor_last(tmp_path, damage):
+    save(attempt := begin(tmp_path), 1, score=0.5, best=1)
+    damage(save(attempt, 2, score=0.9, best=2))
+    assert [step_of(find_checkpoint(str(tmp_path), which)) for which in ("best", "last")] == [1, 1]
+
+
+@pytest.mark.parametrize("damage", [shutil.rmtree, *AS_A_KILL_LEAVES_IT, *LATER_DAMAGE])
+def test_no_other_checkpoint_stands_in_for_the_best(tmp_path, damage):
+    damage(best := save(attempt := begin(tmp_path), 2, score=0.9, best=2))
+    other = save(attempt, 3, score=0.5, best=2)
+    with pytest.raises(InputError, match=rf"best checkpoint .*{best.name}, is .*{other.name}"):
+        find_checkpoint(str(tmp_path), "best")
+    assert step_of(find_checkpoint(str(tmp_path), "last")) == 3
+
+
+@pytest.mark.parametrize("damage", LATER_DAMAGE[2:])
+def test_no_earlier_checkpoint_stands_in_for_the_last(tmp_path, damage):
+    save(attempt := begin(tmp_path), 1)
+    damage(save(attempt, 2))
+    for which in ("best", "last"):
+        with pytest.raises(InputError, match=f"{which} checkpoint .* is damaged: weights"):
+            find_checkpoint(str(tmp_path), which)
 
 
 def test_pruning_keeps_the_best_the_newest_and_what_is_not_ours(tmp_path):
