@@ -17,10 +17,12 @@ from dbx_lib.driver.digits import MASK_CLASSES
 from dbx_lib.errors import InputError
 from dbx_lib.launch import spark
 from dbx_lib.launch.options import LauncherName
+from dbx_lib.reports.outputs import OutputFolder
 from dbx_lib.reports.pictures import draw_samples
 from dbx_lib.tasks.segmentation import Segmentation
 from dbx_lib.training.jobs import Sample
 
+_PICTURE = "predictions.png"
 _SHOWN = 9
 
 
@@ -56,12 +58,11 @@ def run_demo(
         for place in (Path(data["validation_data"][kind]) for kind in ("images", "masks"))
     )
     (predictions,) = run(_predict, launcher="local", run_dir=result.run_dir, images=images)
-    picture = folder / "predictions.png"
     samples = [Sample("", 0, *parts) for parts in zip(images, truths, predictions, strict=True)]
     task = Segmentation(class_names=MASK_CLASSES)
-    picture.write_bytes(
-        draw_samples(samples, task, MASK_CLASSES, "Scenes that training has not seen")
-    )
+    drawn = draw_samples(samples, task, MASK_CLASSES, "Scenes that training has not seen")
+    place = OutputFolder(str(folder), [_PICTURE], kind="demo").write_or_beside({_PICTURE: drawn})
+    picture = Path(place, _PICTURE)
     # MLflow starts its server by name, so the environment's programs must be on the PATH.
     programs = Path(sys.executable).parent
     is_active = shutil.which("mlflow") == str(programs / "mlflow")

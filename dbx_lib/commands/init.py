@@ -1,5 +1,6 @@
 """`dbx-lib init`."""
 
+import io
 import os
 import posixpath
 from typing import Literal
@@ -40,8 +41,10 @@ def init(
         InputError: The data's layout is not understood, or `output` exists.
     """
     device = convert(device, Device, "device")
-    if storage.exists(path := storage.absolute(output)):
-        raise InputError(f"{path} exists, and init overwrites nothing. Give another output.")
+    path = storage.absolute(output)
+    in_use = InputError(f"{path} exists, and init overwrites nothing. Give another output.")
+    if storage.exists(path):
+        raise in_use
     if recipe := find_recipe(data):
         content, notes = storage.read_bytes(recipe), []
     else:
@@ -52,7 +55,10 @@ def init(
             draft = draft_experiment(os.fspath(data), masks, path, workspace, has_gpu=has_gpu)
         content, notes = draft.text.encode(), draft.notes
     with storage.writing_to(path):
-        storage.write_bytes(path, content)
+        try:
+            storage.create_file(path, io.BytesIO(content))
+        except FileExistsError:  # it has appeared meanwhile
+            raise in_use from None
     for note in notes:
         console.say(note)
     return path

@@ -18,8 +18,8 @@ from dbx_lib.data.sources import Parquet
 from dbx_lib.data.sources.shard_listing import would_find
 from dbx_lib.driver.first_weights import first_weights
 from dbx_lib.driver.launching import launch_unless_alone
-from dbx_lib.driver.prediction import check_answered
 from dbx_lib.driver.preparation import temporary_workspace
+from dbx_lib.driver.tally import Tally
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import SPLIT_KEYS
 from dbx_lib.inference.embedder import EMBEDDING
@@ -38,7 +38,7 @@ _SCHEMA = pa.schema(
     [("file", pa.string()), (EMBEDDING, pa.list_(pa.float32())), ("error", pa.string())],
     metadata={"dbx_lib_format_version": "1"},
 )
-_MOST_NAMED, _GROUP_ROWS = 20, 4096
+_GROUP_ROWS = 4096
 _ONLY_RGB = (
     " A backbone has no experiment, and takes only grey or RGB pictures. For other bands, embed "
     "with a run that was trained on them."
@@ -84,25 +84,19 @@ def run_embedding(
     advice: str = "",
 ) -> int:
     """Returns how many pictures were unreadable. `advice` is for when all are."""
-    errors, warned, answered, total = list[str](), 0, 0, sum(map(len, job.parts))
-    with console.progress("Embedding", total, delay=0) as bar:
+    has_own_range = all(part.has_own_range for part in job.parts)
+    tally = Tally(total=sum(map(len, job.parts)), has_own_range=has_own_range)
+    with console.progress("Embedding", tally.total, delay=0) as bar:
 
         def note(found: Embedded) -> None:
-            nonlocal warned, answered
             keep(found)
-            answered += len(found.answers)
             for answer in found.answers:
-                errors.extend(filter(None, [answer.error]))
-                warning = answer.error or (answer.lost and f"{answer.name} {answer.lost}")
-                if warning and (warned := warned + 1) <= _MOST_NAMED:
-                    console.warn(warning)
+                tally.add(answer.name, answer.error, answer.lost)
             bar.update(len(found.answers))
 
         launch_unless_alone(job, options, command, note)
-    check_answered(answered, total)
-    if len(errors) == total:
-        raise InputError(f"None of {total} picture(s) can be read. {errors[0]}{advice}")
-    return len(errors)
+    tally.check(advice)
+    return len(tally.errors)
 
 
 def check_free(folder: str) -> None:

@@ -12,7 +12,7 @@ from dbx_lib import console, storage
 from dbx_lib.data.prepare.unlabelled import FOLDERS, OVERLAYS, TABLE, open_pictures
 from dbx_lib.driver.launching import launch_unless_alone
 from dbx_lib.driver.preparation import check_apart, temporary_workspace
-from dbx_lib.errors import InputError, RunError
+from dbx_lib.driver.tally import Tally
 from dbx_lib.inference.on_files import Headway, PredictionJob, Row
 from dbx_lib.inference.predictor import PredictOptions
 from dbx_lib.inference.trained import TrainedModel
@@ -23,7 +23,7 @@ from dbx_lib.reports.outputs import OutputFolder
 from dbx_lib.reports.progress_bar import SceneBars
 from dbx_lib.reports.spreadsheet import csv_rows
 
-_MOST_NAMED, _MOST_SHOWN = 20, 4
+_MOST_SHOWN = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,18 +76,9 @@ def predict_to_folder(
     )
 
 
-def check_answered(answered: int, total: int) -> None:
-    if answered != total:
-        raise RunError(
-            f"The workers answered for {answered:,} of {total:,} pictures, so there is no result. "
-            "Run the command again."
-        )
-
-
 def _run(job: PredictionJob, options: LaunchOptions) -> int:
     """Returns how many pictures were unreadable. The table is written last."""
-    errors, warnings = list[str](), list[str]()
-    count = answered = 0
+    tally = Tally(total=len(job.pictures), has_own_range=job.pictures.has_own_range)
     with contextlib.ExitStack() as stack:
         parts: dict[int, IO[bytes]] = {}
         bar = stack.enter_context(console.progress("Predicting", len(job.pictures), delay=0))
@@ -95,26 +86,17 @@ def _run(job: PredictionJob, options: LaunchOptions) -> int:
         scenes = stack.enter_context(contextlib.closing(SceneBars()))
 
         def note(row: Row | Headway) -> None:
-            nonlocal count, answered
             if isinstance(row, Headway):
                 scenes.show(*row)
                 return
             if row.rank not in parts:
                 parts[row.rank] = stack.enter_context(tempfile.TemporaryFile())
             parts[row.rank].write(csv_rows([row.cells]))
-            count, answered = count + bool(row.error), answered + 1
-            if row.error and len(errors) < _MOST_NAMED:
-                errors.append(row.error)
-                console.warn(row.error)
-            if row.warning and len(warnings) < _MOST_NAMED:
-                warnings.append(row.warning)
-                console.warn(row.warning)
+            tally.add(row.name, row.error, row.lost)
             bar.update()
 
         launch_unless_alone(job, options, "predict", note)
-        check_answered(answered, len(job.pictures))
-        if count == len(job.pictures):
-            raise InputError(f"None of {count} picture(s) can be read. {errors[0]}")
+        tally.check()
         table = stack.enter_context(tempfile.TemporaryFile())
         table.write(csv_rows([job.titles()]))
         for _, part in sorted(parts.items()):
@@ -123,4 +105,4 @@ def _run(job: PredictionJob, options: LaunchOptions) -> int:
         blanks = [None] * (len(job.titles()) - 1)
         table.write(csv_rows([*blanks, problem] for problem in job.pictures.gaps))
         OutputFolder(job.output, [TABLE]).write({TABLE: table})
-    return count
+    return len(tally.errors)

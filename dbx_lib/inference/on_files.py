@@ -32,8 +32,9 @@ _LONGEST_STEM = 240  # in bytes: most disks allow a name 255
 class Row(NamedTuple):
     rank: int
     cells: list[Any]
+    name: str  # this and the next two are as in its `Answer`
     error: str | None
-    warning: str | None = None
+    lost: str | None
 
 
 class Headway(NamedTuple):
@@ -123,8 +124,7 @@ class PredictionJob:
             except InputError as fault:  # in the middle of a scene
                 error = str(fault)
             blanks = [None] * (columns - len(cells) - 2)
-            warning = answer.lost and f"{answer.name} {answer.lost}"
-            return Row(worker.rank, [name, *cells, *blanks, error], error, warning)
+            return Row(worker.rank, [name, *cells, *blanks, error], answer.name, error, answer.lost)
 
         def begin(position: int, answer: Answer) -> Future[Row]:
             future = pool.submit(row, position, answer)

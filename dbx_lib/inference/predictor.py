@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from dbx_lib.training.scorer import Views
 
 AHEAD_BYTES = 256 << 20
+NEARLY_BLANK = "is nearly blank in the run's pixel_range. If it is scaled otherwise, pass its own."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +79,7 @@ def describe_loss(pixels: np.ndarray, picture: StoredPicture, scaling: Scaling) 
         return None
     if pixels.max() > 2 and (pixels == 255).mean() < 0.9:
         return None
-    return "is nearly blank in the run's pixel_range. If it is scaled otherwise, pass its own."
+    return NEARLY_BLANK
 
 
 class Predictor:

@@ -9,7 +9,7 @@ import hashlib
 import io
 import json
 import tempfile
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import IO
 
@@ -17,7 +17,6 @@ from dbx_lib import storage
 from dbx_lib.errors import InputError, refuse_newer_format
 
 _FORMAT_VERSION, _LARGEST_RECORD = 1, 2**20
-_LARGEST_REPORT = 2**24
 
 
 class _InUseError(InputError):
@@ -150,18 +149,3 @@ def _keep_aside(sources: Mapping[str, IO[bytes]]) -> str:
     except OSError:
         return ""
     return f" The new result is kept in {folder}."
-
-
-def check_replaceable(folder: str, names: Sequence[str], key: str, summary: str = "") -> None:
-    """`summary`, by default the first of `names`, is JSON and has `key` if we wrote them."""
-    if not (present := sorted(set(names) & set(storage.list_names(folder)))):
-        return
-    with contextlib.suppress(OSError, ValueError, OverflowError):
-        found = json.loads(
-            storage.read_bytes(storage.join(folder, summary or names[0]), limit=_LARGEST_REPORT)
-        )
-        if isinstance(found, dict) and key in found:
-            return
-    raise InputError(
-        f"{folder} has a {present[0]} that is no earlier report's. Move it, or give another output."
-    )

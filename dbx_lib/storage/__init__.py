@@ -15,7 +15,6 @@ from dbx_lib.storage.writing import (
     discard,
     refuse_file,
     remove,
-    replace_files,
     write_bytes,
     write_file,
     writing_to,

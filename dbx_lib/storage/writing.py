@@ -6,7 +6,7 @@ import io
 import os
 import posixpath
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import IO, Any
 
 from dbx_lib.errors import InputError, StoreError
@@ -88,13 +88,6 @@ def writing_to(folder: str) -> Iterator[None]:
             f"Cannot write to {folder}: {error.strerror or error}. Give a folder that has room and "
             "that you may write to."
         ) from None
-
-
-def replace_files(folder: str, files: Mapping[str, bytes]) -> None:
-    with writing_to(folder):
-        for name, content in files.items():
-            remove(path := join(folder, name))
-            write_bytes(path, content)
 
 
 def _is_object_store(filesystem: Any) -> bool:

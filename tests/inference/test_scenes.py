@@ -151,3 +151,20 @@ def test_masks_also_come_back_as_they_were_labelled(tmp_path, keys, stored, expe
     )
     assert {*mask.flat} == {0, 1}
     np.testing.assert_array_equal(labelled, np.array(expected)[mask])
+
+
+def test_pictures_that_are_all_blank_on_the_runs_scale_are_refused(tiled, tmp_path):
+    write(tmp_path / "in/dark.tif", tiff(land(0, (20, 20))[0] // 256))
+    for command in (dbx_lib.predict, dbx_lib.embed):
+        with pytest.raises(dbx_lib.InputError, match=r"Each of the 1 picture.* is nearly blank"):
+            command(tiled, tmp_path / "in", command.__name__)
+    assert dbx_lib.predict(tiled, tmp_path / "in", "meant", pixel_range=(0, 4095)).predicted == 1
+    write(tmp_path / "in/usual.tif", tiff(land(0, (20, 20))[0]))
+    assert dbx_lib.predict(tiled, tmp_path / "in", "among others").predicted == 2
+
+
+def test_a_geotiff_gives_no_png_in_a_run_without_tiles_or_bands(trained, tmp_path):
+    write(tmp_path / "a.tif", by_gdal(np.uint8(land(0, (20, 20), bands=3)[0] // 16)))
+    (row,) = rows_of(dbx_lib.predict(trained("window segmenter")[1], tmp_path / "a.tif", "out"))
+    assert [row["mask"]] == [f"masks/{path.name}" for path in Path("out/masks").iterdir()]
+    assert row["mask"] == "masks/a.tif"

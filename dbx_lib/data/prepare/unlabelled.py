@@ -50,6 +50,7 @@ class Pictures:
     source: Source
     decoder: Decoder
     files: FileList | None  # where each picture is a file
+    has_own_range: bool = True  # false where it is taken to be on the scale of a run
     gaps: tuple[str, ...] = ()  # what `skip_unreadable` passes over; each gets a row with its error
 
     def __len__(self) -> int:
@@ -108,7 +109,9 @@ def open_pictures(
     if files is None:  # arrays are scaled alike, so a sample tells more than each one can
         request = PixelRequest(given=ranges, trained=trained)
         decoder = dataclasses.replace(decoder, scaling=sample_scaling(source, decoder, request))
-    return Pictures(source=source, decoder=decoder, files=files, gaps=gaps)
+    return Pictures(
+        source=source, decoder=decoder, files=files, has_own_range=bool(ranges), gaps=gaps
+    )
 
 
 def interpret_input(given: Any, bands: int | None) -> Any:
