@@ -44,7 +44,7 @@ class Tally:
         # One dark picture among others may well be real, such as an empty well or open water.
         if self.blank == read and not self.has_own_range:
             raise InputError(
-                f"Each of the {read:,} picture(s) is nearly blank in the run's pixel_range, so they "
-                "are probably on another scale. Pass their values of black and white as "
+                f"Each of the {read:,} picture(s) is nearly blank in the run's pixel_range, so "
+                "they are probably on another scale. Pass their values of black and white as "
                 "pixel_range, or the run's own if they are right."
             )
