@@ -2,8 +2,8 @@
 
     python benchmarks/measure_scale.py WORK_FOLDER
 
-Each figure comes from a fresh process. The driver opens the source as `train` does, first without
-an index and then with it. Rank 0 of 4 then reads its share of a whole epoch.
+Each figure comes from a fresh process. The driver opens the source and holds out a tenth, as
+`train` does: first in a new run folder, and then as a resume. Rank 0 of 4 then reads its share of a whole epoch.
 """
 
 import argparse
@@ -30,10 +30,11 @@ SHARD_EXAMPLES = 2_000
 CLASSES = 10
 FORMATS = ("image_folder", "tfrecord", "parquet", "arrays")
 WORKERS, GLOBAL_BATCH_SIZE = 4, 32
+OPTIMIZER = {"name": "sgd", "learning_rate": 0.1}
 
 
 def write_data(folder: Path, count: int) -> None:
-    """32-pixel JPEGs of noise, about as large as CIFAR-10's, class by class."""
+    """32-pixel JPEGs of noise, about as large as CIFAR-10's, class by class. No two are copies."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -48,7 +49,8 @@ def write_data(folder: Path, count: int) -> None:
     for name in ("tfrecord", "parquet", *(f"image_folder/{label}" for label in range(CLASSES))):
         (folder / name).mkdir(parents=True)
     for start in range(0, count, SHARD_EXAMPLES):
-        pairs = zip(jpegs, labels[start:].tolist(), strict=False)
+        marked = (jpeg + start.to_bytes(4) for jpeg in jpegs)  # after the picture's end
+        pairs = zip(marked, labels[start:].tolist(), strict=False)
         rows: list[dict[str, Any]] = [{"image": image, "label": label} for image, label in pairs]
         frames = (tfrecord.frame(tf_example.serialise(row)) for row in rows)
         (folder / f"tfrecord/{start:07}").write_bytes(b"".join(frames))
@@ -56,7 +58,8 @@ def write_data(folder: Path, count: int) -> None:
         for number, row in enumerate(rows, start):
             (folder / f"image_folder/{row['label']}/{number:07}.jpg").write_bytes(row["image"])
     with (folder / "arrays").open("wb") as file:
-        images = np.broadcast_to(pixels[0], (count, 32, 32, 3))
+        images = np.tile(pixels, (count // SHARD_EXAMPLES, 1, 1, 1))
+        images[:, 0, :4, 0] = np.arange(count, dtype="<u4")[:, None].view(np.uint8)
         npz.write(file, {"images": images, "labels": labels})
 
 
@@ -67,16 +70,37 @@ def peak_megabytes() -> float:
 
 
 def as_driver(data: str, work: str) -> dict[str, float]:
-    from dbx_lib.config.schema import convert
     from dbx_lib.data.scratch.workspace import Workspace
-    from dbx_lib.data.sources import AnySource
-    from dbx_lib.driver.preparation import open_settings
+    from dbx_lib.data.sides import Sides
+    from dbx_lib.driver.training_data import open_data
+    from dbx_lib.experiment.definition import load_experiment
+    from dbx_lib.runs.records import RunDescription
 
+    keys: dict[str, Any] = {
+        "task": "classification",
+        "model": "resnet18",
+        "image_size": 32,
+        "optimizer": OPTIMIZER,
+    }
+    keys |= {"global_batch_size": GLOBAL_BATCH_SIZE, "epochs": 1, "validation_fraction": 0.1}
+    source = {"type": os.path.basename(data), "path": data}
+    experiment, record = load_experiment(keys | {"train_data": source}), Path(work, "record")
+    stored = pickle.loads(record.read_bytes()) if record.exists() else None
     began = time.perf_counter()
-    settings = convert({"type": os.path.basename(data), "path": data}, AnySource, "")
-    split = open_settings(settings, "", None, Workspace(work, keeps_indexes=True), training=True)
-    storage.write_bytes(f"{work}/split", pickle.dumps(split))
-    return {"seconds": time.perf_counter() - began}
+    sides = stored and Sides.read(work, stored.split)
+    found = open_data(experiment, Workspace(work, keeps_indexes=True), stored, sides)
+    found.sides.write(work)
+    storage.write_bytes(f"{work}/split", pickle.dumps(found.train))
+    seconds, train = time.perf_counter() - began, found.train
+    stored = RunDescription(
+        experiment={},
+        data=found.fingerprints,
+        split=found.sides.file_name,
+        stored_names=train.source.class_names,
+        scaling=train.decoder.scaling,
+    )
+    record.write_bytes(pickle.dumps(stored))
+    return {"seconds": seconds}
 
 
 def as_rank(data: str, work: str) -> dict[str, float]:
@@ -103,7 +127,9 @@ def as_rank(data: str, work: str) -> dict[str, float]:
 
 def measure(role: str, data: Path, work: Path) -> dict[str, float]:
     command = [sys.executable, __file__, str(work), "--role", role, "--data", str(data)]
-    return dict(json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout))
+    cache = {"DBX_LIB_CACHE_DIR": str(work / "cache")}
+    done = subprocess.run(command, check=True, stdout=subprocess.PIPE, env=os.environ | cache)
+    return dict(json.loads(done.stdout))
 
 
 def main() -> None:
