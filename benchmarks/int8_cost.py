@@ -40,7 +40,9 @@ def measure(pets: Path, folder: Path, model: str) -> str:
         "mlflow": {"tracking_uri": f"sqlite:///{folder}/mlflow.db"},
     }
     run = dbx_lib.train(experiment, folder / model / "run", launcher="local")
-    export = dbx_lib.export(run, folder / model / "export", format="tflite", int8=True)
+    # The best checkpoint would have been chosen by the photos that score it.
+    options: dict[str, Any] = {"checkpoint": "last", "format": "tflite", "int8": True}
+    export = dbx_lib.export(run, folder / model / "export", **options)
     cost = export.int8_cost
     assert export.tflite and export.tflite_int8 and cost
     sizes = (

@@ -3,7 +3,7 @@
 name: imagenet-efficientnet-b0
 task: {type: classification, num_classes: 1000}
 model:
-  name: EfficientNetB0
+  name: keras_efficientnet_b0
   activation: swish
   initializer: he_fan_out
   batch_norm_momentum: 0.99

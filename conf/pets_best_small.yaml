@@ -1,15 +1,14 @@
 # A U-Net on a frozen DINOv2, for the Oxford-IIIT Pet photos on a CPU. Set PETS to the folder that
 # holds images/ and annotations/. Trimaps store 1 (pet), 2 (background) and 3 (outline).
-# Score it with `dbx-lib evaluate RUN_DIR --split test --full-resolution`.
+# Score it with `dbx-lib evaluate RUN_DIR --split test`.
 name: pets-best-small
 task: {type: segmentation, num_classes: 3, ignore_label: null}
 model:
   name: unet
   backbone: dinov2_small
   weights: pretrained
-  freeze_backbone: auto
+  freeze_backbone: true
   head_channels: 64
-  sync_batch_norm: true
 image_size: 224
 train_data:
   type: mask_folder

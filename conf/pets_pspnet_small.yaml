@@ -1,5 +1,6 @@
 # PSPNet on the Oxford-IIIT Pet photos. Set PETS to the folder that holds images/ and annotations/.
 # Trimaps store 1 (pet), 2 (background) and 3 (outline); all three are scored.
+# Score it with `dbx-lib evaluate RUN_DIR --split test`.
 name: pets-pspnet-small
 task: {type: segmentation, num_classes: 3, ignore_label: null}
 model:
@@ -7,7 +8,6 @@ model:
   backbone: resnet18
   weights: imagenet
   head_channels: 128
-  sync_batch_norm: true
 image_size: 128
 train_data:
   type: mask_folder
@@ -15,7 +15,8 @@ train_data:
   masks: ${env:PETS}/annotations/trimaps
   list: ${env:PETS}/annotations/trainval.txt
   label_offset: -1
-validation_data:
+validation_fraction: 0.1
+test_data:
   type: mask_folder
   images: ${env:PETS}/images
   masks: ${env:PETS}/annotations/trimaps

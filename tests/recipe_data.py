@@ -9,7 +9,7 @@ PIXELS = np.stack([numbered_scene(number, (32, 32))[0] for number in range(6)])
 LABELS = np.arange(6) % 2
 # Tracing a large model takes far longer than these steps do.
 SMALL = ["image_size=32", "global_batch_size=2", "epochs=1", "steps_per_epoch=2", "eager=true"]
-SMALL += ["model.weights=null", "reports.pictures=false"]
+SMALL += ["model.weights=null", "model.freeze_backbone=false", "reports.pictures=false"]
 
 
 def pets(root, monkeypatch):

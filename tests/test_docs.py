@@ -114,9 +114,8 @@ def reader(tmp_path, monkeypatch):
 
     def apply_and_shrink(plain, overrides, apply=document.apply_overrides):
         is_built_in = plain["model"].get("name") in ("pspnet", "unet", "resnet18")
-        apply(
-            plain, [*overrides, *SMALL, *["model.weights=null", "model.width=0.125"] * is_built_in]
-        )
+        untrained = ["model.weights=null", "model.freeze_backbone=false", "model.width=0.125"]
+        apply(plain, [*overrides, *SMALL, *untrained * is_built_in])
 
     def build_compiled_model():
         model = builders.smooth((128, 128, 3), 2)

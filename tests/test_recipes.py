@@ -1,9 +1,11 @@
 """Each experiment in conf/ makes a few steps on stand-in data, at a small size."""
 
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 
 import dbx_lib
 from tests.recipe_data import SMALL, STAND_INS
@@ -23,6 +25,14 @@ def test_a_recipe_trains_and_evaluates(name, tmp_path, monkeypatch, in_process):
     if "test_data" in RECIPES[name].read_text():
         result = dbx_lib.evaluate(result.run_dir, split="test")
     assert np.isfinite(result.metrics["val_loss"])
+
+
+@pytest.mark.parametrize("name", sorted(RECIPES))
+def test_no_recipe_trains_or_chooses_by_its_test_split(name):
+    keys = yaml.safe_load(RECIPES[name].read_text())
+    for key in {"train_data", "validation_data"} & keys.keys():
+        assert keys[key] != keys.get("test_data")
+        assert "test" not in re.findall("[a-z]+", str(keys[key]).lower())
 
 
 def test_an_unknown_recipe_suggests_the_nearest():

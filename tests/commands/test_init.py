@@ -79,7 +79,13 @@ def test_the_starter_trains(tmp_path, in_process, capsys):
     assert "dbx-lib check" in capsys.readouterr().out
     with open("experiment.yaml") as file:
         assert yaml.safe_load(file)["train_data"]["label_offset"] == -1
-    small = ["model.weights=null", "model.width=0.125", "epochs=2", "steps_per_epoch=1"]
+    small = [
+        "model.weights=null",
+        "model.freeze_backbone=false",
+        "model.width=0.125",
+        "epochs=2",
+        "steps_per_epoch=1",
+    ]
     small += ["eager=true", "reports.pictures=false"]
     assert dbx_lib.train("experiment.yaml", "run", overrides=small).status == "finished"
 
@@ -155,7 +161,7 @@ def test_every_plan_is_a_valid_experiment(task):
         assert experiment.model.backbone_name.startswith("resnet" if bands == 13 else "dinov2")
         assert experiment.head_first_epochs < experiment.epochs and plan.side % plan.step == 0
         assert experiment.loader.prefetch_to_gpu == has_gpu
-        check_worker_count(experiment, 2)  # XLA would refuse a segmenter's sync_batch_norm
+        check_worker_count(experiment, 2)
 
 
 @pytest.mark.parametrize(

@@ -103,6 +103,7 @@ def test_a_tracking_server_is_not_taken_for_a_path(plain, save, uri):
         (["model.backbone=resnet19"], "Did you mean 'resnet18'?"),
         (["model.name=resnet18"], "resnet18 is not for segmentation"),
         (["model.freeze_backbone=true"], "would keep random weights"),
+        (["model.freeze_backbone=auto"], "would keep random weights"),
         (["model.weights=imagenet", "model.width=0.5"], "fit only stem: plain and width: 1"),
         (["task=classification"], "train_data is of type mask_folder"),
         (["task.num_classes=1"], "task.num_classes must be 2 or more"),

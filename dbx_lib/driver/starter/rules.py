@@ -56,18 +56,18 @@ def make_plan(problem: Problem) -> Plan:
         choices.append(Choice(why, {"loss": ["cross_entropy", "dice"]}))
     why = "The examples in one step, over all workers. Each worker needs at least one."
     choices.append(Choice(why, {"global_batch_size": batch}))
-    choices += _for_a_gpu(problem) if problem.has_gpu else []
+    choices += _for_a_gpu() if problem.has_gpu else []
     return Plan(side, step, choices + [_monitor(problem)] * bool(problem.validated))
 
 
-def _model(problem: Problem, why: str, backbone: str, **keys: str) -> Choice:
+def _model(problem: Problem, why: str, backbone: str, **keys: bool) -> Choice:
     head: Keys = {"name": backbone}
     if problem.has_masks:
         if problem.classes > _MANY_CLASSES:
             name, channels, reason = "deeplabv3plus", 128, "DeepLab is wide enough for many classes"
         else:
             name, channels, reason = "unet", 64, "A U-Net keeps thin shapes"
-        head = {"name": name, "backbone": backbone, "sync_batch_norm": True}
+        head = {"name": name, "backbone": backbone}
         head |= {} if problem.has_gpu else {"head_channels": channels}
         why += f" {reason}."
     return Choice(why, {"model": head | {"weights": "pretrained"} | keys})
@@ -103,7 +103,7 @@ def _frozen(problem: Problem, batch: int) -> list[Choice]:
             "Without a GPU, a new head on DINOv2's frozen features learns the most for its time. "
             "If a GPU will train, run `init --device gpu`, which fine-tunes the backbone too.",
             "dinov2_small",
-            freeze_backbone="auto",
+            freeze_backbone=True,
         ),
         Choice(
             "With no augmentation, each picture's features are computed once, if they fit in "
@@ -148,7 +148,7 @@ def _for_other_bands(problem: Problem, batch: int) -> list[Choice]:
     ]
 
 
-def _for_a_gpu(problem: Problem) -> list[Choice]:
+def _for_a_gpu() -> list[Choice]:
     half = "Half precision is quicker and needs less memory. Every GPU has float16."
     passes = (
         "If a batch does not fit in the GPU's memory, it is cut into the fewest passes that do."
@@ -158,15 +158,10 @@ def _for_a_gpu(problem: Problem) -> list[Choice]:
         "each picture only once."
     )
     compiled = "XLA compiles the whole step, which takes a while at the start."
-    if problem.has_masks:
-        compiled = (
-            "XLA compiles the whole step. It cannot hold the sums of sync_batch_norm, so set it "
-            "only if a single worker will train."
-        )
     return [
         Choice(half, {"precision": "float16"}),
         Choice(passes, {"accumulation_steps": "auto"}),
-        Choice(compiled, {"xla": not problem.has_masks}),
+        Choice(compiled, {"xla": True}),
         Choice(copied, {"loader": {"prefetch_to_gpu": True}}),
     ]
 

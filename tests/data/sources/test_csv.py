@@ -138,6 +138,7 @@ def test_init_train_and_predict_on_a_sheet_of_findings(sheet, tmp_path, in_proce
     sheet("image,label\n0,Mass|Edema\n1,\n2,Mass", Multilabel, label_separator="|")
     source = f"{{type: csv, path: {tmp_path}/labels.csv, label_separator: '|'}}"
     small = ["model.weights=null", "model.width=0.06", "epochs=1", "image_size=16", "eager=true"]
+    small += ["model.freeze_backbone=false"]
     small += [f"mlflow.tracking_uri={runs.empty_store(tmp_path)}", "reports.pictures=false"]
     result = dbx_lib.train(dbx_lib.init(source, "first.yaml"), "run", overrides=small)
     assert "val_f1" in result.metrics
