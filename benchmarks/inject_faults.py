@@ -44,7 +44,7 @@ def build(input_shape: tuple[int, ...], num_classes: int) -> Any:
 
 def write_experiment(folder: Path, epochs: int) -> dict[str, Any]:
     experiment = sample_data(folder / "data", examples=200) | {
-        "model": {"builder": f"{Path(__file__).absolute()}:build", "sync_batch_norm": True},
+        "model": {"builder": f"{Path(__file__).absolute()}:build"},
         "image_size": 48,
         "augment": [{"name": "random_scale", "min": 0.8, "max": 1.2}],
         "optimizer": {"name": "sgd", "learning_rate": 0.02, "momentum": 0.9, "schedule": "poly"},

@@ -53,7 +53,8 @@ def inputs(pets: Path, folder: Path, rounds: int) -> Iterator[str]:
 
 
 def under_horovod(network: str, rounds: int, notes: list[str]) -> Iterator[str]:
-    title, own = TITLES[network], Contender("own_step", [network], ranks=2)
+    # The baseline's ranks take their own statistics too.
+    title, own = TITLES[network], Contender("own_step", [network, "per_worker"], ranks=2)
     stock = [Contender("stock_keras", [network, threads], ranks=2) for threads in (1, 2)]
     race([own, *stock], rounds)
     assert own.facts["weights"] == stock[0].facts["weights"], "the networks differ"
@@ -79,13 +80,21 @@ def in_one_process(network: str, torch: str | None, rounds: int, notes: list[str
 
 
 def scaling(rounds: int) -> Iterator[str]:
-    two = Contender("own_step", ["pspnet18"], ranks=2)
-    apart = Contender("own_step", ["pspnet18", "no_sums"], ranks=2)
-    one = Contender("own_step", ["pspnet18", "one_core"])
+    two = Contender("own_step", ["pspnet18", "per_worker"], ranks=2)
+    apart = Contender("own_step", ["pspnet18", "per_worker", "no_sums"], ranks=2)
+    one = Contender("own_step", ["pspnet18", "per_worker", "one_core"])
     race([two, apart, one], rounds)
     twice = [2 * rate for rate in one.rates]
     yield row("PSPNet-18, 2 ranks against twice 1 rank", two.rates, twice, 0.9)
     yield row("the same, with no sums between the ranks", apart.rates, twice, None)
+
+
+def against_per_worker(network: str, ranks: int, size: int, rounds: int) -> Iterator[str]:
+    """What it costs that the result does not depend on the workers. `size` is each rank's batch."""
+    ways = [Contender("own_step", [network, size, *way], ranks) for way in ([], ["per_worker"])]
+    race(ways, rounds)
+    work = f"{TITLES[network]}, {ranks} x {size} images, against per_worker"
+    yield row(work, ways[0].rates, ways[1].rates, None)
 
 
 def checkpoints(folder: Path, rounds: int, notes: list[str]) -> Iterator[str]:
@@ -125,6 +134,10 @@ def main(folder: Path) -> None:
         **{network: under_horovod(network, rounds, notes) for network in TITLES},
         **{f"{n}-alone": in_one_process(n, torch, rounds, notes) for n in ("pspnet18", "pspnet50")},
         "scaling": scaling(rounds),
+        "spanning-pspnet18": against_per_worker("pspnet18", 2, 8, rounds),
+        "spanning-resnet50": against_per_worker("resnet50", 2, 8, rounds),
+        "whole-group": against_per_worker("resnet50", 2, 32, rounds),
+        "two-groups": against_per_worker("resnet50", 1, 64, rounds),
         "checkpoint": checkpoints(folder, rounds, notes),
         "start": starts(notes),
     }

@@ -51,7 +51,6 @@ def main(pets: Path, folder: Path) -> None:
     steps: dict[str, ColorJitter | RandAugment] = {
         "color_jitter": ColorJitter(),
         "rand_augment": RandAugment(),
-        "rand_augment, fast": RandAugment(fast=True),
     }
     for title, step in steps.items():
         show(title, functools.partial(_augment, step, Random(0)), examples)

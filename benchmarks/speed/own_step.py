@@ -32,39 +32,41 @@ def keys_of(network: Network, **model: Any) -> dict[str, Any]:
     }
 
 
-def experiment_of(network: str, ranks: int, **model: Any) -> dbx_lib.Experiment:
+def experiment_of(network: str, batch: int, **model: Any) -> dbx_lib.Experiment:
     from dbx_lib.experiment.definition import load_experiment
 
     keys = keys_of(Network(network), **model)
-    return load_experiment(keys | {"global_batch_size": BATCH * ranks})
+    return load_experiment(keys | {"global_batch_size": batch})
 
 
-def prepare(network: str, **model_keys: Any) -> tuple[Callable[[], int], Any, dict[str, int]]:
-    """What makes one step, the state that it changes, and facts about it."""
+def prepare(
+    network: str, size: int = BATCH, **model_keys: Any
+) -> tuple[Callable[[], int], Any, dict[str, int]]:
+    """What makes one step of `size` examples a rank, the state that it changes, and facts."""
     worker = dbx_lib.current_worker()
     import tensorflow as tf
 
     from dbx_lib.training.start import assemble
     from dbx_lib.training.step import TrainingStep
 
-    experiment = experiment_of(network, worker.size, **model_keys)
+    experiment = experiment_of(network, size * worker.size, **model_keys)
     target = replace(experiment.task.target, num_classes=CLASSES)
     model, objective, updater, state, _ = assemble(experiment, RGB, target, worker)
-    step = TrainingStep(model, updater, objective, worker, experiment, BATCH * worker.rank)
+    step = TrainingStep(model, updater, objective, worker, experiment, size * worker.rank)
     random, numbers = np.random.default_rng(worker.rank), itertools.count()
-    shape = (BATCH, *target.shape((SIDE, SIDE)))
-    pixels = random.integers(0, 256, (BATCH, SIDE, SIDE, 3), np.uint8)
+    shape = (size, *target.shape((SIDE, SIDE)))
+    pixels = random.integers(0, 256, (size, SIDE, SIDE, 3), np.uint8)
     batch = Batch(pixels, random.integers(0, CLASSES, shape, np.int32)).map(tf.constant)
 
     def train() -> int:
         step([batch], step=next(numbers), rates=[layout.RATE], votes=[0.0])
-        return BATCH
+        return size
 
     train()
     operations = step._graph.get_concrete_function().graph.get_operations()
     facts = {
         "weights": sum(math.prod(weight.shape) for weight in model.trainable_weights),
-        "flops_per_image": 2 * sum(map(_multiplications, operations)) // BATCH,
+        "flops_per_image": 2 * sum(map(_multiplications, operations)) // size,
     }
     return train, state, facts
 
@@ -95,8 +97,10 @@ def main(network: str, *options: str) -> None:
         return _matrix_product()
     if "no_sums" in options:
         dbx_lib.current_worker()._add_up = lambda tensor, name: tensor
-    train, _, facts = prepare(network)
-    return serve(rate_of(lambda: sum(train() for _ in range(layout.STEPS[network]))), **facts)
+    size = next((int(option) for option in options if option.isdigit()), BATCH)
+    train, _, facts = prepare(network, size, per_worker="per_worker" in options)
+    steps = max(1, layout.STEPS[network] * BATCH // size)
+    return serve(rate_of(lambda: sum(train() for _ in range(steps))), **facts)
 
 
 if __name__ == "__main__":

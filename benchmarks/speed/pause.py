@@ -8,6 +8,7 @@ from typing import Any
 
 import dbx_lib
 from benchmarks.speed.contest import serve
+from benchmarks.speed.layout import BATCH
 from benchmarks.speed.own_step import experiment_of, prepare
 
 WAYS = ("pause", "foreground", "pause and step", "step")
@@ -22,7 +23,7 @@ def main(folder: str) -> None:
     from dbx_lib.training.saver import Saver
 
     worker = dbx_lib.current_worker()
-    experiment = experiment_of("pspnet50", worker.size)
+    experiment = experiment_of("pspnet50", BATCH * worker.size)
     description = RunDescription(experiment=to_record(experiment))
     attempt = worker.broadcast(worker.rank == 0 and begin_attempt(folder, description, after=None))
     job: Any = SimpleNamespace(

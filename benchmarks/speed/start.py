@@ -20,7 +20,7 @@ def seconds_to_first_step(launcher: str, workers: int) -> float:
         folder, random, shape = Path(name), np.random.default_rng(0), (4 * BATCH, SIDE, SIDE)
         images = random.integers(0, 256, (*shape, 3), np.uint8)
         np.savez(folder / "data.npz", images=images, labels=images[..., 0] % CLASSES)
-        experiment = to_record(experiment_of("pspnet18", workers)) | {
+        experiment = to_record(experiment_of("pspnet18", BATCH * workers)) | {
             "train_data": {"type": "arrays", "path": "data.npz"},
             "mlflow": {"tracking_uri": "sqlite:///mlflow.db"},
             "reports": {"pictures": False},

@@ -1,6 +1,6 @@
 """Where a step's time goes, by kind of operation.
 
-    python -m benchmarks.speed.step_profile pspnet18|pspnet50|resnet50 [sync]
+    python -m benchmarks.speed.step_profile pspnet18|pspnet50|resnet50 [per_worker]
 
 Under `horovodrun -np 2`, rank 0 prints its own.
 """
@@ -22,7 +22,7 @@ STEPS = 3
 def main(network: str, *options: str) -> None:
     # Operations then run one by one, so that their times add up.
     os.environ.update(TF_NUM_INTEROP_THREADS="1", TF_NUM_INTRAOP_THREADS="1")
-    train = prepare(network, sync_batch_norm="sync" in options)[0]
+    train = prepare(network, per_worker="per_worker" in options)[0]
     import tensorflow as tf
     from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
 

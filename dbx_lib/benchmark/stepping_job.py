@@ -89,12 +89,14 @@ class SteppingJob:
         member: Any = copy.copy(worker)  # the model's layers keep it, so its sum is switched
         trainee = assemble(experiment, self.split.image, self.split.target, member)
         model, objective, updater, *_ = trainee
-        if experiment.accumulation_steps == "auto":
+        if is_auto := experiment.accumulation_steps == "auto":
             passes = choose_passes(experiment, self.split, trainee, member)
             experiment = replace(experiment, accumulation_steps=passes)
 
         def traced(group: Worker) -> Callable[[list[Any]], None]:
-            step = TrainingStep(model, updater, objective, member, experiment, slot)
+            step = TrainingStep(
+                model, updater, objective, member, experiment, slot, is_auto=is_auto
+            )
 
             def call(batches: list[Any]) -> None:
                 member.all_reduce = group.all_reduce

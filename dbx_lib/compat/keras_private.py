@@ -1,5 +1,6 @@
 """Keras' private parts. Each is needed from Keras 3.2 to 3.16, unless it names other versions."""
 
+import importlib
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -25,8 +26,17 @@ def replace_moments(batch_norm: Any, moments: Callable[[Any, Any], Any]) -> None
     batch_norm._moments = moments
 
 
+def restore_moments(batch_norm: Any) -> None:
+    del vars(batch_norm)["_moments"]
+
+
 def has_replaced_moments(batch_norm: Any) -> bool:
     return "_moments" in vars(batch_norm)
+
+
+def random_functions() -> Any:
+    """The module in which every layer, and `keras.random`, looks up a function for each draw."""
+    return importlib.import_module("keras.src.backend.tensorflow.random")
 
 
 def learning_rate_variable(optimizer: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import Experiment
+from dbx_lib.experiment.passes import examples_together
 from dbx_lib.training.jobs import XLA_WITH_SYNC
 
 
@@ -23,14 +24,14 @@ def check_worker_count(experiment: Experiment, workers: int) -> None:
         )
     if experiment.xla and model.sync_batch_norm and workers > 1:
         raise InputError(XLA_WITH_SYNC)
-    together = (batch if model.sync_batch_norm else batch // workers) // passes
-    if together >= 2 or not (part := model.norm_over_batch_alone()):
+    together = examples_together(experiment, workers)
+    if together // passes >= 2 or not (part := model.norm_over_batch_alone()):
         return
-    can_synchronise = not model.sync_batch_norm and batch // passes >= 2
-    fix = "Set model.sync_batch_norm: true, or raise" if can_synchronise else "Raise"
+    fix = "Set model.sync_batch_norm: true, or raise" if batch // passes >= 2 else "Raise"
     accumulated = f" in {passes} accumulation_steps" if passes > 1 else ""
+    needed = 2 * passes * (1 if together == batch else workers)
     raise InputError(
         f"With a global_batch_size of {batch} on {workers} worker(s){accumulated}, a pass has a "
         f"single image. {part} then gives batch norm one value per channel, and learns nothing. "
-        f"{fix} global_batch_size to {2 * workers * passes}."
+        f"{fix} global_batch_size to {needed}."
     )

@@ -101,7 +101,10 @@ class ModelSettings(Settings):
     """The keys of every model."""
 
     per_pixel: ClassVar[bool | None] = None  # whether each pixel gets logits; None is unknown
-    sync_batch_norm: bool = False  # take batch statistics over all workers, not each one's share
+    sync_batch_norm: bool = False  # take batch statistics over the whole batch, not groups of 32
+    # Each worker takes its own batch statistics and draws its own dropout. That can be quicker, but
+    # the result then depends on the number of workers.
+    per_worker: bool = False
     auxiliary_weight: NonNegative = 0.4  # the weight in the loss of each output after the first
 
     def norm_over_batch_alone(self) -> str | None:
@@ -117,7 +120,7 @@ class BackboneSettings(ModelSettings):
     # The weights to start from: pretrained, a Hugging Face id, a weights file, a run folder, or a
     # registered model such as models:/NAME@ALIAS.
     weights: Annotated[str, Anchor(anchor_weights)] | None = None
-    # Train only the head; the backbone's statistics stay fixed too. auto does so given `weights`.
+    # Train only the head, and keep the backbone's statistics. It needs `weights`. auto is true.
     freeze_backbone: bool | Literal["auto"] = False
     initializer: str | None = None  # of convolutions: a Keras name or he_fan_out; ResNets he_normal
     batch_norm_momentum: Fraction | None = None  # by default the backbone's own; ResNets 0.9
@@ -133,9 +136,12 @@ class BackboneSettings(ModelSettings):
 
     def check(self) -> None:
         if self.freeze_backbone == "auto":
-            object.__setattr__(self, "freeze_backbone", self.weights is not None)
+            object.__setattr__(self, "freeze_backbone", True)
         if self.freeze_backbone and self.weights is None:
-            raise InputError("freeze_backbone would keep random weights. Add weights: pretrained.")
+            raise InputError(
+                "freeze_backbone would keep random weights. Add weights: pretrained, or set "
+                " freeze_backbone: false."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

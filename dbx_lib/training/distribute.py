@@ -1,7 +1,7 @@
 """Makes a Keras 3 model's own `fit` train across the ranks.
 
 Each step opens with one tiny sum, the roll call, from which every rank learns the same things:
-how many examples there are, whether to stop, and rank 0's learning rate.
+how many examples each has, whether to stop, and rank 0's learning rate.
 """
 
 import contextlib
@@ -20,21 +20,25 @@ from dbx_lib.launch.heartbeat import heartbeat
 from dbx_lib.launch.membership import current_worker
 from dbx_lib.launch.worker import Worker
 from dbx_lib.models.saving import named_layers
+from dbx_lib.training.draws import as_in_one_process, seed_generators
 from dbx_lib.training.layers import StatisticsDrift, synchronise_norms
 from dbx_lib.training.penalties import find_summed_penalties
 
 
-def distribute(model: keras.Model) -> keras.Model:
+def distribute(model: keras.Model, *, per_worker: bool = False) -> keras.Model:
     """Have `fit` start from rank 0's weights, average gradients, and pool metrics.
 
     Every rank calls this, and then `fit` and `evaluate`, each with its own share of the data.
-    The shares may differ in size.
+    The shares may differ in size. A step is that of one process on all the ranks' batches, joined
+    in the order of the ranks, batch statistics and dropout included.
 
     Example:
         dbx_lib.distribute(model).fit(this_ranks_images, this_ranks_labels, epochs=5)
 
     Args:
         model: A Keras 3 model. It may have a `train_step` and optimizers of its own.
+        per_worker: Let each rank take its own batch statistics and draw its own dropout. That is
+            quicker, but the result then depends on the number of ranks.
 
     Returns:
         The same model, changed in place. With a single rank, nothing is changed.
@@ -49,13 +53,16 @@ def distribute(model: keras.Model) -> keras.Model:
         )
     worker = current_worker()
     if worker.size > 1 and "make_train_function" not in vars(model):
-        _Distribution(model, worker).install()
+        _Distribution(model, worker, per_worker).install()
     return model
 
 
 class _Distribution:
-    def __init__(self, model: keras.Model, worker: Worker) -> None:
-        self.model, self.worker = model, worker
+    def __init__(self, model: keras.Model, worker: Worker, per_worker: bool) -> None:
+        self.model, self.worker, self.per_worker = model, worker, per_worker
+        self.others = tf.Variable(
+            [0, 0], trainable=False
+        )  # the examples of earlier and later ranks
         self.share = tf.Variable(0.0, trainable=False)  # of the current step's examples
         self.is_aligned = self.pools_metrics = self.has_averaged = False
         self.summed_penalties: list[int] | None = None  # found at the first batch
@@ -112,14 +119,17 @@ class _Distribution:
         return list({id(v): v for v in held if isinstance(v, keras.Optimizer)}.values())
 
     def align(self) -> None:
-        """Give every rank rank 0's weights and optimizer state."""
+        """Give every rank rank 0's weights, optimizer state and random state."""
         model, optimizers = self.model, self.optimizers()
+        generators = [] if self.per_worker else [one.state for _, one in seed_generators(model)]
         own = self.worker.rank == 0 and (
             model.get_weights(),
             [[v.numpy() for v in o.variables] if o.built else None for o in optimizers],
+            [state.numpy() for state in generators],
         )
-        weights, states = self.worker.broadcast(own)
+        weights, states, seeds = self.worker.broadcast(own)
         model.set_weights(weights)
+        _assign(generators, seeds)
         for optimizer, state in zip(optimizers, states, strict=True):
             if state is not None:
                 if not optimizer.built:
@@ -135,8 +145,8 @@ class _Distribution:
                 optimizer.apply = functools.partial(self._apply, optimizer.apply, number)
 
         def step(batch: Any) -> Any:
-            drift = StatisticsDrift(model, self.worker)
-            with self._pooling(False), self._penalties_whole():
+            drift = StatisticsDrift(model)
+            with self._pooling(False), self._penalties_whole(), self._joined_draws(batch):
                 logs = model.train_step(batch)
             drift.settle(self.worker.all_reduce(drift.measure(self.share), name="statistics"))
             return logs
@@ -144,6 +154,12 @@ class _Distribution:
         # Never XLA, which cannot hold the collectives.
         self.step = step if model.run_eagerly else tf.function(step, reduce_retracing=True)
         model.train_function = self.train_function
+
+    def _joined_draws(self, batch: Any) -> contextlib.AbstractContextManager[None]:
+        if self.per_worker:
+            return contextlib.nullcontext()
+        count, (earlier, later) = _count_examples(batch), tf.unstack(self.others)
+        return as_in_one_process(earlier, count, earlier + count + later)
 
     def _find_penalties(self, inputs: Any) -> None:
         """Only for Keras' own step, since a model with another need not be callable."""
@@ -190,8 +206,11 @@ class _Distribution:
         model = self.model
         rate = keras_private.learning_rate_variable(getattr(model, "optimizer", None))
         own_rate = float(rate.numpy()) if rate is not None and self.worker.rank == 0 else 0.0
-        answers = np.array([examples, getattr(model, "stop_training", False), own_rate], np.float64)
-        total, stops, first_rate = self.worker.all_reduce(answers, name="roll_call").numpy()
+        counts = examples * (np.arange(self.worker.size) == (rank := self.worker.rank))
+        answers = np.array([*counts, getattr(model, "stop_training", False), own_rate], np.float64)
+        *counts, stops, first_rate = self.worker.all_reduce(answers, name="roll_call").numpy()
+        total = sum(counts)
+        self.others.assign([int(sum(counts[:rank])), int(sum(counts[rank + 1 :]))])
         model.stop_training = bool(stops)
         if rate is not None:
             rate.assign(first_rate)
@@ -210,12 +229,14 @@ class _Distribution:
                 if not model.built:
                     model(inputs)
                 self._find_penalties(inputs)
-                synchronise_norms(model, self.worker, everywhere=False, share=self.share)
+                synchronise_norms(
+                    model, self.worker, everywhere=not self.per_worker, share=self.share
+                )
                 self.align()
                 self.is_aligned = True
             if not self.pools_metrics:  # `train_on_batch`, after a `fit` that was stopped
                 model.stop_training = False
-            self.roll_call(int(tf.shape(tf.nest.flatten(inputs)[0])[0]))
+            self.roll_call(int(_count_examples(batch)))
             if model.stop_training:
                 break
             with heartbeat.with_peers():
@@ -246,6 +267,10 @@ class _Distribution:
         results = self.local_results()
         _assign(variables, own)
         return results
+
+
+def _count_examples(batch: Any) -> tf.Tensor:
+    return tf.shape(tf.nest.flatten(keras.utils.unpack_x_y_sample_weight(batch)[0])[0])[0]
 
 
 def _assign(variables: list[keras.Variable], values: list[Any]) -> None:

@@ -1,15 +1,36 @@
-"""Keeps the state of a model's stock layers in step across the ranks."""
+"""Batch norm's statistics and a model's other running statistics, alike on any number of ranks."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from dbx_lib.compat.keras_private import replace_moments
-from dbx_lib.errors import InputError
+from dbx_lib.compat import patching
+from dbx_lib.compat.keras_private import has_replaced_moments, replace_moments, restore_moments
+from dbx_lib.experiment.passes import BatchPlan
 from dbx_lib.launch.worker import Worker
 from dbx_lib.models.saving import named_layers
+from dbx_lib.training.slots import Slots
+
+_MOST_PIECES = 8  # each is one more call of the layer in the graph
+
+
+def learning_norms(model: keras.Model) -> dict[str, Any]:
+    """By name, the layers that take statistics of the batch in training."""
+    layers = {id(layer): (name, layer) for name, layer in named_layers(model)}.values()
+    return {
+        n: x for n, x in layers if isinstance(x, keras.layers.BatchNormalization) and x.trainable
+    }
+
+
+def takes_groups(norm: Any) -> bool:
+    """The others get the whole pass's statistics: they ask for it, or do more than we know."""
+    is_stock = type(norm).call is keras.layers.BatchNormalization.call
+    return is_stock and not norm.synchronized and not getattr(norm, "renorm", False)
 
 
 def synchronise_norms(
@@ -33,30 +54,153 @@ def _pooled_moments(
     layer: Any, worker: Worker, share: Any, name: str, inputs: tf.Tensor, mask: Any
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Mean and variance over all ranks' examples, however many each has."""
-    if mask is not None:
-        raise InputError(f"{name} gets a mask, which sync_batch_norm cannot use. Drop one of them.")
-
+    axes = [axis for axis in range(inputs.shape.rank) if axis != layer.axis % inputs.shape.rank]
     weight = tf.cast(share, tf.float64)
+    sums = _pool(tf.sign(weight) * _power_sums(inputs, axes, mask), worker, name, weight)
+    mean, variance = _moments_from(sums)
+    return tf.cast(mean, inputs.dtype), tf.cast(variance, inputs.dtype)
+
+
+def _power_sums(inputs: tf.Tensor, axes: list[int], mask: Any) -> tf.Tensor:
+    """The count, the sum and the sum of squares, on the axis before the channels.
+
+    They are float64, because the variance is a difference of large numbers.
+    """
+    if mask is None:
+        mean, variance = tf.nn.moments(inputs, axes)
+        count = tf.size(inputs, tf.int64) // tf.size(mean, tf.int64)
+    else:
+        counts = tf.broadcast_to(tf.cast(mask, inputs.dtype)[..., None], tf.shape(inputs))
+        count = tf.reduce_sum(counts, axes, keepdims=True)
+        centre = tf.math.divide_no_nan(tf.reduce_sum(counts * inputs, axes, keepdims=True), count)
+        mean, count = tf.reduce_sum(centre, axes), tf.reduce_sum(count, axes)
+        squares = tf.reduce_sum(counts * tf.square(inputs - centre), axes)
+        variance = tf.math.divide_no_nan(squares, count)
+    count, mean, variance = (tf.cast(value, tf.float64) for value in (count, mean, variance))
+    return tf.stack([count * x for x in (tf.ones_like(mean), mean, variance + mean * mean)], -2)
+
+
+def _moments_from(sums: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    total, first, second = tf.unstack(sums, 3, axis=-2)
+    total = tf.maximum(tf.stop_gradient(total), 1)  # a mask may leave nothing
+    mean = first / total
+    return mean, tf.maximum(second / total - mean * mean, 0)
+
+
+def _pool(sums: tf.Tensor, worker: Worker, name: str, weight: Any = 1.0) -> tf.Tensor:
+    weight = tf.cast(weight, tf.float64)
 
     @tf.custom_gradient
-    def pool(sums: tf.Tensor) -> Any:
+    def pool(own: tf.Tensor) -> Any:
         # Every rank's loss depends on this rank's sums, so their gradients are summed too.
         def backward(gradient: tf.Tensor) -> tf.Tensor:
-            gradient = weight * tf.ensure_shape(gradient, sums.shape)
+            gradient = weight * tf.ensure_shape(gradient, own.shape)
             return tf.math.divide_no_nan(worker.all_reduce(gradient, name=f"{name}back"), weight)
 
-        return worker.all_reduce(sums, name=f"{name}moments"), backward
+        return worker.all_reduce(own, name=f"{name}moments"), backward
 
-    axes = [axis for axis in range(inputs.shape.rank) if axis != layer.axis % inputs.shape.rank]
-    # float64, because the variance below is a difference of large numbers.
-    mean, variance = (tf.cast(m, tf.float64) for m in tf.nn.moments(inputs, axes))
-    count = tf.sign(weight) * tf.cast(tf.size(inputs) // tf.size(mean), tf.float64)
-    total, first, second = tf.unstack(
-        pool(count * tf.stack([tf.ones_like(mean), mean, variance + mean * mean]))
-    )
-    mean = first / total
-    variance = tf.maximum(second / total - mean * mean, 0)
-    return tf.cast(mean, inputs.dtype), tf.cast(variance, inputs.dtype)
+    return pool(sums)
+
+
+class NormGroups:
+    """Within `in_use`, batch norm takes each example's statistics from its group in the plan.
+
+    A layer moves its averages towards the mean of its examples' statistics, which is what
+    `StatisticsDrift` can pool exactly.
+    """
+
+    def __init__(self, model: keras.Model, worker: Worker, plan: BatchPlan, slots: Slots) -> None:
+        self._worker, self._slots = worker, slots
+        self._norms = {
+            n: x for n, x in learning_norms(model).items() if not has_replaced_moments(x)
+        }
+        self._groups, self._spanning = plan.groups(), plan.spanning_groups()
+        self._is_pass_one_group = not plan.whole_groups and self._groups.max() < plan.passes
+        passes = plan.slots(worker.rank)
+        sizes = [np.unique(self._groups[held], return_counts=True)[1] for held in passes]
+        is_even = len({len(s) for s in sizes}) == 1 and all(s.min() == s.max() for s in sizes)
+        # How many groups of one size each pass holds, if that is all there is to know.
+        self._pieces = len(sizes[0]) if is_even and not self._spanning else None
+        is_any_pooled = not all(map(takes_groups, self._norms.values()))
+        self.has_sums = worker.size > 1 and bool(self._norms and (self._spanning or is_any_pooled))
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Around one forward pass, once the slots are assigned."""
+        with contextlib.ExitStack() as stack:
+            for name, norm in self._norms.items():
+                if not self._is_pass_one_group and takes_groups(norm):
+                    call = functools.partial(self._call, norm, norm.call, name)
+                    stack.enter_context(patching.attribute(norm, "call", call))
+                elif self._worker.size > 1:
+                    moments = functools.partial(_pooled_moments, norm, self._worker, 1.0, name)
+                    replace_moments(norm, moments)
+                    stack.callback(restore_moments, norm)
+            yield
+
+    def _call(
+        self, norm: Any, stock: Any, name: str, inputs: Any, training: Any = None, mask: Any = None
+    ) -> tf.Tensor:
+        if not training or self._pieces == 1:
+            return stock(inputs, training=training, mask=mask)
+        if self._pieces and self._pieces <= _MOST_PIECES and mask is None:
+            return _in_pieces(norm, stock, tf.split(inputs, self._pieces))
+        outputs = self._by_row(norm, name, tf.cast(inputs, norm.variable_dtype), mask)
+        return tf.cast(outputs, norm.compute_dtype)
+
+    def _by_row(self, norm: Any, name: str, x: tf.Tensor, mask: Any) -> tf.Tensor:
+        """For groups of any sizes, also where they span workers."""
+        rank, count = x.shape.rank, int(self._groups.max()) + 1
+        axis, channels = norm.axis % rank, x.shape[norm.axis]
+        slots, _ = self._slots.of_rows(x.shape[0] or tf.shape(x)[0])
+        # Products with ones and zeros, since a scatter's sums on a GPU are not repeatable.
+        members = tf.one_hot(tf.gather(self._groups, slots), count, dtype=tf.float64)
+        by_row = _power_sums(x, [a for a in range(1, rank) if a != axis], mask)
+        sums = tf.matmul(members, tf.reshape(by_row, [-1, 3 * channels]), transpose_a=True)
+        if self._spanning:  # a rank that holds none of them joins the sums all the same
+            picks = tf.one_hot(self._spanning, count, dtype=tf.float64)
+            own = picks @ sums
+            sums += tf.matmul(picks, _pool(own, self._worker, name) - own, transpose_a=True)
+        moments = _moments_from(tf.reshape(sums, [count, 3, channels]))
+        mean, variance = (tf.cast(members @ moment, x.dtype) for moment in moments)
+        for moving, now in ((norm.moving_mean, mean), (norm.moving_variance, variance)):
+            now = tf.stop_gradient(tf.reduce_mean(now, axis=0))
+            moving.assign(moving * norm.momentum + now * (1 - norm.momentum))
+        factor = tf.math.rsqrt(variance + norm.epsilon)
+        factor *= tf.convert_to_tensor(norm.gamma) if norm.scale else 1
+        offset = (tf.convert_to_tensor(norm.beta) if norm.center else 0) - mean * factor
+        shape = [-1, *(channels if a == axis else 1 for a in range(1, rank))]
+        return x * tf.reshape(factor, shape) + tf.reshape(offset, shape)
+
+
+def _in_pieces(norm: Any, stock: Any, pieces: list[tf.Tensor]) -> tf.Tensor:
+    """The layer's own kernel, once for each group."""
+    averages = norm.moving_mean, norm.moving_variance
+    before, outputs, after = [tf.identity(average.value) for average in averages], [], []
+    for piece in pieces:
+        for average, old in zip(averages, before, strict=True):
+            average.assign(old)
+        outputs.append(stock(piece, training=True))
+        after.append([tf.identity(average.value) for average in averages])
+    for average, values in zip(averages, zip(*after, strict=True), strict=True):
+        average.assign(tf.add_n(values) / len(values))
+    return tf.concat(outputs, axis=0)
+
+
+@contextlib.contextmanager
+def norms_at_rest(model: keras.Model) -> Iterator[None]:
+    """Batch norm then works as in evaluation, so it neither mixes examples nor sums."""
+
+    def at_rest(call: Any, *arguments: Any, **options: Any) -> Any:
+        return call(
+            *arguments, **options | {"training": False} if "training" in options else options
+        )
+
+    with contextlib.ExitStack() as stack:
+        for norm in learning_norms(model).values():
+            call = functools.partial(at_rest, norm.call)
+            stack.enter_context(patching.attribute(norm, "call", call))
+        yield
 
 
 def running_statistics(model: keras.Model) -> list[keras.Variable]:
@@ -75,8 +219,8 @@ class StatisticsDrift:
     forward pass, and give `settle` the ranks' sum of `measure`.
     """
 
-    def __init__(self, model: keras.Model, worker: Worker) -> None:
-        self._weights = running_statistics(model) if worker.size > 1 else []
+    def __init__(self, model: keras.Model, *, is_needed: bool = True) -> None:
+        self._weights = running_statistics(model) if is_needed else []
         self._before = [tf.identity(weight.value) for weight in self._weights]
 
     def measure(self, share: Any) -> list[tf.Tensor]:
@@ -91,13 +235,3 @@ class StatisticsDrift:
     def settle(self, drifts: list[tf.Tensor]) -> None:
         for weight, old, drift in zip(self._weights, self._before, drifts, strict=True):
             weight.assign(old + drift)
-
-
-def random_states(model: keras.Model) -> list[keras.Variable]:
-    """The states that dropout and its kin draw from."""
-    return [
-        value.state
-        for _, layer in named_layers(model)
-        for value in vars(layer).values()
-        if isinstance(value, keras.random.SeedGenerator)
-    ]

@@ -5,6 +5,7 @@ ranks then vote.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -17,18 +18,23 @@ from dbx_lib.data.order import share
 from dbx_lib.data.split import Split
 from dbx_lib.errors import RunError
 from dbx_lib.experiment.definition import Experiment
-from dbx_lib.experiment.passes import choices_of_passes, first_that_fits
+from dbx_lib.experiment.passes import (
+    choices_of_passes,
+    choices_of_whole_groups,
+    first_that_fits,
+    is_per_worker,
+)
 from dbx_lib.launch.heartbeat import heartbeat
 from dbx_lib.launch.worker import Worker
 from dbx_lib.specs import Batch
 from dbx_lib.training.jobs import TrainingJob
-from dbx_lib.training.layers import synchronise_norms
+from dbx_lib.training.layers import learning_norms, synchronise_norms
 from dbx_lib.training.memory import smaller_model_advice, uses_gpu
 from dbx_lib.training.objective import Tensors
 from dbx_lib.training.progress import Progress
 from dbx_lib.training.start import Trainee
 from dbx_lib.training.state import read_values
-from dbx_lib.training.step import TrainingStep
+from dbx_lib.training.step import TrainingStep, has_norm_groups
 
 # What a run holds and a trial does not: the gradients' sums, the weights that `ema` sets aside,
 # and the batches of the calls to come.
@@ -54,33 +60,48 @@ def choose_passes(
     recorded: int | None = None,
 ) -> int:
     """Every rank must call it, and gets the same. It advances the optimizer's count of steps."""
-    choices = choices_of_passes(experiment, worker.size, recorded)
+    finest = choices = choices_of_passes(experiment, worker.size, recorded)
+    if has_groups := has_norm_groups(trainee.model, experiment):
+        choices = choices_of_whole_groups(experiment.global_batch_size, worker.size, recorded)
     passes: int | None = choices[0]
     if any(worker.gather(uses_gpu())):
         # NCCL takes its buffers at its first sum, and TensorFlow never returns what a trial took.
         worker.all_reduce(tf.zeros(1), name="trial")
         with _on_its_own(experiment, trainee, worker) as alone:
 
-            def fits_all(count: int) -> bool:
+            def fits_all(count: int, is_auto: bool = True) -> bool:
                 heartbeat.tick(slow_phase=True)
                 tried = replace(experiment, accumulation_steps=count)
-                return all(worker.gather(_fits(tried, split, trainee, alone)))
+                return all(worker.gather(_fits(tried, split, trainee, alone, is_auto)))
 
             passes = first_that_fits(choices, fits_all)
+            if passes is None and has_groups:
+                cutting = first_that_fits(finest, functools.partial(fits_all, is_auto=False))
+                if cutting:
+                    raise _changes_groups("A whole group does not fit in the GPU's memory", cutting)
     if passes is None:
         raise RunError(
-            f"A step does not fit in the GPU's memory even with accumulation_steps: {choices[-1]}, "
+            f"A step does not fit in the GPU's memory even with accumulation_steps: {finest[-1]}, "
             "which makes the passes as small as they can be. Check that no other program uses the "
             f"GPU. {smaller_model_advice(experiment)}"
         )
+    had = f"The run had {recorded} accumulation_steps, which these workers cannot keep"
+    is_changed = recorded not in (None, passes) and learning_norms(trainee.model) and not has_groups
+    if is_changed and not is_per_worker(experiment):
+        raise _changes_groups(had, passes)
     if worker.rank == 0:
         console.say(f"accumulation_steps: auto is {passes}.")
-        if recorded not in (None, passes):
-            console.warn(
-                f"The run had {recorded} accumulation_steps, which these workers cannot keep. "
-                "Batch norm now sees other groups of examples."
-            )
+        if is_changed:
+            console.warn(f"{had}. Batch norm now sees other groups of examples.")
     return passes
+
+
+def _changes_groups(cause: str, passes: int) -> RunError:
+    return RunError(
+        f"Batch norm takes its statistics over groups of examples. {cause}. accumulation_steps: "
+        "auto does not change the groups, since the result would then depend on the workers. Set "
+        f"accumulation_steps: {passes}, which fits, and gives the same groups on any workers."
+    )
 
 
 @contextlib.contextmanager
@@ -95,11 +116,13 @@ def _on_its_own(experiment: Experiment, trainee: Trainee, worker: Worker) -> Ite
     state.assign(*before)
 
 
-def _fits(experiment: Experiment, split: Split, trainee: Trainee, alone: Worker) -> bool:
+def _fits(
+    experiment: Experiment, split: Split, trainee: Trainee, alone: Worker, is_auto: bool
+) -> bool:
     """A step of the whole model, which needs more than one of its head alone."""
     model, objective, updater, *_ = trainee
     slots = share(experiment.global_batch_size, rank=alone.rank, world_size=alone.size)
-    step = TrainingStep(model, updater, objective, alone, experiment, slots.start)
+    step = TrainingStep(model, updater, objective, alone, experiment, slots.start, is_auto=is_auto)
     try:
         batches = [_blank_batch(experiment, split, len(slots))] * experiment.steps_per_call
         spare = [tf.zeros(weight.shape) for weight in _SPARE_WEIGHTS * model.trainable_weights]

@@ -1,19 +1,27 @@
 """Updates of the weights, which are the same however the global batch is shared out."""
 
+import contextlib
+import functools
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
+from dbx_lib import console
+from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import Experiment
+from dbx_lib.experiment.passes import BatchPlan, is_per_worker
 from dbx_lib.launch.worker import Worker
+from dbx_lib.models.settings import Custom
 from dbx_lib.specs import Batch
 from dbx_lib.training.compiling import can_compile, run_compiled, run_plainly
+from dbx_lib.training.draws import Draws, seed_generators
 from dbx_lib.training.exchange import sum_exactly, sum_in_float16
-from dbx_lib.training.layers import StatisticsDrift, random_states
+from dbx_lib.training.layers import NormGroups, StatisticsDrift, learning_norms, takes_groups
 from dbx_lib.training.objective import Objective, Tensors
+from dbx_lib.training.slots import Slots
 from dbx_lib.training.updater import Updater
 
 
@@ -32,6 +40,13 @@ class StepResults(NamedTuple):
     scaling: dict[str, float]  # of the loss, after the last step
 
 
+def has_norm_groups(model: keras.Model, experiment: Experiment) -> bool:
+    """Whether the model has batch norm, and all of it takes the statistics of groups."""
+    norms = learning_norms(model).values()
+    is_asked_otherwise = is_per_worker(experiment) or experiment.model.sync_batch_norm
+    return bool(norms) and all(map(takes_groups, norms)) and not is_asked_otherwise
+
+
 class TrainingStep:
     """Every rank must call it. Each call also carries the ranks' votes, to save a round trip."""
 
@@ -44,12 +59,29 @@ class TrainingStep:
         experiment: Experiment,
         first_slot: int,
         forward: Callable[[tf.Tensor], Any] | None = None,
+        *,
+        is_auto: bool = False,
     ) -> None:
-        """`forward` stands in for the model, and weights that it does not reach stay."""
+        """`forward` stands in for the model, and weights that it does not reach stay.
+
+        `is_auto` says that the number of passes was chosen for these workers, and so must not
+        change batch norm's groups.
+        """
         self._forward = forward or (lambda images: model(images, training=True))
         self._reached: list[bool] = []
         self._model, self._updater, self._objective = model, updater, objective
         self._worker, self._experiment, self._first_slot = worker, experiment, first_slot
+        self._plan = BatchPlan(
+            global_batch_size=experiment.global_batch_size,
+            workers=worker.size,
+            passes=experiment.passes,
+            whole_groups=is_auto and experiment.passes > 1 and has_norm_groups(model, experiment),
+        )
+        self._is_per_worker, self._slots = is_per_worker(experiment), Slots()
+        self._draws = Draws(model, self._slots)
+        self._groups = None
+        if not (self._is_per_worker or experiment.model.sync_batch_norm):
+            self._groups = NormGroups(model, worker, self._plan, self._slots)
         self._pass, self._uses_xla = self._one_pass, False
         self._graph: Any = self._steps if experiment.eager else None
         self.is_traced = False
@@ -67,11 +99,15 @@ class TrainingStep:
     ) -> Callable[[], StepResults]:
         """Give the device a step for each batch. What is returned waits for them, in any thread."""
         # Dropout follows from the step, so a resume has no random state to restore.
-        seed, rank = self._experiment.seed, self._worker.rank
-        keys = [zlib.crc32(f"{seed}/{step + n}/{rank}".encode()) >> 1 for n in range(len(batches))]
+        seed, own = self._experiment.seed, f"/{self._worker.rank}" * self._is_per_worker
+        keys = [zlib.crc32(f"{seed}/{step + n}{own}".encode()) >> 1 for n in range(len(batches))]
         join = tf.stack if len(batches) > 1 else lambda one: tf.expand_dims(one[0], 0)  # no copy
         by_step = Batch.stack(batches, join).parts
         by_step += [tf.constant(rates, tf.float32), tf.constant(keys, tf.int64)]
+        if not (self.is_traced or self._is_per_worker) and isinstance(
+            self._experiment.model, Custom
+        ):
+            self._study_model(batches[0].images.shape[1:])
         if self._graph is None:
             if self._experiment.xla:
                 self._try_xla(batches[0].map(tf.convert_to_tensor))
@@ -90,14 +126,41 @@ class TrainingStep:
 
         return read
 
+    def _study_model(self, shape: Sequence[int]) -> None:
+        def noise(slots: range) -> tf.Tensor:  # of unlike brightness, so that a batch's mean varies
+            pictures = [tf.random.stateless_uniform(shape, (n, 0), 0, 40 * (n + 1)) for n in slots]
+            return tf.stack(pictures)
+
+        if not self._draws.study(noise) and self._worker.size > 1:
+            raise InputError(
+                "In training, model.builder's model gives a picture other outputs when it has "
+                "other neighbours in its batch, so the result would depend on the number of "
+                "workers. One of its layers mixes examples, or has random numbers of its own. Use "
+                "Keras' BatchNormalization, and keras.random's uniform, normal or dropout with the "
+                "batch as the first axis. Or train on one worker, or set model.per_worker: true."
+            )
+
     def _try_xla(self, batch: Tensors) -> None:
         """Before any step, since a rank that failed within one would leave the others waiting."""
+        if self._groups and self._groups.has_sums:
+            return self._say_no_xla(
+                "it cannot hold the sums of batch norm's groups that span workers. It can if "
+                "each worker's pass has a multiple of 32 examples"
+            )
+        if not self._draws.is_same_under_xla:
+            return self._say_no_xla("it would change the model's random draws")
         compiled = tf.function(self._one_pass, autograph=False, jit_compile=True)
-        has_failed = not can_compile(compiled, batch, self._objective.counts(batch))
+        counts, (key, first) = self._objective.counts(batch), tf.unstack(tf.zeros(2, tf.int64))
+        has_failed = not can_compile(compiled, batch, counts, key, first)
         with tf.device("CPU"):
             failures = self._worker.all_reduce(float(has_failed), name="xla")
         if not failures:
             self._pass, self._uses_xla = compiled, True
+        return None
+
+    def _say_no_xla(self, cause: str) -> None:
+        if self._worker.rank == 0:
+            console.say(f"The training step runs without XLA, because {cause}.")
 
     def _steps(self, by_step: list[tf.Tensor], votes: tf.Tensor) -> tf.Tensor:
         """Everything that the host needs is in one tensor, so that it reads the device once."""
@@ -128,7 +191,7 @@ class TrainingStep:
 
         def finish(small: Any, gradients: list[Any]) -> tf.Tensor:
             scores, drifts = small
-            StatisticsDrift(self._model, worker).settle(drifts)
+            StatisticsDrift(self._model, is_needed=worker.size > 1).settle(drifts)
             self._updater.apply(gradients[::-1], rate)
             return scores
 
@@ -144,52 +207,79 @@ class TrainingStep:
     def _compute(self, batch: Tensors, key: tf.Tensor, counts: tf.Tensor) -> tuple[Any, list[Any]]:
         """This rank's part of the scores, of the statistics' change and of the gradients."""
         model, experiment = self._model, self._experiment
-        for number, state in enumerate(random_states(model)):
-            state.assign(tf.cast(tf.stack([key, number << 16]), state.dtype))
-        drift = StatisticsDrift(model, self._worker)
-        passes = self._pass if experiment.passes == 1 else self._accumulate
-        scores, gradients = passes(batch, counts)
+        for number, (_, generator) in enumerate(
+            seed_generators(model) if self._is_per_worker else ()
+        ):
+            generator.state.assign(tf.cast(tf.stack([key, number << 16]), generator.state.dtype))
+        drift = StatisticsDrift(model, is_needed=self._worker.size > 1)
+        if experiment.passes == 1:
+            first = tf.constant(self._first_slot, tf.int64)
+            scores, gradients = self._pass(batch, counts, key, first)
+        else:
+            scores, gradients = self._accumulate(batch, counts, key)
         drifts = drift.measure(batch.images.shape[0] / experiment.global_batch_size)
         drift.undo()
         # Last layer first, so that a bucket is summed while the backward pass fills the next.
         return (scores, drifts), gradients[::-1]
 
-    def _accumulate(self, batch: Tensors, counts: tf.Tensor) -> tuple[tf.Tensor, list[Any]]:
-        """A pass takes every nth slot of the global batch, so the same ones on any worker count."""
-        passes = self._experiment.passes
-        fewest, left_over = divmod(batch.images.shape[0], passes)
+    def _accumulate(
+        self, batch: Tensors, counts: tf.Tensor, key: tf.Tensor
+    ) -> tuple[tf.Tensor, list[Any]]:
+        passes = self._plan.slots(self._worker.rank)
+        stride, sizes = passes[0].step, [len(slots) for slots in passes]
+        # With groups, the averages move once in a step, by each pass's share of it.
+        drift = StatisticsDrift(self._model, is_needed=self._groups is not None)
 
-        def add(number: tf.Tensor, scores: tf.Tensor, sums: list[tf.Tensor]) -> tuple[Any, ...]:
-            first = (number - self._first_slot) % passes
+        def add(number: tf.Tensor, scores: tf.Tensor, sums: Any, moves: Any) -> tuple[Any, ...]:
+            first = tf.gather([slots.start for slots in passes], number)
 
-            def with_pass(take: Callable[[tf.Tensor], tf.Tensor]) -> tuple[Any, ...]:
-                more, gradients = self._pass(batch.map(take), counts)
+            def of_size(size: Any) -> tuple[Any, ...]:
+                places = first - self._first_slot + stride * tf.range(size)
+                taken = batch.map(lambda part: tf.gather(part, places))
+                more, gradients = self._pass(taken, counts, key, tf.cast(first, tf.int64))
                 self._reached = [gradient is not None for gradient in gradients]
                 totals = [
                     total if gradient is None else tf.ensure_shape(total + gradient, total.shape)
                     for total, gradient in zip(sums, gradients, strict=True)
                 ]
-                return number + 1, scores + more, totals
-
-            def of_size(size: int) -> tuple[Any, ...]:
-                return with_pass(lambda part: tf.gather(part, first + passes * tf.range(size)))
+                moved = list(map(tf.add, moves, drift.measure(size / sum(sizes))))
+                drift.undo()
+                return number + 1, scores + more, totals, moved
 
             if not self._uses_xla:
-                return with_pass(lambda part: part[first::passes])
-            if not left_over:  # XLA needs each pass's size in advance
-                return of_size(fewest)
-            return tf.cond(first < left_over, lambda: of_size(fewest + 1), lambda: of_size(fewest))
+                return of_size(tf.gather(sizes, number))
+            known = sorted(set(sizes))  # XLA needs each pass's size in advance
+            cases = [functools.partial(of_size, size) for size in known]
+            case = tf.gather([known.index(size) for size in sizes], number)
+            return tf.switch_case(case, cases) if cases[1:] else cases[0]()
 
         zeros = [tf.zeros(weight.shape) for weight in self._model.trainable_weights]
-        start = (0, tf.zeros(2), zeros)
-        _, scores, sums = tf.while_loop(lambda n, *_: n < passes, add, start, parallel_iterations=1)
+        start = (0, tf.zeros(2), zeros, [tf.zeros_like(move) for move in drift.measure(0)])
+        _, scores, sums, moves = tf.while_loop(
+            lambda number, *_: number < len(passes), add, start, parallel_iterations=1
+        )
+        drift.settle(moves)
         return scores, [
             s if reached else None for s, reached in zip(sums, self._reached, strict=True)
         ]
 
-    def _one_pass(self, batch: Tensors, counts: tf.Tensor) -> tuple[tf.Tensor, list[Any]]:
+    @contextlib.contextmanager
+    def _at_slots(self, key: tf.Tensor, first: tf.Tensor, count: tf.Tensor) -> Iterator[None]:
+        """The model then treats each example as it would in any other share of the batch."""
+        with contextlib.ExitStack() as stack:
+            if not self._is_per_worker:
+                stride = self._plan.slots(self._worker.rank)[0].step
+                self._slots.assign(key=key, first=first, stride=stride, count=count)
+                stack.enter_context(self._draws.for_each_example())
+            if self._groups:
+                stack.enter_context(self._groups.in_use())
+            yield
+
+    def _one_pass(
+        self, batch: Tensors, counts: tf.Tensor, key: tf.Tensor, first_slot: tf.Tensor
+    ) -> tuple[tf.Tensor, list[Any]]:
         model, scale = self._model, self._updater.loss_scale()
-        with tf.GradientTape() as tape:
+        with self._at_slots(key, first_slot, tf.shape(batch.images)[0]), tf.GradientTape() as tape:
             outputs = tf.nest.flatten(self._forward(tf.cast(batch.images, tf.float32)))
             loss, right = self._objective(outputs, batch, counts)
             loss += self._objective.penalty(model.losses, batch)

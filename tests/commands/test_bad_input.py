@@ -78,7 +78,11 @@ def test_evaluating_a_folder_without_a_checkpoint(refusal, tmp_path):
     [
         ({"accumulation_steps": 3}, 2, "2 example.s. of the global batch, too few for 3"),
         ({"accumulation_steps": 4}, 1, "4 accumulation_steps.*head_batch_norm.*Raise"),
-        ({}, 4, "head_batch_norm.*sync_batch_norm"),
+        (
+            {"model": {"name": "resnet18", "head_batch_norm": True, "per_worker": True}},
+            4,
+            "head_batch_norm.*sync_batch_norm",
+        ),
         ({"xla": True, "model": {"name": "resnet18", "sync_batch_norm": True}}, 2, "XLA cannot"),
     ],
 )

@@ -13,10 +13,11 @@ SHARES = [[0, 1, 4, 5, 6, 7, 8], [2, 3]]
 STEPS = [[0, 1, 2, 3], [4, 5], [6, 7], [8]]
 
 
-def make_model(seed, *, norm=False, built=True, penalty=None, **options):
+def make_model(seed, *, norm=False, built=True, penalty=None, noise=False, **options):
     keras.utils.set_random_seed(seed)
     layers = [keras.layers.Dense(4, "tanh", activity_regularizer=penalty), keras.layers.Dense(2)]
     layers[1:1] = [keras.layers.BatchNormalization(synchronized=norm == "pooled")] * bool(norm)
+    layers[1:1] = [keras.layers.Dropout(0.3), keras.layers.GaussianNoise(0.1)] * noise
     model = keras.Sequential([keras.Input((3,))] * built + layers)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(keras.optimizers.Adam(0.05), loss, metrics=["accuracy"], **options)
@@ -42,6 +43,10 @@ def fit_in_many_ways():
     stream = tf.data.Dataset.from_tensor_slices((x, y)).filter(lambda *_: True).batch(2)
     fit("unbuilt", make_model(rank, built=False, jit_compile=True), (stream,), batch_size=None)
     fit("pooled norm", make_model(rank, norm="pooled"), batch_size=3)
+    fit("norm and noise", make_model(rank, norm=True, noise=True), batch_size=3)
+    fit(
+        "per worker", dbx_lib.distribute(make_model(rank, norm=True), per_worker=True), batch_size=3
+    )
     fit("penalty", make_model(rank, penalty="l2"), batch_size=3)
 
     class OwnStep(keras.Sequential):
@@ -111,13 +116,24 @@ def test_uneven_shares_train_like_one_process_on_all_the_data(ranks):
 
 
 @pytest.mark.parametrize(
-    ("name", "keys"), [("pooled norm", {"norm": "pooled"}), ("penalty", {"penalty": "l2"})]
+    ("name", "keys"),
+    [
+        ("pooled norm", {"norm": "pooled"}),
+        ("norm and noise", {"norm": True, "noise": True}),
+        ("penalty", {"penalty": "l2"}),
+    ],
 )
-def test_synchronised_norm_and_penalties_on_uneven_shares_equal_one_process(ranks, name, keys):
+def test_norm_noise_and_penalties_on_uneven_shares_equal_one_process(ranks, name, keys):
     model = make_model(0, **keys)
     for step in [[0, 1, 4, 2, 3], [5, 6, 7], [8]] * 2:
         model.train_on_batch(X[step], Y[step])
     np.testing.assert_allclose(flat(ranks[1][name][0]), flat(model.get_weights()), atol=1e-4)
+
+
+def test_per_worker_takes_other_statistics_on_which_the_ranks_still_agree(ranks):
+    first, second = (flat(rank["per worker"][0]) for rank in ranks)
+    assert (first == second).all()
+    assert np.abs(first - flat(ranks[0]["pooled norm"][0])).max() > 1e-2
 
 
 def test_d4_with_a_train_step_and_optimizer_of_the_users_own(ranks):

@@ -11,6 +11,7 @@ from dbx_lib.experiment.passes import choices_of_passes, first_that_fits
 from dbx_lib.inference.trained import find_trained
 from dbx_lib.training import memory_trial
 from tests import runs
+from tests.pictures import write_mask_folder
 
 
 def choices(batch, workers, recorded=None, **model):
@@ -26,8 +27,9 @@ def test_only_numbers_that_make_a_pass_smaller_are_tried():
 
 
 def test_a_norm_over_the_batch_alone_keeps_two_examples():
-    assert choices(16, 2, head_batch_norm=True)[-1] == 4
-    assert choices(16, 2, head_batch_norm=True, sync_batch_norm=True)[-1] == 8
+    assert choices(16, 2, head_batch_norm=True)[-1] == 8
+    assert choices(16, 2, head_batch_norm=True, per_worker=True)[-1] == 4
+    assert choices(16, 2, head_batch_norm=True, per_worker=True, sync_batch_norm=True)[-1] == 8
 
 
 def test_a_recorded_number_comes_first_if_the_workers_allow_it():
@@ -95,12 +97,27 @@ def test_a_rank_that_runs_out_of_memory_names_the_keys_and_is_not_relaunched(
 @pytest.mark.slow
 def test_a_resume_on_a_smaller_gpu_takes_more_passes_until_none_fit(tmp_path, in_process, capsys):
     experiment = hungry_experiment(tmp_path, global_batch_size=2)
+    experiment["model"]["per_worker"] = True
     train(experiment, tmp_path / "run", room=2, max_steps=1)
     result = train(experiment, tmp_path / "run", room=1, max_steps=2)
     assert logged_passes(experiment, result) == {0: 1, 1: 2}
     assert "The run had 1 accumulation_steps" in capsys.readouterr().err
     with pytest.raises(dbx_lib.RunError, match=r"even with accumulation_steps: 2.*image_size"):
         train(experiment, tmp_path / "run", room=0)
+
+
+@pytest.mark.slow
+def test_auto_keeps_the_groups_of_batch_norm_or_refuses(tmp_path, in_process):
+    keys = {"global_batch_size": 64, "epochs": 1, "validation_data": None, "optimizer": "sgd"}
+    experiment = hungry_experiment(tmp_path, **keys)
+    experiment["train_data"] = write_mask_folder(tmp_path / "many", 64)
+    train(experiment, tmp_path / "whole", room=64, gpu=False)
+    train(experiment, tmp_path / "cut", room=64, gpu=False, max_steps=1)
+    with pytest.raises(dbx_lib.RunError, match=r"whole group does not fit.*accumulation_steps: 3,"):
+        train(experiment, tmp_path / "cut", room=31)
+    result = train(experiment, tmp_path / "cut", room=32)
+    assert logged_passes(experiment, result) == {0: 1, 1: 2}
+    assert runs.largest_difference(tmp_path / "whole", tmp_path / "cut") < 1e-6
 
 
 def test_evaluation_and_prediction_name_their_own_batch_sizes(tmp_path, in_process, monkeypatch):

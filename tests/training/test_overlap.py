@@ -10,7 +10,8 @@ from dbx_lib.training.start import assemble
 from dbx_lib.training.state import are_finite, quick_digest, read_values
 from dbx_lib.training.step import TrainingStep
 
-BATCH = np.random.RandomState(0).randint(256, size=(2, 32, 32, 3), dtype=np.uint8), np.int32([0, 1])
+PIXELS = np.random.RandomState(0).randint(256, size=(32, 32, 32, 3), dtype=np.uint8)
+BATCH = PIXELS, np.int32([0, 1] * 16)  # one whole group of batch norm
 
 
 def make_step(worker):
@@ -21,7 +22,7 @@ def make_step(worker):
             "model": {"name": "resnet18", "width": 1 / 16},
             "image_size": 32,
             "optimizer": {"name": "sgd", "momentum": 0.9},
-            "global_batch_size": 2 * worker.size,
+            "global_batch_size": 32 * worker.size,
             "epochs": 1,
         }
     )

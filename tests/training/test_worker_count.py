@@ -11,8 +11,7 @@ SGD = {"name": "sgd", "learning_rate": 0.02, "momentum": 0.9}
 
 
 def unevenly_ignored(root):
-    experiment = runs.tiny_experiment(root, "without_dropout", optimizer=SGD, epochs=2)
-    experiment["model"]["sync_batch_norm"] = True
+    experiment = runs.tiny_experiment(root, optimizer=SGD, epochs=2)
     experiment["loader"] = {"cache": "memory", "cache_gigabytes": 2e-5}  # for most, not all
     experiment["loader"]["processes"] = 2
     for number in range(0, 22, 2):
@@ -42,15 +41,14 @@ def with_every_loss(root, passes):
 def multilabel(root):
     source = multilabel_data.parquet(root / "rows", multilabel_data.names(24))
     experiment = multilabel_data.experiment(root, source) | {"optimizer": SGD, "epochs": 1}
-    experiment["model"]["sync_batch_norm"] = True
     return experiment | {"global_batch_size": 5, "reports": {"pictures": False}}
 
 
 def pspnet_on_two_images(root):
-    model = {"name": "pspnet", "backbone": "resnet18", "width": 0.0625, "dropout": 0}
+    model = {"name": "pspnet", "backbone": "resnet18", "width": 0.0625}
     return runs.tiny_experiment(
         root,
-        model=model | {"sync_batch_norm": True},
+        model=model,
         optimizer=SGD,
         global_batch_size=2,
         image_size=32,
@@ -71,7 +69,7 @@ def two_masks(root):
 def classifier(root):
     return runs.tiny_experiment(root, epochs=1) | {
         "task": {"type": "classification"},
-        "model": {"name": "resnet18", "width": 0.0625},
+        "model": {"name": "resnet18", "width": 0.0625, "per_worker": True},
         "train_data": write_image_folder(root / "pets", 20, size=(40, 40)),
         "validation_data": None,
         "validation_fraction": 0.25,
@@ -170,7 +168,7 @@ def test_d10_one_image_per_worker_equals_one_worker_with_both(results, root):
 
 def test_d10_without_synchronised_norm_the_branch_is_named(tmp_path):
     experiment = pspnet_on_two_images(tmp_path)
-    experiment["model"]["sync_batch_norm"] = False
+    experiment["model"]["per_worker"] = True
     with pytest.raises(dbx_lib.InputError, match=r"1x1 pyramid branch.*sync_batch_norm"):
         dbx_lib.train(experiment, "run", workers=2)
 

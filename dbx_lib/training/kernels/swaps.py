@@ -20,7 +20,7 @@ _HAS_NAIVE_GRADIENTS = tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 22)
 def use_faster_kernels(model: keras.Model, *, deterministic_xla: bool = False) -> None:
     for _, layer in named_layers(model):
         if type(layer) is keras.layers.BatchNormalization:
-            if layer.scale and layer.center and not has_replaced_moments(layer):
+            if layer.scale and layer.center:
                 layer.call = functools.partial(_fused_norm, layer, layer.call)
         elif deterministic_xla and type(layer) is keras.layers.MaxPooling2D:
             if layer.padding == "valid" and layer.data_format == "channels_last":
@@ -117,7 +117,11 @@ def _fused_norm(
     layer: Any, stock_call: Any, inputs: tf.Tensor, training: Any = None, mask: Any = None
 ) -> tf.Tensor:
     fits = len(inputs.shape) == 4 and layer.axis in (-1, 3) and layer.variable_dtype == "float32"
-    if not (fits and training and layer.trainable) or mask is not None:
+    if (
+        not (fits and training and layer.trainable)
+        or mask is not None
+        or has_replaced_moments(layer)
+    ):
         return stock_call(inputs, training=training, mask=mask)
     outputs, mean, variance, *_ = tf.raw_ops.FusedBatchNormV3(
         x=inputs,
