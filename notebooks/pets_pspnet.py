@@ -62,13 +62,13 @@ dbx_lib.train(experiment, run_dir, overrides=overrides, max_restarts=2, **cluste
 
 # MAGIC %md
 # MAGIC From here on only the run folder is needed, so another notebook on another cluster would do.
-# MAGIC Published figures score each mask at its own size. This recipe validates on the test list,
-# MAGIC so the last checkpoint is the fair one to report.
+# MAGIC A held-out tenth of the training data picked the best checkpoint, which is now scored on
+# MAGIC the test list.
 
 # COMMAND ----------
 
 report = f"{run_dir}-report"
-dbx_lib.evaluate(run_dir, checkpoint="last", output=report, **cluster)
+dbx_lib.evaluate(run_dir, split="test", output=report, **cluster)
 
 # COMMAND ----------
 
@@ -78,5 +78,5 @@ dbx_lib.evaluate(run_dir, checkpoint="last", output=report, **cluster)
 
 # COMMAND ----------
 
-model = dbx_lib.load_model(run_dir, checkpoint="last")
+model = dbx_lib.load_model(run_dir)
 model.input_shape, model.output_shape, model.count_params()

@@ -51,7 +51,10 @@ def begin_phase(
     def prepare(batch: Tensors) -> Tensors:
         return batch._replace(images=cache.rows(batch.images, worker)) if cache else batch
 
-    step = TrainingStep(model, updater, objective, worker, experiment, slot, forward)
+    is_auto = job.chosen_passes is not None
+    step = TrainingStep(
+        model, updater, objective, worker, experiment, slot, forward, is_auto=is_auto
+    )
     evaluate = None
     if job.validation:
         logits = cache.logits if cache else None
