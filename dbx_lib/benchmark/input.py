@@ -14,6 +14,7 @@ from dbx_lib.data.sources import TFRecord
 from dbx_lib.data.split import Split
 from dbx_lib.driver import preparation
 from dbx_lib.driver.launching import launch
+from dbx_lib.driver.training_data import open_training_part
 from dbx_lib.driver.worker_count import check_batch_is_shared
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import Experiment
@@ -41,8 +42,7 @@ def time_input(
         if (split := _open_if_pipe(loaded, request, options)) is not None:
             options, count = replace(options, launcher="local"), request.epochs or 1
         else:
-            whole = preparation.open_split(loaded, "train_data", workspace)
-            split, count = preparation.training_parts(loaded, whole)[0], request.epochs or 2
+            split, count = open_training_part(loaded, workspace), request.epochs or 2
         indexed = time.perf_counter() - began
         job = LoadingJob(
             experiment=preparation.for_ranks(loaded),

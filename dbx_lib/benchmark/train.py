@@ -14,6 +14,7 @@ from dbx_lib.benchmark.stepping_job import SteppingJob
 from dbx_lib.console import table
 from dbx_lib.driver import preparation
 from dbx_lib.driver.launching import launch
+from dbx_lib.driver.training_data import open_training_part
 from dbx_lib.driver.worker_count import check_worker_count
 from dbx_lib.experiment.definition import Experiment
 from dbx_lib.launch.options import LaunchOptions
@@ -101,8 +102,7 @@ def time_steps(
     folder = output_folder(output, "train", loaded)
     check_worker_count(loaded, options.workers or 1)
     with preparation.temporary_workspace(storage.join(folder.path, "_work")) as workspace:
-        whole = preparation.open_split(loaded, "train_data", workspace)
-        split = preparation.training_parts(loaded, whole)[0]
+        split = open_training_part(loaded, workspace)
         job = SteppingJob(
             experiment=preparation.for_ranks(loaded), split=split, steps=steps, rounds=rounds
         )

@@ -18,7 +18,7 @@ from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.data.sources.base import Source, SourceSettings
 from dbx_lib.data.sources.sharded import find_ids
 from dbx_lib.data.split import Split
-from dbx_lib.driver import preparation
+from dbx_lib.driver import preparation, training_data
 from dbx_lib.driver.groups import with_groups
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import HOLD_OUT_KEYS, SPLIT_KEYS, Experiment
@@ -83,7 +83,12 @@ def pack_experiment(loaded: Experiment, request: PackRequest) -> PackedData:
                 undo.pop_all()
         except OSError as error:
             raise InputError(f"Cannot pack into {request.output}: {error}") from None
-    entries: Any = {key: _entry(settings[key], request.format, folders[key]) for key in splits}
+    places = {
+        key: folders[key if key in splits else "train_data"]
+        for key in SPLIT_KEYS
+        if key in settings
+    }
+    entries: Any = {key: _entry(settings[key], request.format, places[key]) for key in places}
     applied = (*HOLD_OUT_KEYS, "leave_out")
     return entries | {key: None for key in applied if getattr(loaded, key) is not None}
 
@@ -116,17 +121,20 @@ def _discard(folder: str) -> None:
 
 
 def _open(experiment: Experiment, workspace: Workspace) -> dict[str, tuple[Split, Known]]:
-    whole = preparation.open_split(experiment, "train_data", workspace)
-    classes, pictures = preparation.Classes.of(whole), _Pictures(whole, experiment)
-    # Now, since the shuffle would change who is held out.
-    train, held, _ = preparation.divide(experiment, whole)
-    splits = {"train_data": (train, pictures.of(train))}
-    if held is not None:
-        splits["validation_data"] = held, pictures.of(held)
-    for key in (key for key in SPLIT_KEYS[1:] if getattr(experiment, key)):
-        split = preparation.open_split(experiment, key, workspace, classes)
-        split = with_groups(split, experiment, key.removesuffix("_data"), workspace)
-        pictures = _Pictures(split, experiment, _with_column(split, key, experiment, workspace))
+    """Divided now, since packing may change the bytes by which pictures are held out.
+
+    A split that is the very source of `train_data` is not packed a second time.
+    """
+    data = training_data.open_data(experiment, workspace, with_test=True)
+    whole = _Pictures(data.whole, experiment)
+    splits = {"train_data": (data.train, whole.of(data.train))}
+    for key, split in zip(SPLIT_KEYS[1:], (data.validation, data.test), strict=True):
+        if split is None or split.is_learned:
+            continue
+        pictures = whole
+        if getattr(experiment, key):
+            split = with_groups(split, experiment, key.removesuffix("_data"), workspace)
+            pictures = _Pictures(split, experiment, _with_column(split, key, experiment, workspace))
         splits[key] = split, pictures.of(split)
     return splits
 
@@ -154,8 +162,10 @@ class _Pictures:
             if experiment.tiles or listed != self._names[place]:
                 self._ids[place] = listed
         column = experiment.validation_groups and experiment.validation_groups.column
-        cells = _texts(grouped or source, column) if column else []
-        self._columns = {column: cells} if column and cells else {}
+        self._columns: dict[str, dict[int, str]] = {}  # by position in the stored data
+        if column and (cells := _texts(grouped := grouped or source, column)):
+            positions = find_origins(grouped).pictures.tolist()
+            self._columns[column] = dict(zip(positions, cells, strict=True))
 
     def of(self, part: Split) -> Known:
         origins = find_origins(part.source)
@@ -165,7 +175,10 @@ class _Pictures:
             names=[self._names[n] for n in places],
             ids=[self._ids[n] for n in places],
             groups=origins.groups,
-            columns={title: [cells[n] for n in places] for title, cells in self._columns.items()},
+            columns={
+                title: [cells[n] for n in origins.pictures]
+                for title, cells in self._columns.items()
+            },
         )
 
 
@@ -208,6 +221,7 @@ def _write(
         record["pixel_range"] = {"pairs": scaling.pixel_range, "bands": scaling.bands or (1, 2, 3)}
     if known.groups is not None:
         record["groups"] = {name: shard.groups for name, shard in zip(names, shards, strict=True)}
+        record["group_names"] = split.source.group_names
     return record
 
 

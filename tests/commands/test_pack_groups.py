@@ -127,3 +127,11 @@ def test_data_packed_as_format_2_still_opens(tmp_path, format):
     assert name_examples(split) == [f"p{n // 3}_{n}.png" for n in scenes]
     assert [*split.source.texts("patient")] == [f"patient {n // 3}" for n in scenes]
     assert partition(scenes, split.source.groups) == [[3, 4, 5], [6, 7, 8]]
+
+
+def test_a_split_that_is_the_training_data_stays_so(grouped):
+    keys = {"validation_fraction": None, "validation_groups": None}
+    grouped |= keys | {"validation_data": grouped["train_data"]}
+    data = opened(grouped | dbx_lib.pack(grouped, "out"))
+    assert data.validation.is_learned and len(data.train) == len(data.validation) == 48
+    assert sorted(folder.name for folder in Path("out").iterdir()) == ["test", "train"]

@@ -14,7 +14,7 @@ from dbx_lib.data.formats import tfrecord
 from dbx_lib.data.formats.tf_example import Features
 from dbx_lib.data.labels.column import LabelColumn
 from dbx_lib.data.labels.index import Labels
-from dbx_lib.data.record import MAX_RECORD_BYTES, Record, too_large
+from dbx_lib.data.record import MAX_RECORD_BYTES, Cell, Record, too_large
 from dbx_lib.data.sources import fields
 from dbx_lib.data.sources.base import Request, Source
 from dbx_lib.data.sources.identity import Identity, as_name
@@ -161,15 +161,22 @@ class _Records(ShardedSource):
     compressed: tuple[bool, ...]
     scan: Scan
 
-    def read(self, positions: Sequence[int]) -> list[Record]:
+    def _frames_at(self, positions: Sequence[int]) -> list[bytes]:
         shard, path, first = self.locate(positions[0])
         with reading(path):
             if self.compressed[shard]:
                 count = int(self.shard_starts[shard + 1]) - first
                 numbers = [position - first for position in positions]
-                frames = self.stage.read(shard, lambda: self._inflate(shard, count), numbers)
-            else:
-                frames = list(self._seek(path, int(self.offsets[first]), positions))
+                return self.stage.read(shard, lambda: self._inflate(shard, count), numbers)
+            return list(self._seek(path, int(self.offsets[first]), positions))
+
+    def cells(self, positions: Sequence[int]) -> Iterator[Cell]:
+        for features in map(_features, self._frames_at(positions)):
+            image = None if isinstance(features, str) else features.get(self.scan.image_key)
+            yield None if isinstance(image, list) else image
+
+    def read(self, positions: Sequence[int]) -> list[Record]:
+        (_, path, first), frames = self.locate(positions[0]), self._frames_at(positions)
         records = [
             self.scan.record(f"record {position - first} of {path}", framed, self.labels, position)
             for position, framed in zip(positions, frames, strict=True)

@@ -16,7 +16,7 @@ from dbx_lib.data.formats.delta_log import Version
 from dbx_lib.data.labels.column import LabelColumn
 from dbx_lib.data.labels.index import NO_LABEL, Labels
 from dbx_lib.data.order import MAX_LANES, WINDOW_BYTES
-from dbx_lib.data.record import MAX_RECORD_BYTES, Record, too_large
+from dbx_lib.data.record import MAX_RECORD_BYTES, Cell, Record, too_large
 from dbx_lib.data.sources import fields
 from dbx_lib.data.sources.base import Request, Source, Subset
 from dbx_lib.data.sources.columns import (
@@ -251,6 +251,14 @@ class _RowGroups(ShardedSource):
         return [
             self._record(columns, *parts) for parts in zip(positions, places, rows, strict=True)
         ]
+
+    def cells(self, positions: Sequence[int]) -> list[Cell]:
+        shard, path, first = self.locate(positions[0])
+        with contextlib.suppress(parquet.DamagedError), reading(path, self.shards.delta):
+            columns, rows = self._rows(shard, [position - first for position in positions])
+            if all(isinstance(row[columns.image], bytes) for row in rows):
+                return [row[columns.image] for row in rows]
+        return list(super().cells(positions))
 
     def texts(self, column: str | None) -> Iterator[str]:
         for file in self._filled_files():

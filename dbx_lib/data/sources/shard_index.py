@@ -127,14 +127,18 @@ def _refuse_mixed_splits(shards: Shards, filled: list[int]) -> None:
         )
 
 
-def _packed_groups(shards: Shards, counts: Sequence[int]) -> np.ndarray | None:
+def _packed_groups(shards: Shards, counts: Sequence[int]) -> dict[str, Any]:
     """An example of a file that was added since the packing is a group of its own."""
-    if not (stored := (shards.manifest or {}).get("groups")):
-        return None
-    unused = itertools.count(1 + max(max(numbers, default=0) for numbers in stored.values()))
+    if not (shards.manifest and (stored := shards.manifest.get("groups"))):
+        return {}
+    names = shards.manifest.get("group_names", [])
+    highest = max(max(numbers, default=0) for numbers in stored.values())
+    unused = itertools.count(max(highest + 1, len(names)))
     parts = zip(shards.files, counts, strict=True)
     groups = (itertools.islice(stored.get(file.name, unused), count) for file, count in parts)
-    return np.fromiter(itertools.chain.from_iterable(groups), np.int64)
+    numbers = np.fromiter(itertools.chain.from_iterable(groups), np.int64)
+    unnamed = map(str, range(len(names), next(unused)))
+    return {"groups": numbers, "group_names": (*names, *unnamed)}
 
 
 def describe(
@@ -170,7 +174,7 @@ def describe(
         "mask_names": None
         if labels
         else tuple((shards.manifest or {}).get("class_names") or ()) or None,
-        "groups": _packed_groups(shards, counts),
+        **_packed_groups(shards, counts),
         "packed_range": (shards.manifest or {}).get("pixel_range"),
         "places": tuple(shards.path(number) for number in filled[:1]),
         "left_out": tuple(index.problem for index in indexes if index.problem),

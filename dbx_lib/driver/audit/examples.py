@@ -12,7 +12,8 @@ from dbx_lib.data.prepare.unlabelled import Pictures, allowed_gaps, without_labe
 from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.data.sources.sharded import find_ids
 from dbx_lib.data.split import Split
-from dbx_lib.driver import preparation
+from dbx_lib.driver import preparation, splitting
+from dbx_lib.driver.learned import learned_before
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import SPLIT_KEYS, Experiment
 from dbx_lib.specs import IGNORED
@@ -68,12 +69,15 @@ def open_examples(
         if side != TRAIN and getattr(experiment, key)
     }
     _check_size(sum(len(pictures_of(split)) for split in (train, *others.values())), train)
-    division, every_name = preparation.parts_of(experiment, train), name_examples(train)
+    earlier = learned_before(experiment, workspace.parallelizer)
+    # Without the other splits, since their copies in the training data are to be reported.
+    division = splitting.find_sides(experiment, train, workspace, splitting.Scored(), earlier)
+    left_out, every_name = np.flatnonzero(division.is_listed), name_examples(train)
     if experiment.leave_out:
-        console.say(f"Not auditing the {len(division.left_out):,} example(s) of leave_out.")
-    positions = np.union1d(division.trained, division.held)
+        console.say(f"Not auditing the {len(left_out):,} example(s) of leave_out.")
+    positions = np.flatnonzero(~division.is_listed)
     parts, names = [Part(train, positions, 0)], [every_name[n] for n in positions]
-    sides = [np.where(np.isin(positions, division.held), VALIDATION, TRAIN)]
+    sides = [np.where(division.is_held[positions], VALIDATION, TRAIN)]
     for side, split in others.items():
         parts.append(Part(split, np.arange(len(pictures_of(split))), len(names)))
         names += name_examples(split)
@@ -90,7 +94,7 @@ def open_examples(
         gaps=gaps,
         sides=np.concatenate(sides),
         groups=None if groups is None else groups[positions],
-        left_out=[every_name[n] for n in division.left_out],
+        left_out=[every_name[n] for n in left_out],
     )
 
 

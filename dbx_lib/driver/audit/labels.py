@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dbx_lib.data.holdout import hold_out
+from dbx_lib.data.first_holdout import first_hold_out
 from dbx_lib.specs import IGNORED
 
 FOLDS = 5
@@ -93,7 +93,9 @@ def _folds(labels: np.ndarray, groups: np.ndarray) -> Iterator[tuple[np.ndarray,
             is_held = np.isin(numbers, held)
             yield np.flatnonzero(~is_held), np.flatnonzero(is_held)
     elif (count := min(FOLDS, len(firsts))) > 1:
-        yield from (hold_out(len(labels), 1 / count, fold, numbers) for fold in range(count))
+        for fold in range(count):
+            is_held = first_hold_out(len(labels), 1 / count, fold, numbers)
+            yield np.flatnonzero(~is_held), np.flatnonzero(is_held)
 
 
 def _out_of_fold(
