@@ -2,7 +2,8 @@
 
 A value is a hash of the step, the layer, the example's slot and the place within the example. So a
 worker draws only what its own examples need, and gets the same with and without XLA, which
-TensorFlow's generators do not promise.
+TensorFlow's generators do not promise. Stored runs resume by this arithmetic, so its results must
+never change.
 """
 
 import contextlib

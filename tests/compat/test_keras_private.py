@@ -43,6 +43,14 @@ def test_batch_norm_trains_with_replaced_moments():
     assert keras_private.has_replaced_moments(layer)
     np.testing.assert_allclose(layer(np.float32([[5], [9]]), training=True), [[1], [3]], atol=1e-5)
     assert [layer.moving_mean.numpy(), layer.moving_variance.numpy()] == [3, 4]
+    keras_private.restore_moments(layer)
+    np.testing.assert_allclose(layer(np.float32([[5], [9]]), training=True), [[-1], [1]], atol=1e-5)
+
+
+def test_layers_and_the_public_functions_draw_through_one_module(monkeypatch):
+    for name in ("dropout", "uniform"):
+        monkeypatch.setattr(keras_private.random_functions(), name, lambda *_, **__: np.full(1, 7))
+    assert layers.Dropout(0.5)(np.ones(1), training=True) == keras.random.uniform([1]) == 7
 
 
 @pytest.mark.parametrize("is_wrapped", [False, True])

@@ -63,6 +63,7 @@ def with_every_random_layer(*_):
 
     return around(
         *(layers.RandomFlip(), layers.RandomRotation(0.1), layers.RandomCrop(5, 5)),
+        layers.CenterCrop(5, 5),  # newer Keras does not crop at random in evaluation
         *(layers.SpatialDropout2D(0.2), layers.GaussianNoise(0.1), layers.GaussianDropout(0.1)),
         *(layers.Dropout(0.2, noise_shape=(1, 5, 1, 4)), Own(drop_path), Own(by_window)),
         Own(tf.function(lambda x: x + tf.random.normal(tf.shape(x), stddev=0.1))),
