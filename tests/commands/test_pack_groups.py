@@ -12,7 +12,8 @@ import dbx_lib
 from dbx_lib.data.leave_out import name_examples
 from dbx_lib.data.scratch import manifest
 from dbx_lib.data.scratch.workspace import Workspace
-from dbx_lib.driver import packing, preparation
+from dbx_lib.driver import packing
+from dbx_lib.driver.training_data import open_data
 from dbx_lib.experiment.definition import load_experiment
 from dbx_lib.training.origins import find_origins
 from tests import formats, runs
@@ -41,7 +42,7 @@ def grouped(tmp_path):
 
 
 def opened(experiment):
-    return preparation.open_data(load_experiment(experiment), Workspace("work"), None)
+    return open_data(load_experiment(experiment), Workspace("work"))
 
 
 def partition(names, groups):

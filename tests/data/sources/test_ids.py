@@ -10,7 +10,7 @@ import pytest
 from dbx_lib.data.leave_out import name_examples
 from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.data.sources.identity import Identity
-from dbx_lib.driver import preparation
+from dbx_lib.driver.training_data import open_data
 from dbx_lib.experiment.definition import load_experiment
 from tests import formats, runs
 from tests.splits import numbers, open_split
@@ -60,7 +60,7 @@ def test_an_id_changes_no_fingerprint_and_a_list_of_the_old_names_holds(tmp_path
     keys = {"train_data": source, "validation_data": None, "global_batch_size": 2}
     experiment = runs.tiny_experiment(tmp_path, "classifier", task="classification") | keys
     loaded = load_experiment(experiment | {"leave_out": listed})
-    assert numbers(preparation.open_data(loaded, Workspace("work"), None).train) == [3, 4, 5]
+    assert numbers(open_data(loaded, Workspace("work")).train) == [3, 4, 5]
 
 
 def test_a_snapshot_keeps_the_id_and_its_order_depends_on_none(spark):
