@@ -101,7 +101,7 @@ def spark_context(workers: int, *, otherwise: str = OR_LOCAL) -> Iterator[Any]:
             session.stop()
 
 
-def _loopback_settings() -> dict[str, str]:
+def _loopback_settings() -> dict[str, Any]:
     """For a local master. If the user chose it, their other settings stay. The JVM knows those."""
     from pyspark import SparkConf
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import os
 import secrets
 import sqlite3
@@ -18,12 +19,13 @@ from dbx_lib.compat.mlflow import (
     served_artifacts,
 )
 from dbx_lib.errors import InputError, StoreError
-from dbx_lib.redaction import is_masked, keep_secret, redact_setting, without_masked
+from dbx_lib.redaction import is_masked, keep_secret, redact, redact_setting, without_masked
 from dbx_lib.runs.records import MlflowLink
 
 PARENT_TAG = "mlflow.parentRunId"
 _SQLITE = "sqlite:///"
 _NOT_FOUND = ("RESOURCE_DOES_NOT_EXIST", "NOT_FOUND")
+_QUOTING_LOGGERS = ("urllib3.connectionpool", "mlflow.store.db.utils")  # each time that they retry
 
 
 def resolve_tracking_uri(configured: str | None, earlier: MlflowLink | None) -> str:
@@ -72,10 +74,17 @@ def open_client(uri: str, registry_uri: str | None = None) -> Any:
 
     for address in filter(None, (uri, registry_uri)):
         keep_secret(address)
+    for name in _QUOTING_LOGGERS:
+        logging.getLogger(name).addFilter(_redact_record)
     with keep_log_handlers():
         if (file := _database_file(uri)) and not file.exists():
             _create_database(file)
         return MlflowClient(uri, registry_uri)
+
+
+def _redact_record(record: logging.LogRecord) -> bool:
+    record.msg, record.args = redact(record.getMessage()), ()
+    return True
 
 
 def _create_database(file: Path) -> None:

@@ -1,6 +1,7 @@
 """MLflow's errors are told apart by their types and codes."""
 
 import contextlib
+import logging
 import sqlite3
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -28,6 +29,13 @@ def failure_at(uri):
 
 def test_a_server_that_is_down_is_an_outage():
     assert is_outage(failure_at(f"http://127.0.0.1:{runs.free_port()}"))
+
+
+def test_the_log_of_a_retry_has_no_secret(monkeypatch, caplog):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
+    monkeypatch.setattr(logging.getLogger("urllib3.connectionpool"), "disabled", False)
+    failure_at(f"http://127.0.0.1:{runs.free_port()}/?word=hunter2")
+    assert "word=***" in caplog.text and "hunter2" not in caplog.text
 
 
 @pytest.mark.parametrize(("status", "expected"), [(503, True), (429, True), (403, False)])

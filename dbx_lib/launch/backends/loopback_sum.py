@@ -118,11 +118,13 @@ class Mesh:
 
     def _send(self, peer: int, key: int, values: np.ndarray) -> None:
         header, content = _HEADER.pack(key, values.nbytes), values.view(np.uint8).data
-        pieces = [header + content] if values.nbytes <= _SMALL_BYTES else [header, content]
         try:
             with self._sending[peer]:
-                for piece in pieces:
-                    self._links[peer].sendall(piece)
+                if values.nbytes <= _SMALL_BYTES:
+                    self._links[peer].sendall(header + content)
+                else:
+                    self._links[peer].sendall(header)
+                    self._links[peer].sendall(content)
         except OSError:
             raise peer_failure(peer) from None
 
