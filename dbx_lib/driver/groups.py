@@ -26,18 +26,20 @@ def with_groups(data: Split, experiment: Experiment, split: str, workspace: Work
         return data
     whole = find_origins(data.source).whole
     parts = settings, experiment.task, workspace, Classes.of(data), whole.snapshot
+    groups = np.full(len(whole), UNKNOWN_GROUP)
     try:
-        groups = open_source(*parts, experiment.validation_groups)[0].groups
+        # What is opened may itself be a part of the whole, such as a slice of a TFDS split.
+        grouped = find_origins(open_source(*parts, experiment.validation_groups)[0])
+        groups[grouped.pictures] = grouped.groups
     except InputError as error:
         console.warn(
             f"{split}_data has no groups, so its scores get no intervals. {error} If its pictures "
             "are independent of each other, pass --set validation_groups=null."
         )
-        groups = np.full(len(whole), UNKNOWN_GROUP)
     return replace(data, source=_grouped(data.source, groups))
 
 
-def _grouped(source: Source, groups: np.ndarray | None) -> Source:
+def _grouped(source: Source, groups: np.ndarray) -> Source:
     if isinstance(source, Subset | Tiles):
         return replace(source, whole=_grouped(source.whole, groups))
     return replace(source, groups=groups)

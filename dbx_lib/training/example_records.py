@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 
-UNKNOWN_GROUP = -1  # of all the examples, where the run has groups and the data does not tell them
+UNKNOWN_GROUP = -1  # where the run has groups, and the scored data does not tell them
 
 
 def summing(owners: np.ndarray) -> sparse.csr_matrix:
