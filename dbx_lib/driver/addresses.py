@@ -20,7 +20,7 @@ def find_run(
     """The folder, and which checkpoint is meant. An address is of the same store as `beside`."""
     if not is_address(run):
         return folder_of(run), checkpoint
-    link = beside and find_link(beside.checkpoint.run_dir, beside.description.history)
+    link = find_link(beside.checkpoint.run_dir, beside.description.history) if beside else None
     uri = beside and beside.experiment.mlflow.tracking_uri
     keys: dict[str, Any] = {"mlflow": {"tracking_uri": uri}}
     document.apply_overrides(keys, [one for one in overrides if one.startswith("mlflow.")])

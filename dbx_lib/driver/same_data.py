@@ -18,6 +18,7 @@ from dbx_lib.data.sources.base import Subset
 from dbx_lib.data.split import Split
 from dbx_lib.driver.evaluation import SplitName
 from dbx_lib.driver.groups import with_groups
+from dbx_lib.driver.learned import learned_by
 from dbx_lib.driver.preparation import PictureKeys, spark_on_demand
 from dbx_lib.driver.run_data import open_run_split, without_learned
 from dbx_lib.driver.shared_classes import SharedClasses, SharedCoding
@@ -153,6 +154,28 @@ def _of_shared_classes(data: Split, shared: Sequence[int]) -> tuple[np.ndarray, 
     return pictures[counts], len(set(classes.values()) & set(shared))
 
 
+def _unseen(own: OwnData, runs: Sequence[TrainedModel]) -> Split:
+    """A run of edition 1 whose training data is gone cannot tell what it learned from.
+
+    If all the runs had the same training data, and this as their validation data, that is scored
+    as it was in training, and as `evaluate` would. It favours none of them.
+    """
+    about = own.run.description
+    is_alike = all(
+        run.description.edition == 1 and run.description.data == about.data for run in runs
+    )
+    if (
+        is_alike
+        and not own.data.is_learned
+        and own.data.fingerprint == about.data.get("validation_data")
+    ):
+        try:
+            learned_by(own.run.checkpoint.run_dir, about, own.workspace.parallelizer)
+        except InputError:
+            return own.data
+    return without_learned(own.data, runs, own.workspace)
+
+
 def find_same_data(
     names: Sequence[str],
     runs: Sequence[TrainedModel],
@@ -167,7 +190,7 @@ def find_same_data(
     if not len(every):
         raise InputError(f"The data of '{names[owner]}' has no picture of a class that all share.")
     with spark_on_demand() as own.workspace.parallelizer:
-        unseen = own.data if keeps_learned else without_learned(own.data, runs, own.workspace)
+        unseen = own.data if keeps_learned else _unseen(own, runs)
     left, classes_left = _of_shared_classes(unseen, classes.numbers[owner])
     # On so little, a far worse model would often tie by luck.
     has_one_class = classes_left == 1 and all_classes != 1

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from dbx_lib.data.labels.index import StoredLabel
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.written_labels import WrittenLabels
 from dbx_lib.inference.trained import TrainedModel
-from dbx_lib.specs import IGNORED, TargetSpec
+from dbx_lib.specs import IGNORED
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,9 +97,8 @@ class SharedCoding(LabelCoding):
 
     @classmethod
     def of(cls, run: TrainedModel, data: LabelCoding, numbers: dict[int, int]) -> "SharedCoding":
-        target = {part.name: getattr(run.task.target, part.name) for part in fields(TargetSpec)}
         return cls(
-            **target | {"num_classes": len(run.class_names)},
+            **vars(replace(run.task.target, num_classes=len(run.class_names))),
             label_offset=data.label_offset,
             label_map=data.label_map,
             data=data,

@@ -57,8 +57,7 @@ class Comparison(NotebookResult):
     def about(self) -> str:
         """What was scored, in words."""
         data = describe_split(self.split, is_learned=self.is_learned)
-        text = f"All were scored on {self.examples:,} pictures of {data} of '{self.data_of}'"
-        text += "." if self.is_learned else ", from which none has learned."
+        text = f"All were scored on {self.examples:,} pictures of {data} of '{self.data_of}'."
         if others := self.unshared_classes:
             names = ", ".join(others[:_PRINTED_CLASSES]) + ", ..." * (
                 len(others) > _PRINTED_CLASSES

@@ -72,6 +72,7 @@ def digest(name, *edit, **place):
     return code_digest(find_function(f"{write_code(*edit, **place)}:{name}", "key"))
 
 
+@pytest.mark.short
 def test_a_digest_follows_what_a_function_does_and_not_how_it_is_written():
     first = digest("build")
     assert digest("build", path="elsewhere/other.py") == first
