@@ -229,6 +229,12 @@ class RunManager:
         except Exception as error:  # no picture is worth failing a finished run for
             console.warn(f"The run is saved, but its pictures are not: {error}")
 
+    def listings(self) -> dict[str, str]:
+        """By split. A snapshot has none, since its rows may come in any order."""
+        data = self._data
+        keys = {"train_data", "validation_data"} - (data.snapshots.keys() - data.delta.keys())
+        return {k: own["names_and_sizes"] for k, own in data.fingerprints.items() if k in keys}
+
     def is_pruned(self) -> bool:
         return self._latest_progress()[0].is_behind(self._thresholds, self.experiment)
 

@@ -23,6 +23,7 @@ class Trial:
     scores: list[tuple[int, float]] = field(default_factory=list)  # by epoch, the best so far
     error: str | None = None
     mlflow_run_id: str | None = None
+    listings: dict[str, str] = field(default_factory=dict)  # by split, what recognises its data
 
     @property
     def score(self) -> float | None:

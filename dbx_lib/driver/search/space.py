@@ -10,9 +10,11 @@ from typing import Any
 
 from dbx_lib import extras
 from dbx_lib.config import document
+from dbx_lib.config.document import map_text
 from dbx_lib.config.schema import Positive, Settings, convert, to_plain
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import HOLD_OUT_KEYS
+from dbx_lib.redaction import redact_setting
 
 _EXAMPLE = "optimizer.learning_rate={low: 1e-4, high: 1e-1, log: true}"
 _RANDOM_TRIALS = 5
@@ -70,6 +72,8 @@ def read_space(
             space[key], values = StoredRange(**vars(span), whole=is_whole), [span.low, span.high]
         elif isinstance(values, list | tuple) and values:
             space[key] = json.loads(json.dumps(values, default=_refuse_object))
+            if map_text(space[key], redact_setting) != space[key]:
+                raise InputError(f"A choice of {key} has a secret, which would be stored. Drop it.")
         else:
             raise InputError(
                 f"search.{key} is {values!r}. List choices, such as [16, 32], or give a range, "

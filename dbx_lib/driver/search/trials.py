@@ -1,5 +1,6 @@
 """Searches an experiment's keys. Each trial is an ordinary run, in a folder of its own."""
 
+import itertools
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -25,6 +26,10 @@ from dbx_lib.runs.records import EDITION
 from dbx_lib.training.progress import score_of
 
 _LEAST_TO_COMPARE = 3
+
+
+class _DataChangedError(InputError):
+    """It ends the search, and not only one trial."""
 
 
 def median_thresholds(trials: Sequence[Trial], first_epoch: int = 0) -> dict[int, float]:
@@ -93,7 +98,7 @@ class _Runner:
             console.say(f"Trial {number} ({number + 1} of {count}): {', '.join(settings)}")
             try:
                 trial = self._try(trials[number], self.load(settings))
-            except SupersededError:
+            except (SupersededError, _DataChangedError):
                 raise
             except (InputError, RunError) as error:
                 console.warn(f"Trial {number} failed, and the search goes on. {error}")
@@ -111,11 +116,22 @@ class _Runner:
         manager = RunManager(
             experiment, self.folder.run_dir(trial.number), thresholds=thresholds, tags=tags
         )
+        trial = replace(trial, listings=manager.listings())
+        self._check_same_data(trial)
         result = train_with_restarts(manager, self.options, self.limits)
         trial = replace(trial, scores=manager.best_scores(), mlflow_run_id=result.mlflow_run_id)
         if result.status == "finished":
             return replace(trial, status="finished")
         return replace(trial, status="pruned") if manager.is_pruned() else trial
+
+    def _check_same_data(self, trial: Trial) -> None:
+        searched = {key.split(".")[0] for key in self.space}
+        for earlier, key in itertools.product(self.folder.trials, trial.listings.keys() - searched):
+            if earlier.listings.get(key) not in (None, trial.listings[key]):
+                raise _DataChangedError(
+                    f"{key} has changed since trial {earlier.number}, so the trials' scores could "
+                    "not be compared. Restore it, or search in a new folder."
+                )
 
     def conclude(self, *, is_paused: bool) -> Search:
         trials, base = self.folder.trials, self.load([])
