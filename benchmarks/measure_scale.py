@@ -3,7 +3,8 @@
     python benchmarks/measure_scale.py WORK_FOLDER
 
 Each figure comes from a fresh process. The driver opens the source and holds out a tenth, as
-`train` does: first in a new run folder, and then as a resume. Rank 0 of 4 then reads its share of a whole epoch.
+`train` does: first in a new run folder, and then as a resume. Rank 0 of 4 then reads its share of
+a whole epoch.
 """
 
 import argparse

@@ -28,8 +28,7 @@ def test_a_killed_search_goes_on_prunes_on_all_ranks_and_outlives_a_failure(expe
     )
     choices = [*({"name": "sgd", "momentum": n / 10} for n in range(3)), good, poor, broken]
     search, file = {"optimizer": choices}, runs.save_yaml(experiment, tmp_path / "e.yaml")
-    record = to_record(load_experiment(file))
-    folder = SearchFolder(f"{tmp_path}/search", record, space_of(experiment, search))
+    folder = SearchFolder(f"{tmp_path}/search", load_experiment(file), space_of(experiment, search))
     folder.begin({"run_id": "0" * 32, "tracking_uri": experiment["mlflow"]["tracking_uri"]})
     for number in range(3):
         scores = [(1, -9.0), (2, -0.55), (3, -0.55)]
@@ -63,6 +62,20 @@ def test_a_killed_search_goes_on_prunes_on_all_ranks_and_outlives_a_failure(expe
     assert sorted(run.data.tags["trial_status"] for run in found.values()) == ["finished", "pruned"]
     with pytest.raises(dbx_lib.InputError, match=r"another search:\n  validation_data\.images"):
         dbx_lib.tune(file, folder.path, search=search, overrides=["validation_data.images=other"])
+
+
+def test_a_search_stops_if_its_data_has_changed_and_stores_no_secret(experiment, tmp_path):
+    search = {"seed": [1, 2]}
+    folder = SearchFolder(
+        f"{tmp_path}/s", load_experiment(experiment), space_of(experiment, search)
+    )
+    folder.begin({"run_id": "0" * 32, "tracking_uri": experiment["mlflow"]["tracking_uri"]})
+    listings = {"validation_data": "of other files"}
+    folder.note(Trial(number=0, point={"seed": 0}, status="finished", listings=listings))
+    with pytest.raises(dbx_lib.InputError, match="validation_data has changed since trial 0"):
+        dbx_lib.tune(experiment, folder.path, search=search)
+    with pytest.raises(dbx_lib.InputError, match="has a secret"):
+        space_of(experiment, {"mlflow.tracking_uri": ["http://me:hunter2@127.0.0.1:9"]})
 
 
 def test_a_search_in_which_all_fail_says_why_and_can_be_tried_again(experiment):
