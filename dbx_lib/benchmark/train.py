@@ -31,7 +31,9 @@ _TITLES = {
 _ADVICE = {
     "input": "Run `dbx-lib benchmark input --sweep`, or `dbx-lib pack` the data.",
     "computing": "More workers, or a 16-bit precision on a GPU, would help.",
-    "communication": "Try a larger global_batch_size, compress_gradients, or no sync_batch_norm.",
+    "communication": (
+        "Try compress_gradients, or a larger batch with a multiple of 32 for each worker."
+    ),
 }
 
 

@@ -65,7 +65,7 @@ def test_a_run_lives_on_s3_and_resumes_there(s3, spark, tmp_path, request):
     formats.tfrecord(tmp_path / "records", parts, masks=True)
     experiment = runs.tiny_experiment(tmp_path, epochs=2, checkpoint={"keep": 1}) | {
         "train_data": {"type": "tfrecord", "path": s3.copy_of(tmp_path / "records")},
-        "validation_data": formats.dataframe(None, [range(7)], masks=True),
+        "validation_data": formats.dataframe(None, [range(22, 29)], masks=True),
     }
     run_dir = f"{s3.bucket()}/runs/a"
     paused = dbx_lib.train(experiment, run_dir, workers=2, launcher="spark-barrier", max_steps=3)

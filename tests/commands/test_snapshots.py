@@ -131,8 +131,9 @@ def test_large_data_is_indexed_checked_and_packed_by_spark_to_the_same_result(
 ):
     experiment = runs.tiny_experiment(tmp_path, "classifier", task="classification") | {
         "train_data": formats.tfrecord(tmp_path / "a", [range(20), [], range(20, 45)], False),
-        "validation_data": write_image_folder(tmp_path / "b", 9) | {"skip_unreadable": True},
+        "validation_data": write_image_folder(tmp_path / "b", 9, unseen=True),
     }
+    experiment["validation_data"] |= {"skip_unreadable": True, "label_map": {"cat": 0, "dog": 1}}
     write(tmp_path / "b/dog/bad.png", b"<html>")
     tracker = spark.sparkContext.statusTracker()
 
