@@ -53,16 +53,18 @@ def test_a_finished_run_reports_and_more_epochs_extend_it(experiment, tmp_path):
     assert (run.info.status, run.data.tags["epochs"]) == ("FINISHED", "4")
 
 
-def test_a_changed_experiment_is_refused_with_the_difference(experiment, tmp_path):
+def test_a_changed_experiment_is_refused_with_the_difference(experiment, tmp_path, monkeypatch):
     dbx_lib.train(experiment, "run", max_steps=1)
     stored = Path("run/experiment.yaml").read_text()
     with pytest.raises(dbx_lib.InputError, match="global_batch_size: 4 -> 2"):
         dbx_lib.train(experiment, "run", overrides=["global_batch_size=2"])
     assert Path("run/experiment.yaml").read_text() == stored
+    other = [f"model.builder={runs.BUILDERS}:without_dropout"]
+    with pytest.raises(dbx_lib.InputError, match="without_dropout, is not the code"):
+        dbx_lib.train(experiment, "run", overrides=other)
+    monkeypatch.setenv("DBX_LIB_ALLOW_EDITED_CODE", "1")
     with pytest.raises(dbx_lib.InputError, match=r"dropout.rate: 0.3 -> 0.0"):
-        dbx_lib.train(
-            experiment, "run", overrides=[f"model.builder={runs.BUILDERS}:without_dropout"]
-        )
+        dbx_lib.train(experiment, "run", overrides=other)
     (tmp_path / "train" / "images" / "003.png").unlink()
     with pytest.raises(dbx_lib.InputError, match=r"train_data.examples: 22 -> 21"):
         dbx_lib.train(experiment, "run")
