@@ -17,14 +17,14 @@ from dbx_lib.training.state import read_values
 from dbx_lib.training.step import TrainingStep
 from tests import runs
 
-PIXELS = np.random.RandomState(0).randint(256, size=(64, 32, 32, 3), dtype=np.uint8)
+PIXELS = np.random.RandomState(0).randint(256, size=(64, 8, 8, 3), dtype=np.uint8)
 BATCH = Batch(PIXELS, np.int32([0, 1] * 32))  # whole groups of batch norm, in two passes too
 
 
 def make_step(workers, model, **keys):
     """The other ranks have the same examples, so a sum is a product."""
     plain = {"task": "classification", "train_data": {"type": "arrays", "path": "unused"}}
-    plain |= {"model": model, "image_size": 32, "global_batch_size": 64 * workers, "epochs": 1}
+    plain |= {"model": model, "image_size": 8, "global_batch_size": 64 * workers, "epochs": 1}
     experiment = load_experiment(plain | {"ema": True} | keys)
     worker = Worker(size=workers, add_up=lambda own, _: own * workers)
     network, objective, updater, state, _ = assemble(

@@ -25,7 +25,7 @@ from tests import runs
 from tests.pictures import encode, write_image_folder
 
 MODEL = {"name": "unet", "backbone": "convnext_atto", "width": 1 / 8, "head_channels": 32}
-MODEL |= {"activation": "silu", "sync_batch_norm": True}
+MODEL |= {"activation": "silu", "dropout": 0.2}
 
 
 def test_the_rate_falls_block_by_block_from_the_head_down():
@@ -120,7 +120,7 @@ def test_a_frozen_backbone_sees_each_picture_once(
     seen, features = [], frozen.CutModel.features
 
     def counting(self, images):
-        seen.extend(np.asarray(images)[:, 0, 0, 0].tolist())
+        seen.extend(picture.tobytes() for picture in np.asarray(images))
         return features(self, images)
 
     monkeypatch.setattr(frozen.CutModel, "features", counting)
