@@ -1,6 +1,6 @@
 """What earlier releases stored, and how today's behaviour is compared with it.
 
-The files in `stored/` come from bf81887, and those in its folder `979e385/` from that commit. They
+The files in `stored/` come from bf81887, and those in its folders from later releases. They
 stand for what users have stored, so they must never be regenerated.
 """
 
@@ -17,7 +17,7 @@ def released(name):
 
 def unpack(name, folder):
     """Return what the release went on to, or gave, with this archive."""
-    with tarfile.open(STORED / "979e385" / f"{name}.tar.xz") as archive:
+    with tarfile.open(STORED / f"{name}.tar.xz") as archive:
         archive.extractall(folder, filter="data")
     return json.loads((folder / "expected.json").read_text())
 

@@ -84,11 +84,11 @@ def pause(file, step):
     shutil.rmtree(ROOT / "unbroken")
 
 
-def held_out_run():
+def held_out_run(**keys):
     """The batch is larger than 32, so that statistics over parts of it would show."""
     model = {"name": "resnet18", "width": 1 / 32, "stem": "small", "freeze_backbone": "auto"}
     file = experiment(
-        model=model | {"dropout": 0.3, "stochastic_depth": 0.3},
+        model=model | {"dropout": 0.3, "stochastic_depth": 0.3} | keys,
         train_data=pictures("pictures", range(130), copies=range(0, 120, 2)),
         validation_fraction=0.2,
         augment=["random_flip", "rand_augment"],
@@ -186,8 +186,8 @@ def export_3():
     export(file, next(Path("scenes/images").iterdir()).read_bytes())
 
 
-def archive(make):
-    if (target := STORED / f"{make.__name__}.tar.xz").exists():
+def archive(make, stored):
+    if (target := stored / f"{make.__name__}.tar.xz").exists():
         return
     (folder := ROOT / make.__name__).mkdir()
     with contextlib.chdir(folder), pytest.MonkeyPatch.context() as patch:
@@ -204,19 +204,15 @@ def archive(make):
                     packed.addfile(entry, content)
 
 
-if __name__ == "__main__":
+def record(makers, stored):
     ROOT.mkdir()
-    STORED.mkdir(exist_ok=True)
+    stored.mkdir(exist_ok=True)
     try:
-        for make in (
-            held_out_run,
-            overlapping_run,
-            delta_run,
-            search,
-            export_1,
-            export_2,
-            export_3,
-        ):
-            archive(make)
+        for make in makers:
+            archive(make, stored)
     finally:
         shutil.rmtree(ROOT)
+
+
+if __name__ == "__main__":
+    record((held_out_run, overlapping_run, delta_run, search, export_1, export_2, export_3), STORED)

@@ -1,4 +1,4 @@
-"""Runs and searches that 979e385 began end as they would have there. Never regenerate the files."""
+"""Stored runs and searches end as they would have in their release. Never regenerate the files."""
 
 import csv
 import hashlib
@@ -35,40 +35,40 @@ def assert_ends_as_expected(result, expected, root):
 
 
 def test_a_run_keeps_its_hold_out_statistics_and_draws_over_two_resumes(go_on, tmp_path):
-    expected = unpack("held_out_run", tmp_path)
+    expected = unpack("979e385/held_out_run", tmp_path)
     assert go_on(max_steps=3).status == "paused"
     assert_ends_as_expected(go_on(), expected, tmp_path)
 
 
 def test_a_run_is_evaluated_on_its_own_hold_out(in_process, tmp_path):
-    expected = unpack("held_out_run", tmp_path)["paused"]
+    expected = unpack("979e385/held_out_run", tmp_path)["paused"]
     folder = tmp_path / "pictures"
     files = np.array(sorted(folder.glob("*/*.png")))
     held = set(files[np.random.RandomState(0).permutation(len(files))[: expected["val_examples"]]])
-    learned = {file.read_bytes() for file in files if file not in held}
 
     overrides = [f"train_data.path={folder}"]
-    dbx_lib.evaluate(tmp_path / "run", checkpoint="last", overrides=overrides, output="report")
+    result = dbx_lib.evaluate(tmp_path / "run", overrides=overrides, output="report")
 
     with open("report/examples.csv", encoding="utf-8-sig") as table:
         scored = {folder / row["file"] for row in csv.DictReader(table)}
-    assert {file for file in held if file.read_bytes() not in learned} <= scored <= held
+    assert scored == held
+    assert result.metrics["val_loss"] == pytest.approx(expected["val_loss"], abs=TOLERANCE)
 
 
 def test_a_run_keeps_its_overlapping_splits_and_their_own_label_maps(go_on, tmp_path):
-    expected = unpack("overlapping_run", tmp_path)
+    expected = unpack("979e385/overlapping_run", tmp_path)
     assert go_on(max_steps=7).status == "paused"
     assert_ends_as_expected(go_on(), expected, tmp_path)
 
 
 def test_a_run_keeps_its_version_of_a_delta_table_that_has_grown(go_on, tmp_path):
-    expected = unpack("delta_run", tmp_path)
+    expected = unpack("979e385/delta_run", tmp_path)
     assert_ends_as_expected(go_on(), expected, tmp_path)
 
 
 def test_indexes_of_format_2_are_read(tmp_path):
     """Their names depend on where the data lay, so a run that has moved would build them again."""
-    unpack("delta_run", tmp_path)
+    unpack("979e385/delta_run", tmp_path)
     stored = (file.read_bytes() for file in tmp_path.glob("run/data/index-*.npz"))
     records, table = sorted(map(shard_index._from_bytes, stored), key=len)
     assert len(records[0].counts) == 7
@@ -77,6 +77,11 @@ def test_indexes_of_format_2_are_read(tmp_path):
         9: [n % 2 for n in range(9)],
         11: [n % 2 for n in range(9, 20)],
     }
+
+
+def test_a_run_of_format_2_keeps_its_split_groups_and_draws(go_on, tmp_path):
+    expected = unpack("format_2/held_out_run", tmp_path)
+    assert_ends_as_expected(go_on(), expected, tmp_path)
 
 
 def move_search(root):
@@ -90,7 +95,7 @@ def move_search(root):
 
 @pytest.mark.cluster
 def test_the_new_trials_of_a_search_have_its_hold_out_and_draws(tmp_path, tracking_uri):
-    expected = unpack("search", tmp_path)
+    expected = unpack("979e385/search", tmp_path)
     move_search(tmp_path)
 
     trials = dbx_lib.tune(
