@@ -75,7 +75,7 @@ def test_a_search_stops_if_its_data_has_changed_and_stores_no_secret(experiment,
     with pytest.raises(dbx_lib.InputError, match="validation_data has changed since trial 0"):
         dbx_lib.tune(experiment, folder.path, search=search)
     with pytest.raises(dbx_lib.InputError, match="has a secret"):
-        space_of(experiment, {"mlflow.tracking_uri": ["http://me:hunter2@127.0.0.1:9"]})
+        space_of(experiment, {"leave_out": ["http://me:hunter2@127.0.0.1:9/a.txt"]})
 
 
 def test_a_search_in_which_all_fail_says_why_and_can_be_tried_again(experiment):
