@@ -163,7 +163,8 @@ class _Pictures:
                 self._ids[place] = listed
         column = experiment.validation_groups and experiment.validation_groups.column
         self._columns: dict[str, dict[int, str]] = {}  # by position in the stored data
-        if column and (cells := _texts(grouped := grouped or source, column)):
+        grouped = grouped or source
+        if column and (cells := _texts(grouped, column)):
             positions = find_origins(grouped).pictures.tolist()
             self._columns[column] = dict(zip(positions, cells, strict=True))
 
