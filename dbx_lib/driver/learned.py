@@ -12,6 +12,7 @@ from dbx_lib.data.leave_out import pictures_of, with_pictures
 from dbx_lib.data.parallel.spark_jobs import Parallelizer
 from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.data.sides import Sides
+from dbx_lib.data.sources import AnySource
 from dbx_lib.data.sources.files import FileList, FileSource
 from dbx_lib.data.split import Split
 from dbx_lib.driver.first_weights import first_checkpoint
@@ -42,16 +43,34 @@ def learned_before(experiment: Experiment, parallelizer: Parallelizer) -> Digest
         ) from None
 
 
-def learned_by(run_dir: str, description: RunDescription, parallelizer: Parallelizer) -> Digests:
-    """With what the runs that it started from had learned. Raises if that cannot be known."""
+def learned_by(
+    run_dir: str,
+    description: RunDescription,
+    parallelizer: Parallelizer,
+    moved_to: AnySource | None = None,
+) -> Digests:
+    """With what the runs that it started from had learned. Raises if that cannot be known.
+
+    `moved_to` is where to look for its training data, if that is no longer in its place.
+    """
     if sides := description.split and Sides.read(run_dir, description.split):
         return Digests.joined([sides.digests[sides.trained], sides.earlier])
     experiment = stored_experiment(description)
     workspace = Workspace(run_folder.data_folder(run_dir), parallelizer)
     workspace.has_trained = True
     try:
-        snapshot = description.snapshots.get("train_data")
-        whole = open_split(experiment, "train_data", workspace, Classes.kept(description), snapshot)
+        parts = (
+            "train_data",
+            workspace,
+            Classes.kept(description),
+            description.snapshots.get("train_data"),
+        )
+        try:
+            whole = open_split(experiment, *parts)
+        except InputError:
+            if moved_to in (None, experiment.train_data):
+                raise
+            whole = open_split(replace(experiment, train_data=moved_to), *parts)
         digests = identify(pictures_of(whole), workspace, f"the training data of {run_dir}").digests
     except InputError as error:
         raise InputError(
@@ -60,12 +79,12 @@ def learned_by(run_dir: str, description: RunDescription, parallelizer: Parallel
         ) from None
     finally:
         workspace.discard_new_snapshots()
-    parts = [digests[_once_trained(whole, experiment, description, workspace)]]
+    found = [digests[_once_trained(whole, experiment, description, workspace)]]
     with contextlib.suppress(InputError):  # a run that has gone leaves nothing to go by
         origin = getattr(experiment.model, "weights", None) or ""
         if not f"{origin}/".startswith(f"{run_dir}/"):
-            parts.append(learned_before(experiment, parallelizer))
-    return Digests.joined(parts)
+            found.append(learned_before(experiment, parallelizer))
+    return Digests.joined(found)
 
 
 def _once_trained(

@@ -155,7 +155,7 @@ def _open_validation(
 ) -> OwnData | None:
     """A model may go without a score, unless the user has asked for one or named data."""
     try:
-        return open_own_data(trained, "validation", stack)
+        return open_own_data(trained, "validation", stack, is_judged=True)
     except InputError as error:
         is_named = trained.experiment.validation_data not in (
             None,

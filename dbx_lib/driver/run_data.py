@@ -98,16 +98,26 @@ def _to_score(
     ):
         return replace(data, is_learned=True)
     run_dir = trained.checkpoint.run_dir
-    if is_unchanged and experiment.edition == 1:
+    if is_unchanged and experiment.edition == 1:  # its validation data is as it was in training
         return data
     if sides := is_unchanged and description.split and Sides.read(run_dir, description.split):
         return scored_part(data, sides)
+    return earned_part(data, trained, workspace)
+
+
+def earned_part(data: Split, trained: TrainedModel, workspace: Workspace) -> Split:
+    """Without what the run learned from. If that is all of it, it stays, and says so."""
     try:
-        learned = learned_by(run_dir, description, workspace.parallelizer)
+        learned = _learned(trained, workspace)
     except InputError as error:
-        console.warn(f"Cannot tell whether {key} has pictures that were trained on. {error}")
+        console.warn(f"Cannot tell whether the data has pictures that were trained on. {error}")
         return data
     return _without(data, learned, workspace, "the run") or replace(data, is_learned=True)
+
+
+def _learned(run: TrainedModel, workspace: Workspace) -> Digests:
+    run_dir, moved_to = run.checkpoint.run_dir, run.experiment.train_data
+    return learned_by(run_dir, run.description, workspace.parallelizer, moved_to)
 
 
 def without_learned(data: Split, runs: Sequence[TrainedModel], workspace: Workspace) -> Split:
@@ -115,9 +125,7 @@ def without_learned(data: Split, runs: Sequence[TrainedModel], workspace: Worksp
 
     Raises `InputError` if none is left, or if what a run learned from cannot be known.
     """
-    learned = Digests.joined(
-        learned_by(run.checkpoint.run_dir, run.description, workspace.parallelizer) for run in runs
-    )
+    learned = Digests.joined(_learned(run, workspace) for run in runs)
     if (rest := _without(data, learned, workspace, "one of the models")) is None:
         raise InputError(
             "One of the models has learned from every picture of the data, so no score would be "

@@ -20,7 +20,7 @@ from dbx_lib.driver.evaluation import SplitName
 from dbx_lib.driver.groups import with_groups
 from dbx_lib.driver.learned import learned_by
 from dbx_lib.driver.preparation import PictureKeys, spark_on_demand
-from dbx_lib.driver.run_data import open_run_split, without_learned
+from dbx_lib.driver.run_data import earned_part, open_run_split, without_learned
 from dbx_lib.driver.shared_classes import SharedClasses, SharedCoding
 from dbx_lib.errors import InputError
 from dbx_lib.inference.evaluation_job import EvaluationJob
@@ -49,12 +49,16 @@ class OwnData(NamedTuple):
     workspace: Workspace
 
 
-def open_own_data(run: TrainedModel, split: SplitName, stack: contextlib.ExitStack) -> OwnData:
+def open_own_data(
+    run: TrainedModel, split: SplitName, stack: contextlib.ExitStack, *, is_judged: bool = False
+) -> OwnData:
     """Any snapshot that it takes lasts as long as the `stack`."""
     workspace = Workspace(run_folder.data_folder(run.checkpoint.run_dir))
     stack.callback(workspace.discard_new_snapshots)
     with spark_on_demand() as workspace.parallelizer:
         data = open_run_split(run, split, workspace)
+        if is_judged and run.experiment.edition == 1 and not data.is_learned:
+            data = earned_part(data, run, workspace)  # its own validation data may have copies
         return OwnData(run, with_groups(data, run.experiment, split, workspace), workspace)
 
 

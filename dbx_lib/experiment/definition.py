@@ -136,7 +136,9 @@ class Experiment(Settings):
     reports: ReportSettings = field(default_factory=ReportSettings)  # what else the run writes
     mlflow: MlflowSettings = field(default_factory=MlflowSettings)  # where the run is logged
     # No key: a run folder decides it, and `load_experiment` puts it here.
-    edition: int = field(default=EDITION, repr=False, metadata={"is_key": False})
+    edition: Annotated[int, at_most(EDITION)] = field(
+        default=EDITION, repr=False, metadata={"is_key": False}
+    )
 
     @property
     def height_width(self) -> tuple[int, int]:
@@ -239,9 +241,13 @@ def load_experiment(
         plain, base = document.read_document(path), posixpath.dirname(path)
     elif isinstance(experiment, Experiment | Mapping):
         plain = to_plain(experiment)
+        if isinstance(experiment, Experiment):
+            del plain["edition"]
     else:
         raise InputError(f"Give the experiment as a path, dict or Experiment, not {experiment!r}.")
     document.apply_overrides(plain, overrides)
+    if "edition" in plain:
+        raise InputError("Unknown key 'edition'. A run folder decides that, so delete it.")
     plain = document.expand_variables(plain) | {"edition": edition}
     if edition == 1:
         plain = first_edition.upgrade(plain, base)

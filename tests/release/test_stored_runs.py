@@ -1,5 +1,6 @@
 """Stored runs and searches end as they would have in their release. Never regenerate the files."""
 
+import contextlib
 import csv
 import hashlib
 import json
@@ -10,6 +11,8 @@ from safetensors.numpy import load_file
 
 import dbx_lib
 from dbx_lib.data.sources import shard_index
+from dbx_lib.driver.same_data import open_own_data
+from dbx_lib.inference.trained import find_trained
 from tests import runs
 from tests.release.pinned import unpack
 from tests.release.test_paused_run import TOLERANCE, assert_same_weights
@@ -53,6 +56,18 @@ def test_a_run_is_evaluated_on_its_own_hold_out(in_process, tmp_path):
         scored = {folder / row["file"] for row in csv.DictReader(table)}
     assert scored == held
     assert result.metrics["val_loss"] == pytest.approx(expected["val_loss"], abs=TOLERANCE)
+
+
+def test_a_run_is_judged_without_the_copies_in_its_hold_out(tmp_path):
+    expected = unpack("979e385/held_out_run", tmp_path)["paused"]
+    run = find_trained(str(tmp_path / "run"), "best", [f"train_data.path={tmp_path}/pictures"])
+    files = [file.read_bytes() for file in sorted(tmp_path.glob("pictures/*/*.png"))]
+    held, trained = np.split(
+        np.random.RandomState(0).permutation(files), [expected["val_examples"]]
+    )
+    with contextlib.ExitStack() as stack:
+        judged = open_own_data(run, "validation", stack, is_judged=True).data
+    assert 0 < len(judged) == np.sum(~np.isin(held, trained)) < len(held)
 
 
 def test_a_run_keeps_its_overlapping_splits_and_their_own_label_maps(go_on, tmp_path):
