@@ -70,7 +70,7 @@ def classifier(root):
     return runs.tiny_experiment(root, epochs=1) | {
         "task": {"type": "classification"},
         "model": {"name": "resnet18", "width": 0.0625, "per_worker": True},
-        "train_data": write_image_folder(root / "pets", 20, size=(40, 40)),
+        "train_data": write_image_folder(root / "pets", 24, size=(40, 40)),
         "validation_data": None,
         "validation_fraction": 0.25,
         "image_size": 40,
@@ -177,7 +177,7 @@ def test_d10_without_synchronised_norm_the_branch_is_named(tmp_path):
 def test_unsynchronised_norm_still_gives_every_rank_the_same_moved_statistics(results, root):
     result = results[2][0]["classifier"]
     assert len(set(result.weights_sha256)) == 1
-    assert result.metrics["val_examples"] == 5
+    assert result.metrics["val_examples"] == 6
     assert np.abs(runs.weights_of(result.run_dir)["stem_norm1/moving_mean"]).min() > 0
     assert dbx_lib.load_model(result.run_dir).output_shape == (None, 2)
 
