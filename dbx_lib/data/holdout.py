@@ -79,7 +79,7 @@ def hold_out(
     may_hold[units[is_barred] if is_barred is not None else []] = False
     strata = _strata(members, classes, len(sizes), fraction, pools_classes=fold is not None)
     if fold is None:
-        is_held = may_hold & (_places(strata, sizes) < fraction)
+        is_held = may_hold & _first_share(strata, sizes, fraction)
         _put_classes_on_both_sides(is_held, may_hold, members, classes)
         return is_held[units]
     folds = round(1 / fraction)
@@ -109,6 +109,16 @@ def _places(strata: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     ends = np.empty(len(strata))
     ends[order] = np.cumsum(sizes[order])
     return (ends - sizes / 2 - (np.cumsum(totals) - totals)[strata]) / totals[strata]
+
+
+def _first_share(strata: np.ndarray, sizes: np.ndarray, fraction: float) -> np.ndarray:
+    """Of the units on a stratum's boundary, those that lie furthest within make up the total."""
+    within = 0.5 + (fraction - _places(strata, sizes)) * np.bincount(strata, sizes)[strata] / sizes
+    is_taken, edges = within >= 1, np.flatnonzero((within > 0) & (within < 1))
+    edges = edges[np.argsort(-within[edges].round(6), kind="stable")]
+    missing = fraction * sizes.sum() - sizes[is_taken].sum()
+    is_taken[edges[np.cumsum(sizes[edges]) - sizes[edges] / 2 < missing]] = True
+    return is_taken
 
 
 def _put_classes_on_both_sides(

@@ -53,6 +53,10 @@ def test_each_class_gives_its_share_and_is_on_both_sides(sizes, fraction):
         assert abs(count - size * fraction) < 1 and min(1, size - 1) <= count < size
 
 
+def test_classes_round_so_that_the_total_is_right():
+    assert held_of(keys_of(1500), np.arange(1500) % 100).sum() == 150
+
+
 def test_twenty_classes_of_ten_give_one_each():
     classes = np.arange(200) // 10
     assert sorted(classes[held_of(keys_of(200), classes)]) == list(range(20))

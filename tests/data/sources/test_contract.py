@@ -113,7 +113,7 @@ def test_evaluation_sees_each_example_once(loader):
 
 def test_a_held_out_part_is_disjoint_from_the_rest(case):
     kept, held = divided(case.split, 0.3)
-    assert 8 <= len(held) <= 10 and sorted(numbers(kept) + numbers(held)) == list(range(COUNT))
+    assert len(held) == 9 and sorted(numbers(kept) + numbers(held)) == list(range(COUNT))
 
 
 def test_every_format_evaluates_to_the_same_metrics(cases, masks):
