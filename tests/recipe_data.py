@@ -6,6 +6,7 @@ from tests import formats, toy_pets
 from tests.pictures import encode, numbered_scene, write_image_folder
 
 PIXELS = np.stack([numbered_scene(number, (32, 32))[0] for number in range(6)])
+UNSEEN = 255 - PIXELS
 LABELS = np.arange(6) % 2
 # Tracing a large model takes far longer than these steps do.
 SMALL = ["image_size=32", "global_batch_size=2", "epochs=1", "steps_per_epoch=2", "eager=true"]
@@ -26,8 +27,8 @@ def pet_files(root, monkeypatch):
 
 
 def cinic(root, monkeypatch):
-    records = [{"image": p.tobytes(), "label": n} for p, n in zip(PIXELS, LABELS, strict=True)]
-    for channel in ("TRAIN", "VALIDATION"):
+    for channel, pixels in (("TRAIN", PIXELS), ("VALIDATION", UNSEEN)):
+        records = [{"image": p.tobytes(), "label": n} for p, n in zip(pixels, LABELS, strict=True)]
         formats.write_records(root / channel.lower() / "0.tfrecords", records)
         monkeypatch.setenv(f"SM_CHANNEL_{channel}", str(root / channel.lower()))
     return []
@@ -36,10 +37,10 @@ def cinic(root, monkeypatch):
 def imagenet(root, monkeypatch):
     records = [
         {"image/encoded": encode(pixels, "JPEG"), "image/class/label": 1 + 999 * label}
-        for pixels, label in zip(PIXELS, LABELS, strict=True)
+        for pixels, label in zip([*PIXELS, *UNSEEN[:2]], [*LABELS, 0, 1], strict=True)
     ]
-    formats.write_records(root / "train-00000-of-00001", records)
-    formats.write_records(root / "validation-00000-of-00001", records[:2])
+    formats.write_records(root / "train-00000-of-00001", records[:6])
+    formats.write_records(root / "validation-00000-of-00001", records[6:])
     monkeypatch.setenv("IMAGENET", str(root))
     return []
 
@@ -47,14 +48,14 @@ def imagenet(root, monkeypatch):
 def cifar_arrays(root, monkeypatch):
     root.mkdir()
     labels = LABELS[:, None].astype(np.uint8)
-    np.savez(root / "a.npz", x_train=PIXELS, y_train=labels, x_test=PIXELS[:2], y_test=labels[:2])
+    np.savez(root / "a.npz", x_train=PIXELS, y_train=labels, x_test=UNSEEN[:2], y_test=labels[:2])
     monkeypatch.setenv("CIFAR10_NPZ", str(root / "a.npz"))
     return ["model.width=0.125"]
 
 
 def cifar_files(root, monkeypatch):
     write_image_folder(root / "train", 6)
-    write_image_folder(root / "test", 2)
+    write_image_folder(root / "test", 2, unseen=True)
     monkeypatch.setenv("CIFAR10", str(root))
     return ["model.width=0.125"]
 

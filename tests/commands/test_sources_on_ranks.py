@@ -52,7 +52,8 @@ def lose_most(root, experiment):
     worker = dbx_lib.current_worker()
     folder = root / f"lost-{worker.size}"
     keys = worker.broadcast(worker.rank == 0 and formats.folders(folder, [range(22)], masks=True))
-    experiment = experiment | {"train_data": keys | {"skip_unreadable": True}}
+    data = {"train_data": keys | {"skip_unreadable": True}, "validation_data": None}
+    experiment = experiment | data
     callback = keras.callbacks.LambdaCallback(on_train_begin=lose)
     with pytest.raises(dbx_lib.InputError) as raised:
         dbx_lib.train(experiment, f"{folder}-run", callbacks=[callback])

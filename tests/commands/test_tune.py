@@ -9,7 +9,7 @@ import dbx_lib
 from dbx_lib.driver.search.folder import SearchFolder, Trial
 from dbx_lib.driver.search.space import read_space, settings_of, suggest_point
 from dbx_lib.driver.search.trials import median_thresholds
-from dbx_lib.experiment.definition import load_experiment, to_record
+from dbx_lib.experiment.definition import load_experiment
 from tests import runs
 
 
@@ -141,7 +141,7 @@ def test_a_search_of_format_1_goes_on(tmp_path):
     """The archive stands for what users have stored: never write it again."""
     shutil.unpack_archive(Path(__file__).with_name("search_of_format_1.zip"), tmp_path)
     space = space_of(STORED, STORED_SEARCH)
-    folder = SearchFolder(str(tmp_path), to_record(load_experiment(STORED)), space)
+    folder = SearchFolder(str(tmp_path), load_experiment(STORED, edition=1), space)
     assert [(t.status, t.score) for t in folder.trials] == [("finished", -0.5), ("running", None)]
     assert settings_of(space, folder.trials[1].point) == {"optimizer.momentum": 0.25, "seed": 2}
     assert folder.link.run_id == "a" * 32

@@ -87,7 +87,7 @@ def test_table_to_scoring(spark, workspace):
     )
     assert [tuple(row) for row in counts] == [(str(digit), 3) for digit in range(10)]
     assert (pictures(trained), registered.version, registered.alias) == (2, 1, "champion")
-    assert scored.metrics["val_examples"] == 3 and pictures(scored)
+    assert scored.metrics["val_examples"] == 10 and pictures(scored)
     assert spark.table("default.scored").count() == 30
     assert all(row.error is None and row.class_name.isdigit() for row in rows)
 
