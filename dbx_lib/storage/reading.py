@@ -1,6 +1,8 @@
 """Reads files, whole or in part, fetching no more than was asked for."""
 
+import contextlib
 import io
+import itertools
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -10,6 +12,9 @@ from dbx_lib.errors import InputError, StoreError
 from dbx_lib.storage.paths import join, local_path
 from dbx_lib.storage.pinning import PinnedPath, check_status, check_unchanged
 from dbx_lib.storage.stores import LOCAL, with_retries
+
+_FILES_AT_ONCE = 32
+_NO_FILE = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
 
 
 def read_bytes(path: str, *, limit: int | None = None) -> bytes:
@@ -64,23 +69,34 @@ def read_middles(
     folder: str, files: Iterable[tuple[str, int]], length: int
 ) -> Iterator[tuple[int, bytes]]:
     """Each file's size, and `length` bytes from its middle: none, if it is gone or forbidden."""
-    local = local_path(folder) if folder else None
-    for name, size in files:
-        start = (size - length) // 2 if size > length else 0
-        try:
-            if local is None:
-                content = read_range(join(folder, name), start, min(size, start + length))
-            else:  # with many small files, a file object would take most of the time
-                descriptor = os.open(f"{local}/{name}", os.O_RDONLY | os.O_NONBLOCK)
-                try:
-                    content = os.pread(descriptor, length, start)
-                finally:
-                    os.close(descriptor)
-        except (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError):
-            content = b""
-        except OSError:  # a mount's passing fault is tried again
-            content = read_range(join(folder, name), start, min(size, start + length))
-        yield size, content
+    local, files = local_path(folder) if folder else None, iter(files)
+    while some := list(itertools.islice(files, _FILES_AT_ONCE)):
+        starts = {name: max(0, size - length) // 2 for name, size in some}
+        found = _read_together(local, starts, length) if local else {}
+        for name, size in some:
+            if name not in found:  # it is remote, or a mount had a passing fault
+                path, stop = join(folder, name), min(size, starts[name] + length)
+                with contextlib.suppress(*_NO_FILE):
+                    found[name] = read_range(path, starts[name], stop)
+            yield size, found.get(name, b"")
+
+
+def _read_together(folder: str, starts: dict[str, int], length: int) -> dict[str, bytes]:
+    """A disk serves many small reads five times as fast if it is told of them all first."""
+    descriptors, found = {}, {}
+    try:
+        for name, start in starts.items():
+            with contextlib.suppress(OSError):
+                descriptors[name] = os.open(f"{folder}/{name}", os.O_RDONLY | os.O_NONBLOCK)
+                if hasattr(os, "posix_fadvise"):  # macOS lacks it
+                    os.posix_fadvise(descriptors[name], start, length, os.POSIX_FADV_WILLNEED)
+        for name, descriptor in descriptors.items():
+            with contextlib.suppress(OSError):
+                found[name] = os.pread(descriptor, length, starts[name])
+    finally:
+        for descriptor in descriptors.values():
+            os.close(descriptor)
+    return found
 
 
 class _Ranges(io.RawIOBase):
