@@ -91,7 +91,7 @@ def test_a_yaml_example_is_part_of_an_experiment(text, experiment, monkeypatch):
     monkeypatch.setenv("PETS", "pets")
     base = experiment | {"validation_data": None}
     for part in text.splitlines() if text.count("model:") > 1 else [text]:
-        if "# classification" in part:
+        if re.search("# classification|image_folder|^model: {name: resnet50", part):
             other = {"task": "classification", "train_data": {"type": "image_folder", "path": "."}}
         else:
             other = {}

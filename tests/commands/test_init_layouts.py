@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import zlib
 from collections import Counter
 from pathlib import Path
 
@@ -33,7 +34,9 @@ def mask(number, values=(0, 1)):
 
 def pictures(root, pattern, numbers=range(6)):
     for number in numbers:
-        write(root / pattern.format(number), numbered_scene(number)[0])
+        path, pixels = root / pattern.format(number), numbered_scene(number)[0]
+        pixels[0, :4, 2] = list(zlib.crc32(bytes(path)).to_bytes(4))  # so that none is a copy
+        write(path, pixels)
 
 
 def pairs(root, image, label, numbers=range(6), draw=mask):
@@ -140,7 +143,7 @@ def test_one_sheet_may_label_the_folders_of_all_splits(root):
 
 def test_a_sheet_for_one_split_does_not_lose_the_others(root):
     write_image_folder(root / "train", 6)
-    write_image_folder(root / "val", 4)
+    write_image_folder(root / "val", 4, unseen=True)
     sheet(root / "train/metadata.csv", "file,label", lambda n: f"{n:03}.png,{n // 3}")
     start(root, "classification", train=6, validation=4)
 
@@ -331,7 +334,7 @@ def test_class_folders_may_lie_in_a_folder_of_images(root):
 
 def test_splits_may_have_longer_names(root):
     write_image_folder(root / "seg_train/seg_train", 6)
-    write_image_folder(root / "seg_test/seg_test", 4)
+    write_image_folder(root / "seg_test/seg_test", 4, unseen=True)
     start(root, "classification", train=6, test=4)
 
 
@@ -392,8 +395,9 @@ def test_a_refusal_leaves_no_sheet_behind(root):
 
 
 def test_the_aspect_is_kept_and_the_keys_for_void_work(root, capsys):
-    for name in (f"{split}{{}}/{n}.png" for split in ("train", "val") for n in range(3)):
-        write(root / name.format(""), np.zeros((360, 480, 3), np.uint8))
+    names = [f"{split}{{}}/{n}.png" for split in ("train", "val") for n in range(3)]
+    for shade, name in enumerate(names):
+        write(root / name.format(""), np.full((360, 480, 3), shade, np.uint8))
         write(root / name.format("annot"), np.uint8(np.indices((360, 480))[1] // 40))
     experiment = start(root, "segmentation", train=3, validation=3)
     assert (experiment["image_size"], experiment["task"]["num_classes"]) == ([210, 280], 12)

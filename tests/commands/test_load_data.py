@@ -36,7 +36,7 @@ def test_another_split_takes_the_training_classes(tmp_path):
     train = load(write_image_folder(tmp_path / "a", 3, classes="abc") | {"label_map": {2: 0, 0: 2}})
     assert train.class_names == ["c", "b", "a"]
     test = load(write_image_folder(tmp_path / "b", 1, classes="c"), classes_from=train)
-    assert [labels.tolist() for _, labels in test.as_numpy_iterator()] == [[2]]
+    assert [labels.tolist() for _, labels in test.as_numpy_iterator()] == [[0]]
 
 
 def test_padding_has_the_ignore_label_and_tiles_cover_each_pixel(tmp_path):

@@ -64,7 +64,7 @@ def test_the_command_prints_entries_that_evaluate_to_the_same(tmp_path, classes,
     entries = yaml.safe_load(capfd.readouterr().out)
     overrides = [f"{key}={json.dumps(value)}" for key, value in entries.items()]
     metrics = dbx_lib.evaluate(tmp_path / "run", overrides=overrides).metrics
-    assert metrics == pytest.approx(trained.metrics) and metrics["val_examples"] == 6
+    assert metrics == pytest.approx(trained.metrics) and metrics["val_examples"] == 7
     assert dbx_lib.train(classes | entries, tmp_path / "again").step == trained.step
 
 

@@ -52,7 +52,8 @@ def test_mlflow_gets_speed_and_charts_but_none_of_the_users_pictures(tmp_path):
         "confusion_matrix.png",
         "confusion_matrix.json",
     }
-    assert set(storage.list_names(f"{tmp_path}/run/pictures")) - files == {"samples.png"}
+    kept_here = set(storage.list_names(f"{tmp_path}/run/pictures")) - files
+    assert kept_here == {"samples.png", "_dbx_lib_pictures.json"}
 
     paths = sorted((tmp_path / "b").rglob("*.png"))
     logits = np.asarray(

@@ -137,8 +137,9 @@ def hub(tmp_path):
         {"image": picture, "label": pa.int64()},
         {"huggingface": json.dumps({"info": {"features": features}})},
     )
+    numbers = iter(range(8))
     for split, values in {"train": [0, 1, 0, 1], "validation": [1, 0], "test": [-1, -1]}.items():
-        images = [{"bytes": formats.encoded(n, False)[0], "path": None} for n in range(len(values))]
+        images = [{"bytes": formats.encoded(next(numbers), False)[0], "path": None} for _ in values]
         path = tmp_path / f"hub/data/{split}-00000-of-00001.parquet"
         formats.write_rows(path, {"image": images, "label": values}, schema)
     write(tmp_path / "hub/README.md", b"")

@@ -87,7 +87,8 @@ def test_model_json_says_how_to_feed_a_16_bit_run_on_tiles_in_mixed_precision(tm
 def test_a_multilabel_run_needs_its_data_only_for_a_format(tmp_path):
     (tmp_path / "data").mkdir()
     source = multilabel_data.parquet(tmp_path / "data", multilabel_data.rows(16).tolist())
-    run = dbx_lib.train(multilabel_data.experiment(tmp_path, source) | {"epochs": 1}, "run")
+    short = {"epochs": 1, "global_batch_size": 8}
+    run = dbx_lib.train(multilabel_data.experiment(tmp_path, source) | short, "run")
     shutil.move(tmp_path / "data", tmp_path / "moved")
     with pytest.raises(InputError, match=r"checked on the run's data, .* train_data: .*--set"):
         dbx_lib.export(run, "out", format="onnx")
@@ -100,8 +101,8 @@ def test_a_multilabel_run_needs_its_data_only_for_a_format(tmp_path):
     moved = f"train_data.path={tmp_path}/moved"
     export = dbx_lib.export(run, "out", format="onnx,tflite", int8=True, overrides=[moved])
     assert export.onnx.endswith("out/onnx/2/model.onnx") and "Its val_f1 is" in str(export)
-    # The held-out quarter scores, and so is not among the examples that calibrate.
-    assert export.int8_cost.int8["val_examples"] == export.checks["onnx"].examples == 4
+    # A quarter is held out, and one more for the class that it lacks. None of them calibrates.
+    assert export.int8_cost.int8["val_examples"] == export.checks["onnx"].examples == 5
 
 
 @pytest.mark.usefixtures("without_mlflow_model")

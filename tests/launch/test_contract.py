@@ -65,7 +65,7 @@ def listeners(driver):
         with contextlib.suppress(psutil.Error):
             for one in process.connections("tcp"):
                 if one.status == psutil.CONN_LISTEN:
-                    found.add((process.pid, address_of(process, one)))
+                    found.add((process.pid, address_of(process, one), one.laddr.port))
     return found
 
 
@@ -114,6 +114,7 @@ def test_ranks_work_together(launcher, capsys, monkeypatch):
     """Averaging (D4, D26), the collectives, and synchronised batch norm on uneven shares."""
     monkeypatch.setenv("DBX_LIB_EXAMPLE", "forwarded")
     told = {"greeting": "hello from", "driver": os.getpid()}
+    earlier = listeners(os.getpid())  # Horovod never closes those of a user's own launch
     results = dbx_lib.run(exercise, workers=2, launcher=launcher, **told)
 
     assert [result["place"] for result in results] == [(0, 2, 0, 2), (1, 2, 1, 2)]
@@ -125,10 +126,11 @@ def test_ranks_work_together(launcher, capsys, monkeypatch):
         assert result["eager"]["b"] == [None, 2**41]
         assert (result["graph"], result["broadcast"]) == (3.0, "from 1")
         assert result["loop"] == 3.0**4
+        opened = result["listeners"] - earlier
         if launcher == "spark-barrier":  # TensorFlow's server, which local GPUs need
-            assert {at for pid, at in result["listeners"] if pid == result["process"]} == {"lo"}
+            assert {at for pid, at, _ in opened if pid == result["process"]} == {"lo"}
         elif launcher != "horovod-runner":  # whose servers are not ours to start
-            addresses = {address.removeprefix("::ffff:") for _, address in result["listeners"]}
+            addresses = {address.removeprefix("::ffff:") for _, address, _ in opened}
             assert addresses - {"::1"} == {"127.0.0.1"}
         assert result["gather"] == ["", "x" * 20]
         assert result["setting"] == "forwarded"

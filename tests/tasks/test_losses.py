@@ -8,7 +8,6 @@ import pytest
 import tensorflow as tf
 from sklearn.metrics import jaccard_score
 
-from dbx_lib.config.schema import to_plain
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.changes import fixed_settings
 from dbx_lib.experiment.definition import load_experiment, to_record
@@ -178,7 +177,7 @@ def test_a_resume_may_move_a_loss_but_not_change_its_weight():
         return fixed_settings(to_record(experiment_with("classification", loss)))
 
     assert fixed("a.py:mine", 1) == fixed(own_cross_entropy, 1) != fixed("a.py:mine", 2)
-    released = to_plain(experiment_with("classification", "cross_entropy"))
+    released = to_record(experiment_with("classification", "cross_entropy"))
     assert fixed_settings({k: v for k, v in released.items() if k != "loss"}) == fixed_settings(
         released
     )
