@@ -18,7 +18,7 @@ from PIL import Image
 
 from dbx_lib import InputError, RunError
 from dbx_lib.config.schema import convert
-from dbx_lib.inference import agreement, conversion
+from dbx_lib.inference.exports import conversion
 from dbx_lib.models import backbones, classifier
 from dbx_lib.models.builders import build_model
 from dbx_lib.models.saving import main_model, named_layers
@@ -41,7 +41,9 @@ def measure(name: str, views: list[np.ndarray]) -> str:
     cells = []
     for kind in get_args(conversion.Format):
         try:
-            found = agreement.compare(kind, conversion.convert(kind, function)[1], reference, views)
+            found = conversion.compare(
+                kind, conversion.convert(kind, function)[1], reference, views
+            )
             cells.append(f"{found.largest_difference / found.largest_logit:.0e}")
         except (InputError, RunError) as error:
             cells.append(str(error))

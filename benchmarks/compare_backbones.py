@@ -21,7 +21,7 @@ from sklearn.preprocessing import StandardScaler
 
 from dbx_lib.models import classifier
 from dbx_lib.models.backbones import BackboneName
-from dbx_lib.training.kernels.swaps import use_faster_kernels
+from dbx_lib.models.kernels import use_faster_kernels
 
 SIDE, BATCH_SIZE = 224, 10
 

@@ -39,7 +39,7 @@ def write_data(folder: Path, count: int) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    from dbx_lib.data.formats import npz, tf_example, tfrecord
+    from dbx_lib.data.formats import npz, tfrecord
 
     pixels = np.random.RandomState(0).randint(256, size=(SHARD_EXAMPLES, 32, 32, 3), dtype=np.uint8)
     jpegs = []
@@ -53,7 +53,7 @@ def write_data(folder: Path, count: int) -> None:
         marked = (jpeg + start.to_bytes(4) for jpeg in jpegs)  # after the picture's end
         pairs = zip(marked, labels[start:].tolist(), strict=False)
         rows: list[dict[str, Any]] = [{"image": image, "label": label} for image, label in pairs]
-        frames = (tfrecord.frame(tf_example.serialise(row)) for row in rows)
+        frames = (tfrecord.frame(tfrecord.serialise(row)) for row in rows)
         (folder / f"tfrecord/{start:07}").write_bytes(b"".join(frames))
         pq.write_table(pa.Table.from_pylist(rows), folder / f"parquet/{start:07}")
         for number, row in enumerate(rows, start):

@@ -9,26 +9,25 @@ from typing import TYPE_CHECKING, Any
 from dbx_lib.errors import InputError, RunError, WorkerError
 
 if TYPE_CHECKING:
-    from dbx_lib import data, models
-    from dbx_lib.commands.audit import audit
-    from dbx_lib.commands.benchmark_input import benchmark_input
-    from dbx_lib.commands.benchmark_predict import benchmark_predict
-    from dbx_lib.commands.benchmark_train import benchmark_train
-    from dbx_lib.commands.check import check
-    from dbx_lib.commands.compare import compare
-    from dbx_lib.commands.doctor import doctor
-    from dbx_lib.commands.embed import embed
-    from dbx_lib.commands.evaluate import evaluate
-    from dbx_lib.commands.export import export
-    from dbx_lib.commands.init import init
-    from dbx_lib.commands.load_model import load_model
-    from dbx_lib.commands.pack import pack
-    from dbx_lib.commands.predict import predict
-    from dbx_lib.commands.register import register
-    from dbx_lib.commands.run import run
-    from dbx_lib.commands.sample_data import sample_data
-    from dbx_lib.commands.train import train
-    from dbx_lib.commands.tune import tune
+    from dbx_lib.api.audit import audit
+    from dbx_lib.api.benchmark_input import benchmark_input
+    from dbx_lib.api.benchmark_predict import benchmark_predict
+    from dbx_lib.api.benchmark_train import benchmark_train
+    from dbx_lib.api.check import check
+    from dbx_lib.api.compare import compare
+    from dbx_lib.api.doctor import doctor
+    from dbx_lib.api.embed import embed
+    from dbx_lib.api.evaluate import evaluate
+    from dbx_lib.api.export import export
+    from dbx_lib.api.init import init
+    from dbx_lib.api.load_model import load_model
+    from dbx_lib.api.pack import pack
+    from dbx_lib.api.predict import predict
+    from dbx_lib.api.register import register
+    from dbx_lib.api.run import run
+    from dbx_lib.api.sample_data import sample_data
+    from dbx_lib.api.train import train
+    from dbx_lib.api.tune import tune
     from dbx_lib.experiment.definition import Experiment
     from dbx_lib.launch.membership import current_worker
     from dbx_lib.reports.result import Result
@@ -78,7 +77,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"{__name__}.{name}")
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    home = _MODULES.get(name, f"commands.{name}")
+    home = _MODULES.get(name, f"api.{name}")
     return getattr(importlib.import_module(f"{__name__}.{home}"), name)
 
 

@@ -17,9 +17,9 @@ WAYS = ("pause", "foreground", "pause and step", "step")
 def main(folder: str) -> None:
     train, state, _ = prepare("pspnet50")
     from dbx_lib.experiment.definition import to_record
+    from dbx_lib.experiment.progress import Progress
     from dbx_lib.runs.records import RunDescription
     from dbx_lib.runs.run_folder import begin_attempt
-    from dbx_lib.training.progress import Progress
     from dbx_lib.training.saver import Saver
 
     worker = dbx_lib.current_worker()

@@ -43,7 +43,7 @@ def _call(arguments: dict[str, Any]) -> Any:
     name = "_".join(arguments[key] for key in ("command", "kind") if key in arguments)
     keywords = {k: v for k, v in arguments.items() if k not in ("command", "kind", "json")}
     if name == "demo":
-        from dbx_lib.commands.demo import run_demo
+        from dbx_lib.api.demo import run_demo
 
         return run_demo(**keywords)
     return getattr(dbx_lib, name)(**keywords)

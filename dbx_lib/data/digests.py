@@ -17,12 +17,12 @@ import numpy as np
 from dbx_lib import console, storage
 from dbx_lib.data.loading.fetching import cut_into_pieces, fetch_in_order, is_far
 from dbx_lib.data.loading.settings import LoaderSettings
-from dbx_lib.data.parallel.spark_jobs import is_large
 from dbx_lib.data.record import Cell, Record, fetch
 from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.data.sources.base import Source, Subset
 from dbx_lib.data.sources.files import FileSource
 from dbx_lib.data.sources.sharded import ShardedSource
+from dbx_lib.data.spark_jobs import is_large
 from dbx_lib.errors import UnreadableError
 from dbx_lib.storage.reading import read_middles
 

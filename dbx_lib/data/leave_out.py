@@ -12,7 +12,7 @@ import numpy as np
 
 from dbx_lib import console, storage
 from dbx_lib.config.schema import Location
-from dbx_lib.data.formats.clutter import has_picture_suffix
+from dbx_lib.data.formats.names import has_picture_suffix
 from dbx_lib.data.formats.sheet import read_sheet
 from dbx_lib.data.sources.base import Source, Subset
 from dbx_lib.data.sources.files import FileSource

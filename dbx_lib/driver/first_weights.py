@@ -13,9 +13,9 @@ from dbx_lib.models.base import USUAL_WEIGHTS, Weights, is_hub_id, is_last_layer
 from dbx_lib.models.settings import AnyModel, Custom
 from dbx_lib.models.weights.fetch import fetch_weights
 from dbx_lib.runs import checkpoints
+from dbx_lib.runs.checkpoints import MODEL_FILE
 from dbx_lib.runs.records import RunDescription
 from dbx_lib.runs.registry import find_version, is_address, parse_address
-from dbx_lib.training.jobs import MODEL_FILE
 
 
 def with_version_pinned(experiment: Experiment, stored: RunDescription | None) -> Experiment:

@@ -9,11 +9,11 @@ import numpy as np
 from dbx_lib import storage
 from dbx_lib.data.digests import Digests, identify
 from dbx_lib.data.leave_out import pictures_of, with_pictures
-from dbx_lib.data.parallel.spark_jobs import Parallelizer
 from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.data.sides import Sides
 from dbx_lib.data.sources import AnySource
 from dbx_lib.data.sources.files import FileList, FileSource
+from dbx_lib.data.spark_jobs import Parallelizer
 from dbx_lib.data.split import Split
 from dbx_lib.driver.first_weights import first_checkpoint
 from dbx_lib.driver.preparation import Classes, open_split
@@ -21,8 +21,8 @@ from dbx_lib.driver.splitting import NOTHING, Scored, find_sides
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import Experiment, stored_experiment
 from dbx_lib.runs import run_folder
+from dbx_lib.runs.checkpoints import MODEL_FILE
 from dbx_lib.runs.records import RunDescription
-from dbx_lib.training.jobs import MODEL_FILE
 
 
 def learned_before(experiment: Experiment, parallelizer: Parallelizer) -> Digests:

@@ -11,7 +11,6 @@ from dbx_lib.data.augment import describe_colour_steps, with_functions_loaded
 from dbx_lib.data.decode.decoder import Decoder
 from dbx_lib.data.holdout import Grouping
 from dbx_lib.data.order import MAX_LANES
-from dbx_lib.data.parallel.spark_jobs import Parallelizer
 from dbx_lib.data.prepare.decoders import inherit_mapping, make_decoder
 from dbx_lib.data.prepare.pixels import Bands, PixelRequest, describe_range
 from dbx_lib.data.prepare.sampling import check_sample
@@ -20,6 +19,7 @@ from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.data.sources.base import Request, Source, SourceSettings
 from dbx_lib.data.sources.sharded import find_gaps
 from dbx_lib.data.sources.tiles import Tiling, open_tiles
+from dbx_lib.data.spark_jobs import Parallelizer
 from dbx_lib.data.split import Split
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import SPLIT_KEYS, Experiment, without_data_objects

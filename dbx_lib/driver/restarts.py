@@ -5,14 +5,13 @@ import threading
 from dataclasses import dataclass
 
 from dbx_lib import console
-from dbx_lib.config.schema import Count, Positive, Settings, Whole
-from dbx_lib.config.sizes import Workers
+from dbx_lib.config.schema import Count, Positive, Settings, Whole, Workers
 from dbx_lib.driver.run_manager import RunManager
 from dbx_lib.errors import ClusterShrankError, WorkerLostError
 from dbx_lib.launch import shipping
+from dbx_lib.launch.heartbeat import stop_on_signals
 from dbx_lib.launch.launchers import claim_slots, open_launcher
 from dbx_lib.launch.options import LaunchOptions
-from dbx_lib.launch.signals import stop_on_signals
 from dbx_lib.launch.supervisor import supervise
 from dbx_lib.reports.result import Result
 from dbx_lib.training.entry import train_job

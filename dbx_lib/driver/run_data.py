@@ -11,16 +11,55 @@ from dbx_lib.data.digests import Digests, identify
 from dbx_lib.data.leave_out import pictures_of
 from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.data.sides import Sides
-from dbx_lib.data.sources.base import SourceSettings
+from dbx_lib.data.sources.base import Source, SourceSettings, Subset
 from dbx_lib.data.sources.tiles import Tiles
-from dbx_lib.data.split import Split
+from dbx_lib.data.split import Split, find_origins
 from dbx_lib.driver.learned import learned_by
-from dbx_lib.driver.preparation import Classes, open_split
+from dbx_lib.driver.preparation import (
+    Classes,
+    open_source,
+    open_split,
+)
 from dbx_lib.driver.splitting import part_of, scored_part
 from dbx_lib.driver.training_data import check_same_sides, sides_of
 from dbx_lib.errors import InputError
-from dbx_lib.experiment.definition import HOLD_OUT_KEYS, stored_experiment, to_record
+from dbx_lib.experiment.definition import HOLD_OUT_KEYS, Experiment, stored_experiment, to_record
+from dbx_lib.inference.records import UNKNOWN_GROUP
 from dbx_lib.inference.trained import TrainedModel
+
+# Gives validation or test data the experiment's groups, so that whole groups are resampled.
+
+
+def with_groups(data: Split, experiment: Experiment, split: str, workspace: Workspace) -> Split:
+    """A held-out part has them already. Other data may lack their column or their pattern.
+
+    It is then one group, which gives no interval, since any would be too narrow.
+    """
+    settings = getattr(experiment, f"{split}_data")
+    if not (settings and experiment.validation_groups):
+        return data
+    whole = find_origins(data.source).whole
+    parts = settings, experiment.task, workspace, Classes.of(data), whole.snapshot
+    groups = np.full(len(whole), UNKNOWN_GROUP)
+    try:
+        # What is opened may itself be a part of the whole, such as a slice of a TFDS split.
+        grouped = find_origins(open_source(*parts, experiment.validation_groups)[0])
+        groups[grouped.pictures] = grouped.groups
+    except InputError as error:
+        console.warn(
+            f"{split}_data has no groups, so its scores get no intervals. {error} If its pictures "
+            "are independent of each other, pass --set validation_groups=null."
+        )
+    return replace(data, source=_grouped(data.source, groups))
+
+
+def _grouped(source: Source, groups: np.ndarray) -> Source:
+    if isinstance(source, Subset | Tiles):
+        return replace(source, whole=_grouped(source.whole, groups))
+    return replace(source, groups=groups)
+
+
+SplitName = Literal["validation", "test"]
 
 
 def open_run_split(

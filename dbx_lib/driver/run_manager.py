@@ -10,7 +10,7 @@ from typing import Any
 import safetensors.numpy
 
 from dbx_lib import console, storage
-from dbx_lib.config.code_digest import source_digest
+from dbx_lib.config.functions import source_digest
 from dbx_lib.config.schema import flatten
 from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.data.sides import Sides
@@ -18,10 +18,10 @@ from dbx_lib.driver.first_weights import first_checkpoint, first_weights, with_v
 from dbx_lib.driver.preparation import spark_on_demand, with_code_loaded
 from dbx_lib.driver.training_data import check_same_sides, check_trainable, open_data
 from dbx_lib.errors import InputError, SupersededError
-from dbx_lib.experiment.changes import FREE_KEYS, describe_changes
+from dbx_lib.experiment.changes import FREE_KEYS, check_same_code, describe_changes, describe_code
 from dbx_lib.experiment.class_weights import weights_by_class
 from dbx_lib.experiment.definition import Experiment, to_record, without_data_objects
-from dbx_lib.experiment.own_code import check_same_code, describe_code
+from dbx_lib.experiment.progress import Progress, score_of
 from dbx_lib.experiment.written_labels import shown_names
 from dbx_lib.launch.usage import Usage
 from dbx_lib.reports.outputs import OutputFolder
@@ -31,7 +31,6 @@ from dbx_lib.runs import checkpoints, run_folder
 from dbx_lib.runs.records import RunDescription
 from dbx_lib.runs.tracker import Tracker, linked_run_id, read_metrics
 from dbx_lib.training.jobs import PRETRAINED_FILE, EpochDone, Outcome, StepDone, TrainingJob
-from dbx_lib.training.progress import Progress, score_of
 
 
 class RunManager:

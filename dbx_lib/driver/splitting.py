@@ -19,6 +19,8 @@ from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import Experiment
 
 NOTHING = Digests.joined([])
+
+
 # Masks tell their classes only when they are decoded. Among more, few classes are rare in number.
 _MOST_MASKS, _MOST_MASK_BYTES, _MOST_SCENE_PIXELS = 5000, 2**30, 2**25
 

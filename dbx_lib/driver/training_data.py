@@ -9,12 +9,14 @@ from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.data.sides import Sides
 from dbx_lib.data.sources.base import Source
 from dbx_lib.data.split import Split
-from dbx_lib.driver import splitting
 from dbx_lib.driver.learned import learned_before
 from dbx_lib.driver.preparation import Classes, open_source, open_split
+from dbx_lib.driver.splitting import Scored, find_sides, is_same_source, part_of, scored_part
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import Experiment
 from dbx_lib.runs.records import RunDescription
+
+# Decides which pictures a run trains on and is scored on, so that no picture is on both sides.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,9 +53,7 @@ def open_data(
     if experiment.test_data and (with_test or experiment.test_data.objects()):
         splits["test_data"] = open_split(experiment, "test_data", workspace, classes)
     for key in splits.keys() - {"train_data"}:
-        is_learned = splitting.is_same_source(
-            pictures_of(splits[key]), pictures_of(whole), workspace
-        )
+        is_learned = is_same_source(pictures_of(splits[key]), pictures_of(whole), workspace)
         splits[key] = replace(splits[key], is_learned=is_learned)
     if sides and stored and all(stored.data.get(k) == own for k, own in fingerprints.items()):
         sides = replace(sides, is_listed=find_listed(whole, experiment.leave_out, sides.is_held))
@@ -81,16 +81,16 @@ def sides_of(experiment: Experiment, splits: dict[str, Split], workspace: Worksp
     """`splits` are by key, and whole. Where they lack test_data, its pictures are looked for."""
     whole = splits["train_data"]
     if experiment.edition == 1:
-        return splitting.find_sides(experiment, whole, workspace, splitting.Scored())
+        return find_sides(experiment, whole, workspace, Scored())
     sources = {key: pictures_of(split) for key, split in splits.items()}
     own = sources["train_data"]
     test = sources["test_data"] if "test_data" in sources else _test_pictures(experiment, workspace)
     scored = (
-        None if source is None or splitting.is_same_source(source, own, workspace) else source
+        None if source is None or is_same_source(source, own, workspace) else source
         for source in (sources.get("validation_data"), test)
     )
     earlier = learned_before(experiment, workspace.parallelizer)
-    return splitting.find_sides(experiment, whole, workspace, splitting.Scored(*scored), earlier)
+    return find_sides(experiment, whole, workspace, Scored(*scored), earlier)
 
 
 def _test_pictures(experiment: Experiment, workspace: Workspace) -> Source | None:
@@ -108,10 +108,10 @@ def divide(splits: dict[str, Split], sides: Sides) -> tuple[Split, Split | None]
     """The training and the validation part."""
     whole, validation = splits["train_data"], splits.get("validation_data")
     if validation is not None:
-        validation = splitting.scored_part(validation, sides)
+        validation = scored_part(validation, sides)
     elif sides.is_held.any():
-        validation = splitting.part_of(whole, sides.held, is_scored=True)
-    return splitting.part_of(whole, sides.trained, is_scored=False), validation
+        validation = part_of(whole, sides.held, is_scored=True)
+    return part_of(whole, sides.trained, is_scored=False), validation
 
 
 def check_same_sides(sides: Sides, stored: RunDescription, run_dir: str) -> None:

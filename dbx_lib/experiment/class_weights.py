@@ -7,10 +7,10 @@ import numpy as np
 from dbx_lib.config.schema import NonNegative, suggest
 from dbx_lib.data.labels.coding import count_values
 from dbx_lib.data.labels.index import NO_LABEL
-from dbx_lib.data.parallel.spark_jobs import Parallelizer
 from dbx_lib.data.prepare.sampling import sample_positions
 from dbx_lib.data.prepare.statistics import collect_statistics
 from dbx_lib.data.sources.base import Subset
+from dbx_lib.data.spark_jobs import Parallelizer
 from dbx_lib.data.split import Split
 from dbx_lib.errors import InputError
 from dbx_lib.specs import IGNORED

@@ -4,15 +4,18 @@ import os
 import posixpath
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 from dbx_lib import storage
 from dbx_lib.config import document
 from dbx_lib.config.schema import (
     MAY_BE_ONE,
+    BatchSize,
     Count,
     Fraction,
     Must,
+    PictureSize,
     ProperShare,
     Settings,
     Whole,
@@ -21,7 +24,6 @@ from dbx_lib.config.schema import (
     suggest,
     to_plain,
 )
-from dbx_lib.config.sizes import BatchSize, PictureSize
 from dbx_lib.data.augment import Augmentation
 from dbx_lib.data.holdout import Grouping, count_folds
 from dbx_lib.data.leave_out import LeaveOut
@@ -38,7 +40,6 @@ from dbx_lib.experiment.optimization import (
     MovingAverage,
     ReduceOnPlateau,
 )
-from dbx_lib.experiment.recipes import find_recipe
 from dbx_lib.models.heads.classifier import ClassifierHead
 from dbx_lib.models.settings import AnyModel, Application, Custom, head_names
 from dbx_lib.redaction import redact_setting
@@ -48,8 +49,25 @@ from dbx_lib.specs import as_size
 from dbx_lib.tasks import AnyTask
 from dbx_lib.tasks.base import Task
 from dbx_lib.tasks.losses import AnyLoss
-from dbx_lib.tasks.losses.cross_entropy import CrossEntropy
-from dbx_lib.tasks.metrics.confusion import MAX_MASK_CLASSES
+from dbx_lib.tasks.losses.classes import CrossEntropy
+from dbx_lib.tasks.metrics.classes import MAX_MASK_CLASSES
+
+_PREFIX = "recipe:"
+_PACKAGE = Path(__file__).parents[1]
+
+
+def find_recipe(given: object) -> str | None:
+    """The recipe's file, or None if `given` is not of that form."""
+    if not (isinstance(given, str) and given.startswith(_PREFIX)):
+        return None
+    folder = _PACKAGE / "recipes"
+    if not folder.is_dir():  # a checkout, whose conf/ the wheel copies there
+        folder = _PACKAGE.parent / "conf"
+    files = {file.stem: file for file in sorted(folder.glob("*.yaml"))}
+    if (name := given.removeprefix(_PREFIX).strip()) not in files:
+        raise InputError(f"There is no recipe '{name}'. {suggest(name, list(files))}")
+    return str(files[name])
+
 
 SPLIT_KEYS = ("train_data", "validation_data", "test_data")
 HOLD_OUT_KEYS = ("validation_fraction", "validation_groups", "validation_fold")

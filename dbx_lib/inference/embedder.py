@@ -10,14 +10,13 @@ import numpy as np
 
 from dbx_lib.data.decode.decoder import Decoder
 from dbx_lib.data.decode.scenes import Scene, open_windows
-from dbx_lib.data.parallel.read_ahead import read_ahead
-from dbx_lib.data.parallel.threads import in_groups
 from dbx_lib.data.record import Record
+from dbx_lib.data.threads import in_groups, read_ahead
 from dbx_lib.errors import InputError
 from dbx_lib.inference.features import Features
+from dbx_lib.inference.memory import uses_gpu
 from dbx_lib.inference.predictor import AHEAD_BYTES, Answer, describe_fault, describe_loss
 from dbx_lib.portable.tiling import cut_windows
-from dbx_lib.training.memory import uses_gpu
 
 EMBEDDING, DIGEST, SKETCH = "embedding", "digest", "sketch"
 SKETCH_SIDE = 12
@@ -31,8 +30,8 @@ class Embedder:
     def __init__(self, features: Features, batch_size: int, *, marks: bool = False) -> None:
         import tensorflow as tf
 
-        from dbx_lib.training.compiling import as_graph
-        from dbx_lib.training.kernels.swaps import use_faster_kernels
+        from dbx_lib.inference.compiling import as_graph
+        from dbx_lib.models.kernels import use_faster_kernels
 
         self._features, self._batch_size, self._marks = features, batch_size, marks
         use_faster_kernels(model := features.open(features.precision if uses_gpu() else "float32"))

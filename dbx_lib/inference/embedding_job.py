@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from dbx_lib.data.loading.cores import thread_count
 from dbx_lib.data.loading.fetching import fetch_in_order
+from dbx_lib.data.loading.settings import thread_count
 from dbx_lib.data.order import share
-from dbx_lib.data.parallel.threads import in_groups
 from dbx_lib.data.prepare.unlabelled import Pictures
+from dbx_lib.data.threads import in_groups
 from dbx_lib.inference.embedder import Embedder
 from dbx_lib.inference.features import Features
+from dbx_lib.inference.memory import PREDICTION_ADVICE, advising_on_memory
 from dbx_lib.inference.predictor import Answer
 from dbx_lib.launch.heartbeat import heartbeat
 from dbx_lib.launch.membership import current_worker
-from dbx_lib.training.memory import PREDICTION_ADVICE, advising_on_memory
 
 
 class Embedded(NamedTuple):

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from dbx_lib.data.split import Split
+from dbx_lib.inference.memory import EVALUATION_ADVICE, advising_on_memory
+from dbx_lib.inference.records import Evaluation
 from dbx_lib.inference.trained import TrainedModel
+from dbx_lib.inference.tta import TtaSettings
 from dbx_lib.launch.heartbeat import heartbeat
 from dbx_lib.launch.membership import current_worker
-from dbx_lib.training.jobs import Evaluation
-from dbx_lib.training.memory import EVALUATION_ADVICE, advising_on_memory
-from dbx_lib.training.tta import TtaSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,10 +25,10 @@ class EvaluationJob:
     def __call__(self) -> tuple[Evaluation, list[str]]:
         """Also returns the digest of each rank's weights."""
         worker = current_worker()
+        from dbx_lib.inference.evaluator import Evaluator
+        from dbx_lib.inference.stored_model import digest, read_values
+        from dbx_lib.models.kernels import use_faster_kernels
         from dbx_lib.models.saving import named_weights
-        from dbx_lib.training.evaluation import Evaluator
-        from dbx_lib.training.kernels.swaps import use_faster_kernels
-        from dbx_lib.training.state import digest, read_values
 
         use_faster_kernels(model := self.trained.open())
         digests = worker.gather(digest(read_values(named_weights(model))))

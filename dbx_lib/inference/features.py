@@ -80,9 +80,8 @@ class RunFeatures(Features):
     def open(self, precision: str) -> Any:
         import keras
 
-        from dbx_lib.models.saving import main_model
-        from dbx_lib.training.precision import computing_in
-        from dbx_lib.training.state import load_weights
+        from dbx_lib.inference.stored_model import load_weights
+        from dbx_lib.models.saving import computing_in, main_model
 
         trained, settings = self.trained, self.trained.experiment.model
         if isinstance(settings, Custom):

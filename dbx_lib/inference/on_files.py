@@ -12,19 +12,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dbx_lib.data.loading.cores import thread_count
 from dbx_lib.data.loading.fetching import fetch_in_order
+from dbx_lib.data.loading.settings import thread_count
 from dbx_lib.data.order import share
-from dbx_lib.data.parallel.threads import delayed, pool_of
 from dbx_lib.data.prepare.unlabelled import Pictures
+from dbx_lib.data.threads import delayed, pool_of
 from dbx_lib.errors import InputError
 from dbx_lib.inference.mask_files import MaskWriter, WriteError
+from dbx_lib.inference.memory import PREDICTION_ADVICE, advising_on_memory
 from dbx_lib.inference.predictor import Answer, PredictOptions, Predictor
 from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.launch.heartbeat import heartbeat
 from dbx_lib.launch.membership import current_worker
 from dbx_lib.portable.predictions import MASK_COLUMN, Prediction
-from dbx_lib.training.memory import PREDICTION_ADVICE, advising_on_memory
 
 _LONGEST_STEM = 240  # in bytes: most disks allow a name 255
 

@@ -16,15 +16,15 @@ from dbx_lib import storage
 from dbx_lib.data.decode.decoder import Decoder, Stored
 from dbx_lib.data.decode.image_files import naming
 from dbx_lib.data.formats import parquet
-from dbx_lib.data.parallel.threads import delayed, pool_of
 from dbx_lib.data.prepare.unlabelled import picture_decoder
 from dbx_lib.data.record import Record
 from dbx_lib.data.sources import Table
-from dbx_lib.data.sources.columns import ColumnChoice, Columns
-from dbx_lib.data.sources.fields import shape_of
+from dbx_lib.data.sources.fields import ColumnChoice, Columns, shape_of
+from dbx_lib.data.threads import delayed, pool_of
 from dbx_lib.errors import InputError
 from dbx_lib.inference.embedder import EMBEDDING, Embedder
 from dbx_lib.inference.features import Features
+from dbx_lib.inference.memory import PREDICTION_ADVICE, advising_on_memory
 from dbx_lib.inference.predictor import Answer, PredictOptions, Predictor
 from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.launch import devices, shipping
@@ -32,7 +32,6 @@ from dbx_lib.portable.pictures import mask_png
 from dbx_lib.portable.predictions import MASK, RANKING, TYPES
 from dbx_lib.portable.ranges import Extent
 from dbx_lib.portable.scaling import Pixels, Ranges, Scaling
-from dbx_lib.training.memory import PREDICTION_ADVICE, advising_on_memory
 
 _CHOICE = pa.struct([("class_name", pa.string()), ("probability", pa.float64())])
 _ARROW_TYPES = {

@@ -8,24 +8,23 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from dbx_lib.config.schema import Count, Settings
-from dbx_lib.config.sizes import BatchSize
+from dbx_lib.config.schema import BatchSize, Count, Settings
 from dbx_lib.data.decode.decoder import Decoder
 from dbx_lib.data.decode.scenes import Scene, open_windows
-from dbx_lib.data.parallel.read_ahead import read_ahead
 from dbx_lib.data.record import Record
+from dbx_lib.data.threads import read_ahead
 from dbx_lib.errors import InputError, StoreError
+from dbx_lib.inference.memory import uses_gpu
 from dbx_lib.inference.trained import TrainedModel
+from dbx_lib.inference.tta import TtaSettings
 from dbx_lib.portable.pictures import as_rgb, decide_mask
 from dbx_lib.portable.predictions import MASK_COLUMN
 from dbx_lib.portable.scaling import Scaling
 from dbx_lib.portable.stored import StoredPicture
 from dbx_lib.specs import Size
-from dbx_lib.training.memory import uses_gpu
-from dbx_lib.training.tta import TtaSettings
 
 if TYPE_CHECKING:
-    from dbx_lib.training.scorer import Views
+    from dbx_lib.inference.scorer import Views
 
 AHEAD_BYTES = 256 << 20
 NEARLY_BLANK = "is nearly blank in the run's pixel_range. If it is scaled otherwise, pass its own."
@@ -88,8 +87,8 @@ class Predictor:
     def __init__(
         self, trained: TrainedModel, options: PredictOptions, *, previews: bool = False
     ) -> None:
-        from dbx_lib.training.kernels.swaps import use_faster_kernels
-        from dbx_lib.training.scorer import Scorer
+        from dbx_lib.inference.scorer import Scorer
+        from dbx_lib.models.kernels import use_faster_kernels
 
         self._precision = trained.experiment.precision if uses_gpu() else "float32"
         self._batch_size = options.batch_size

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dbx_lib.errors import InputError
-from dbx_lib.experiment.changes import describe_changes
+from dbx_lib.experiment.changes import FoundBuilder, describe_changes
 from dbx_lib.experiment.definition import HOLD_OUT_KEYS, Experiment, stored_experiment, to_record
-from dbx_lib.experiment.own_code import FoundBuilder
+from dbx_lib.experiment.progress import Progress
 from dbx_lib.experiment.written_labels import WrittenLabels, shown_names
 from dbx_lib.models.builders import Builder, find_builder
 from dbx_lib.models.settings import Custom
@@ -17,7 +17,6 @@ from dbx_lib.runs import checkpoints, run_folder
 from dbx_lib.runs.records import RunDescription
 from dbx_lib.specs import ImageSpec
 from dbx_lib.tasks.base import Task
-from dbx_lib.training.progress import Progress
 
 _MODEL_KEYS = ("model.", "task.type", "task.num_classes", "task.class_names", "image_size", "bands")
 
@@ -54,7 +53,7 @@ class TrainedModel:
         return Progress.at(self.checkpoint)
 
     def open(self, precision: str = "float32") -> Any:
-        from dbx_lib.training.state import open_model
+        from dbx_lib.inference.stored_model import open_model
 
         return open_model(self.checkpoint, self.builder, precision)
 

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from dbx_lib.config.schema import Positive, Settings, convert
-from dbx_lib.config.sizes import Workers
+from dbx_lib.config.schema import Positive, Settings, Workers, convert
 from dbx_lib.launch import devices, membership, spark
 
 LauncherName = Literal["auto", "local", "horovod-spark", "horovod-runner", "spark-barrier"]

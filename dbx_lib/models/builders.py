@@ -39,7 +39,7 @@ def build_with_maps(
     """Also returns the symbolic feature maps of its backbone, if that is known."""
     import keras
 
-    from dbx_lib.models.neck import with_neck
+    from dbx_lib.models.pyramid import with_neck
     from dbx_lib.models.weights.transfer import load_pretrained
 
     if isinstance(settings, Custom):

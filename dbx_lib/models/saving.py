@@ -16,6 +16,20 @@ from dbx_lib.compat.keras_private import calls_by_depth, sublayers
 from dbx_lib.config.schema import flatten
 from dbx_lib.errors import InputError
 
+# Decides what the layers that are being built will compute in. Their weights stay float32.
+
+
+@contextlib.contextmanager
+def computing_in(precision: str) -> Iterator[None]:
+    before = keras.config.dtype_policy()
+    if precision != "float32":
+        keras.config.set_dtype_policy(f"mixed_{precision}")
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(before)
+
+
 # Opening one of these runs code that the description holds or points to.
 _HOLDS_CODE = ("Lambda", "__lambda__", "function", "TFSMLayer", "TorchModuleWrapper")
 _OWN_MODULES = ("dbx_lib.models.pyramid", "dbx_lib.models.tokens")

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from dbx_lib.models.axes import apply_to_axes, side
+from dbx_lib.models.blocks import apply_to_axes, side
 
 register = keras.saving.register_keras_serializable(package="dbx_lib")
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
-from dbx_lib.training.example_records import ExampleRecords, summing
+from dbx_lib.inference.records import ExampleRecords, summing
 
 LEVEL = 0.95
 # Fewer would all fall to one side by chance in more than one case out of twenty.

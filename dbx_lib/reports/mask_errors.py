@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dbx_lib.inference.records import Sample
 from dbx_lib.portable.pictures import colours_of
 from dbx_lib.reports.drawing import legend_name
 from dbx_lib.reports.page import Card, Key, thumbnail
 from dbx_lib.specs import IGNORED
-from dbx_lib.training.jobs import Sample
 
 TITLES = ("label", "prediction", "errors")  # of a card's pictures
 _WRONG, _IGNORED, _RIGHT = (255, 0, 110), (255, 255, 255), (110, 110, 110)

@@ -5,11 +5,13 @@ of those files, or none if one was edited, so a folder never mixes two results o
 """
 
 import contextlib
+import csv
 import hashlib
 import io
 import json
+import re
 import tempfile
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import IO
 
@@ -149,3 +151,20 @@ def _keep_aside(sources: Mapping[str, IO[bytes]]) -> str:
     except OSError:
         return ""
     return f" The new result is kept in {folder}."
+
+
+_FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n]")
+_NUMBER = re.compile(r"-[0-9]+")
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value):
+        return f"'{value}"
+    return f"{value:.8g}" if isinstance(value, float) else value
+
+
+def csv_rows(rows: Iterable[Iterable[object]]) -> bytes:
+    """UTF-8. What a spreadsheet would take for a formula gets an apostrophe before it."""
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_cell, row) for row in rows)
+    return text.getvalue().encode(errors="backslashreplace")

@@ -1,18 +1,22 @@
 """One HTML page that needs no other file and runs no script. A user's text stays text in it."""
 
+import contextlib
 import functools
+import html
 import io
 import math
 import re
 from base64 import b64encode
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Self
 
 import jinja2
 import numpy as np
 from markupsafe import Markup
 from PIL import Image
 
+from dbx_lib import storage
+from dbx_lib.errors import InputError
 from dbx_lib.portable.pictures import as_rgb
 from dbx_lib.redaction import redact
 
@@ -57,9 +61,11 @@ def _number(value: float | None, form: str = ".3f") -> str:
 
 
 @functools.cache
-def _environment() -> jinja2.Environment:
+def _environment(package: str) -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("dbx_lib.reports"),
+        loader=jinja2.ChoiceLoader(
+            [jinja2.PackageLoader("dbx_lib.reports"), jinja2.PackageLoader(package, ".")]
+        ),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -70,9 +76,9 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
-def render(template: str, **values: Any) -> bytes:
-    """`template` is a file in templates/ that extends base.html."""
-    page = _environment().get_template(template).render(values)
+def render(tool: str, **values: Any) -> bytes:
+    """From report.html in the folder of that `tool`, which extends base.html in templates/."""
+    page = _environment(f"dbx_lib.tools.{tool}").get_template("report.html").render(values)
     return page.encode(errors="backslashreplace")  # a file's name may be in any encoding
 
 
@@ -89,3 +95,31 @@ def inline(page: bytes) -> str | None:
         return picture[0] if room >= 0 else _LEFT_OUT
 
     return _PICTURE.sub(if_it_fits, body).decode()
+
+
+# How a command's result looks as the value of a notebook cell: a page, or text and pictures.
+
+
+class NotebookResult:
+    def _showing(self, pictures: Iterable[bytes | str]) -> Self:
+        """Each picture is a PNG or JPEG file's content or path."""
+        object.__setattr__(self, "_shown", list(pictures))  # not a field, so not in the JSON
+        return self
+
+    def _showing_page(self, page: bytes | None) -> Self:
+        """One that `page.render` made. It takes the place of the text and the pictures."""
+        object.__setattr__(self, "_page", page)
+        return self
+
+    def _pictures(self) -> Iterable[bytes | str]:
+        return vars(self).get("_shown", ())
+
+    def _repr_html_(self) -> str:
+        if (page := vars(self).get("_page")) and (shown := inline(page)):
+            return shown
+        parts = [f"<pre>{html.escape(redact(str(self)))}</pre>"]
+        for picture in self._pictures():
+            with contextlib.suppress(OSError, InputError):  # it may never have been drawn
+                content = storage.read_bytes(picture) if isinstance(picture, str) else picture
+                parts.append(f'<img style="max-width:100%" src="{data_uri(content)}">')
+        return "".join(parts)

@@ -1,4 +1,4 @@
-"""Draws a run's curves, sample predictions and confusion matrix, on the driver."""
+"""Draws the picture files: a run's curves, samples and confusions, and a contact sheet."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -7,11 +7,11 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from dbx_lib.inference.records import Evaluation, Sample
 from dbx_lib.reports import drawing
-from dbx_lib.reports.drawing import Panel, as_text
-from dbx_lib.reports.fonts import drawable_names
+from dbx_lib.reports.drawing import Panel, as_text, draw_panels, drawable_names
+from dbx_lib.specs import IGNORED, Batch
 from dbx_lib.tasks.base import Task
-from dbx_lib.training.jobs import Evaluation, Sample
 
 History = Mapping[str, Mapping[int, float]]  # by metric and step
 
@@ -113,3 +113,18 @@ def _confusion(counts: np.ndarray, names: Sequence[str]) -> Figure:
             colour = "white" if share > 0.5 else "black"
             axis.text(column, row, f"{share:.0%}", ha="center", va="center", color=colour, size=8)
     return figure
+
+
+def draw_contact_sheet(batch: Batch[np.ndarray], task: Task, names: Sequence[str]) -> bytes:
+    names = drawable_names(names)
+
+    def panel(pixels: np.ndarray, label: np.ndarray) -> Panel:
+        shown = "skipped" if (label == IGNORED).all() else task.show(label, names)
+        return (
+            Panel(pixels, None, as_text(shown, lines=4))
+            if isinstance(shown, str)
+            else Panel(pixels, shown)
+        )
+
+    panels = list(map(panel, batch.images, batch.labels))
+    return draw_panels(panels, names, "Training examples after augmentation")

@@ -10,9 +10,9 @@ import numpy as np
 from dbx_lib import storage
 from dbx_lib.data.split import Split
 from dbx_lib.experiment.definition import Experiment
-from dbx_lib.reports.notebook import NotebookResult
-from dbx_lib.training.progress import Progress
-from dbx_lib.training.tta import validation_view
+from dbx_lib.experiment.progress import Progress
+from dbx_lib.inference.tta import validation_view
+from dbx_lib.reports.page import NotebookResult
 
 Status = Literal["finished", "paused"]
 

@@ -12,9 +12,11 @@ from dataclasses import dataclass, replace
 
 from dbx_lib import console, storage
 from dbx_lib.errors import InputError, RunError
-from dbx_lib.runs.record_files import DamagedError
-from dbx_lib.runs.records import EDITION, FileChecksum, Manifest
+from dbx_lib.runs.records import EDITION, DamagedError, FileChecksum, Manifest
 from dbx_lib.runs.run_folder import ATTEMPT_PATTERN, Attempt
+
+MODEL_FILE = "model.safetensors"
+
 
 MANIFEST = "manifest.json"
 TRAINING_FILE = "training.safetensors"  # only a resume needs it

@@ -11,7 +11,7 @@ from dbx_lib import console
 from dbx_lib.errors import InputError, first_line
 from dbx_lib.redaction import redact_setting
 from dbx_lib.runs import mlflow_store
-from dbx_lib.runs.mlflow_names import as_name, as_value
+from dbx_lib.runs.mlflow_store import as_name, as_value
 from dbx_lib.runs.records import MlflowLink
 from dbx_lib.runs.settings import MlflowSettings
 

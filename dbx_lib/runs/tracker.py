@@ -17,8 +17,7 @@ from dbx_lib.compat.mlflow import needs_upgrade
 from dbx_lib.errors import InputError, first_line
 from dbx_lib.redaction import redact, redact_setting
 from dbx_lib.runs import mlflow_store
-from dbx_lib.runs.mlflow_names import as_name
-from dbx_lib.runs.mlflow_store import PARENT_TAG
+from dbx_lib.runs.mlflow_store import PARENT_TAG, as_name
 from dbx_lib.runs.recorder import METRICS_PREFIX
 from dbx_lib.runs.records import MetricRows, MlflowLink, RunDescription
 from dbx_lib.runs.run_folder import Attempt, experiment_text, list_attempts

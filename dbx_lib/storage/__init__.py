@@ -5,9 +5,20 @@ that DBFS, Volumes and object stores can be trusted to do.
 """
 # ruff: noqa: F401
 
-from dbx_lib.storage.listing import FileInfo, exists, is_folder, list_names, stat, walk_files
+from dbx_lib.storage.listing import (
+    FileInfo,
+    Listed,
+    check_unchanged,
+    exists,
+    is_folder,
+    list_names,
+    pin,
+    pin_unlisted,
+    stat,
+    version_of,
+    walk_files,
+)
 from dbx_lib.storage.paths import absolute, is_absolute, is_own_disk, join, local_path
-from dbx_lib.storage.pinning import Listed, check_unchanged, pin, pin_unlisted, version_of
 from dbx_lib.storage.reading import open_reader, read_bytes, read_range, read_text
 from dbx_lib.storage.stores import SETTING_VARIABLES, current_settings
 from dbx_lib.storage.writing import (

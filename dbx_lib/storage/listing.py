@@ -1,11 +1,20 @@
-"""Tells what is in a folder."""
+"""Tells what is in a folder, and notices that a file has been replaced since it was listed."""
 
+import contextlib
+import functools
 import os
 import posixpath
+import re
+import socket
+import time
+import zlib
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from dbx_lib.storage.paths import join, local_path
+from dbx_lib.errors import InputError
+from dbx_lib.storage import listing
+from dbx_lib.storage.paths import is_own_disk, join, local_path
 from dbx_lib.storage.stores import with_retries
 
 
@@ -104,3 +113,93 @@ def _walk(
             yield from _walk(f"{folder}/{name[:-1]}", prefix + name, skip, above | {real})
         else:
             yield _local_info(prefix + name, f"{folder}/{name}")
+
+
+# Notices that a file has been replaced since it was listed. A pinned path is a path that remembers
+# its listing. So it passes through any reader, and to any process, and the check happens where the
+# file is read.
+
+RECHECK_SECONDS = 1.0  # where a look is a request
+_CLOCK_SLACK_SECONDS = 2.0
+_LOCAL_STAMP = re.compile(r"(-?\d+)/-?\d+")
+_host = functools.cache(socket.gethostname)
+_checked_at: dict[str, float] = {}
+
+
+@dataclass(frozen=True)
+class Listed:
+    """Where and when a listing was made."""
+
+    host: str = field(default_factory=_host)
+    at: float = field(default_factory=time.time)
+
+
+class PinnedPath(str):
+    size: int | None  # None if only a table has named it
+    version: int
+    listed: Listed
+
+
+def version_of(stamp: str) -> int:
+    """32 bits, or 0 without a stamp. A new link or a `chmod` leaves them as they are."""
+    local = _LOCAL_STAMP.fullmatch(stamp)
+    return zlib.crc32((local[1] if local else stamp.strip('"')).encode())
+
+
+def pin(path: str, size: int | None, version: int, listed: Listed) -> PinnedPath:
+    pinned = PinnedPath(path)
+    pinned.size, pinned.version, pinned.listed = size, version, listed
+    return pinned
+
+
+def pin_unlisted(path: str, table: Listed) -> str:
+    """For a file that a table names. Only a disk or a mount tells for free when it was written."""
+    return path if "://" in path and not path.startswith("file:") else pin(path, None, 0, table)
+
+
+def check_unchanged(path: str, *, once_for: str | None = None) -> None:
+    """Raise `InputError` if a pinned file has changed. One that is gone is left to its reader.
+
+    Calls with the same `once_for` make one request between them in `RECHECK_SECONDS`.
+    """
+    if not isinstance(path, PinnedPath):
+        return
+    if once_for is not None and not is_own_disk(path):
+        if (now := time.monotonic()) < _checked_at.get(once_for, -1e9) + RECHECK_SECONDS:
+            return
+        _checked_at[once_for] = now
+    with contextlib.suppress(OSError):
+        if (local := local_path(path)) is not None:
+            check_status(path, os.stat(local))
+        elif _differs(path, listing.stat(path)):
+            # Some stores describe a file alone otherwise than they do in a listing.
+            folder, name = posixpath.split(path)
+            if all(_differs(path, file) for file in listing.walk_files(folder, only=name)):
+                raise _changed(path)
+
+
+def _differs(path: PinnedPath, file: listing.FileInfo) -> bool:
+    return file.size != path.size or path.version not in (0, version_of(file.stamp))
+
+
+def check_status(path: PinnedPath, status: os.stat_result) -> None:
+    since = path.listed.at + _CLOCK_SLACK_SECONDS
+    if path.size is None:
+        if min(status.st_mtime, status.st_ctime) > since:
+            raise _changed(path)
+        return
+    if status.st_size != path.size:
+        raise _changed(path)
+    if path.version in (0, version_of(str(status.st_mtime_ns))):
+        return
+    # Each host may have a copy of its own, and a mount may correct the time of a recent upload.
+    is_same_view = path.listed.host == _host() and is_own_disk(path)
+    if is_same_view or max(status.st_mtime, status.st_ctime) > since:
+        raise _changed(path)
+
+
+def _changed(path: str) -> InputError:
+    return InputError(
+        f"{path} has changed during the run. Restore it and run the command again, or use a new "
+        "run folder for the new data."
+    )

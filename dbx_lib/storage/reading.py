@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from dbx_lib.errors import InputError, StoreError
+from dbx_lib.storage.listing import PinnedPath, check_status, check_unchanged
 from dbx_lib.storage.paths import join, local_path
-from dbx_lib.storage.pinning import PinnedPath, check_status, check_unchanged
 from dbx_lib.storage.stores import LOCAL, with_retries
 
 _FILES_AT_ONCE = 32

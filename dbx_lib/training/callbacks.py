@@ -10,10 +10,10 @@ import numpy as np
 import tensorflow as tf
 
 from dbx_lib.compat.keras_private import settle_direction
+from dbx_lib.experiment.progress import Progress
 from dbx_lib.launch.worker import Worker
 from dbx_lib.runs.records import CallbackState
 from dbx_lib.training.jobs import TrainingJob
-from dbx_lib.training.progress import Progress
 from dbx_lib.training.state import TrainingState
 from dbx_lib.training.updater import Updater
 

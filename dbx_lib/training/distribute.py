@@ -22,7 +22,7 @@ from dbx_lib.launch.worker import Worker
 from dbx_lib.models.saving import named_layers
 from dbx_lib.training.draws import as_in_one_process, seed_generators
 from dbx_lib.training.layers import StatisticsDrift, synchronise_norms
-from dbx_lib.training.penalties import find_summed_penalties
+from dbx_lib.training.objective import find_summed_penalties
 
 
 def distribute(model: keras.Model, *, per_worker: bool = False) -> keras.Model:

@@ -23,9 +23,8 @@ import tensorflow as tf
 from dbx_lib.compat import patching
 from dbx_lib.compat.keras_private import random_functions
 from dbx_lib.models.saving import named_layers
-from dbx_lib.training.layers import norms_at_rest
-from dbx_lib.training.penalties import on_trial
-from dbx_lib.training.slots import Slots
+from dbx_lib.training.layers import Slots, norms_at_rest
+from dbx_lib.training.objective import on_trial
 
 # Keras makes these itself, from the step's key. They suit only a draw for the whole batch.
 _LEFT_TO_KERAS = ("beta", "binomial", "categorical", "gamma", "shuffle")

@@ -9,8 +9,8 @@ import tensorflow as tf
 from dbx_lib.data.loading.filling import Arrays
 from dbx_lib.data.loading.helpers import borrowed_stream
 from dbx_lib.data.loading.loader import Loader
-from dbx_lib.data.loading.spare_arrays import SpareArrays
-from dbx_lib.data.parallel.threads import delayed, pool_of
+from dbx_lib.data.loading.tf_dataset import SpareArrays
+from dbx_lib.data.threads import delayed, pool_of
 from dbx_lib.specs import Batch
 from dbx_lib.training.objective import Tensors
 

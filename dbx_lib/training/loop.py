@@ -4,38 +4,102 @@ import contextlib
 import itertools
 import math
 import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
 from dbx_lib.data.loading.cache import open_cache
 from dbx_lib.data.loading.skips import SkipLog, SkipWindow, too_many
-from dbx_lib.data.parallel.threads import pool_of
-from dbx_lib.launch.heartbeat import heartbeat
+from dbx_lib.data.threads import pool_of
+from dbx_lib.experiment.progress import Progress
+from dbx_lib.inference.evaluator import make_loader
+from dbx_lib.inference.records import Evaluation
+from dbx_lib.launch.heartbeat import heartbeat, stop_on_signals
 from dbx_lib.launch.membership import current_worker
-from dbx_lib.launch.signals import stop_on_signals
 from dbx_lib.launch.usage import reporting_usage
 from dbx_lib.launch.worker import Worker
 from dbx_lib.training.callbacks import Callbacks
-from dbx_lib.training.calls import Calls, works_in_background
-from dbx_lib.training.evaluation import make_loader
 from dbx_lib.training.feed import feed
-from dbx_lib.training.jobs import (
-    Ending,
-    EpochDone,
-    Evaluation,
-    Outcome,
-    StepDone,
-    TrainingJob,
-)
+from dbx_lib.training.jobs import Ending, EpochDone, Outcome, StepDone, TrainingJob
 from dbx_lib.training.memory_trial import with_passes_chosen
-from dbx_lib.training.meter import Meter
 from dbx_lib.training.phases import Phase, begin_phase
-from dbx_lib.training.progress import Progress
 from dbx_lib.training.saver import DIVERGENCE_ADVICE, Saver
 from dbx_lib.training.start import prove_access, start
-from dbx_lib.training.step import StepScores
+from dbx_lib.training.step import StepResults, StepScores
+
+
+class Meter:
+    def __init__(self, global_batch_size: int) -> None:
+        self._global_batch_size = global_batch_size
+        self._steps, self._seconds, self._waited = 0, 0.0, 0.0
+
+    def add(self, *, steps: int, seconds: float, waited: float) -> None:
+        self._steps += steps
+        self._seconds += seconds
+        self._waited += waited
+
+    def take(self) -> dict[str, float]:
+        """The means since this was last asked; nothing if no step has been timed."""
+        steps, seconds, waited = self._steps, self._seconds, self._waited
+        self._steps, self._seconds, self._waited = 0, 0.0, 0.0
+        if not steps:
+            return {}
+        return {
+            "images_per_second": steps * self._global_batch_size / seconds,
+            "step_seconds": seconds / steps,
+            "data_wait_share": min(1.0, waited / seconds),
+        }
+
+
+def works_in_background() -> bool:
+    """On a CPU a call returns only when it is done, so reading it late would gain nothing."""
+    return bool(tf.config.get_visible_devices("GPU"))
+
+
+class Finished(NamedTuple):
+    results: StepResults
+    rates: list[float]  # one for each step
+    seconds: float
+    is_timed: bool
+
+
+class _Begun(NamedTuple):
+    results: Future[StepResults]
+    rates: list[float]
+    began: float
+    is_timed: bool
+
+
+class Calls:
+    def __init__(self, reader: Executor) -> None:
+        # A copy from a GPU waits for all the work before it, so it is asked for at once.
+        self._reader = reader
+        self._begun, self._ended = deque[_Begun](), 0.0
+
+    @property
+    def steps(self) -> int:
+        return sum(len(call.rates) for call in self._begun)
+
+    def add(
+        self, read: Callable[[], StepResults], rates: list[float], *, began: float, is_timed: bool
+    ) -> None:
+        self._begun.append(_Begun(self._reader.submit(read), rates, began, is_timed))
+
+    def finished(self, *, leave: bool) -> Iterator[Finished]:
+        """Waits for each in turn, but with `leave` not for the newest."""
+        while len(self._begun) > leave:
+            call = self._begun.popleft()
+            with heartbeat.with_peers():
+                results = call.results.result()
+            heartbeat.tick()
+            began, self._ended = max(call.began, self._ended), time.monotonic()
+            yield Finished(results, call.rates, self._ended - began, call.is_timed)
+
 
 _LOGGED_STEPS_PER_EPOCH = 100
 # A gradient that overflows even so is not finite at any scale.

@@ -24,16 +24,16 @@ from dbx_lib.experiment.passes import (
     first_that_fits,
     is_per_worker,
 )
+from dbx_lib.experiment.progress import Progress
+from dbx_lib.inference.memory import smaller_model_advice, uses_gpu
+from dbx_lib.inference.stored_model import read_values
 from dbx_lib.launch.heartbeat import heartbeat
 from dbx_lib.launch.worker import Worker
 from dbx_lib.specs import Batch
 from dbx_lib.training.jobs import TrainingJob
 from dbx_lib.training.layers import learning_norms, synchronise_norms
-from dbx_lib.training.memory import smaller_model_advice, uses_gpu
 from dbx_lib.training.objective import Tensors
-from dbx_lib.training.progress import Progress
 from dbx_lib.training.start import Trainee
-from dbx_lib.training.state import read_values
 from dbx_lib.training.step import TrainingStep, has_norm_groups
 
 # What a run holds and a trial does not: the gradients' sums, the weights that `ema` sets aside,

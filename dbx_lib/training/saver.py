@@ -6,23 +6,15 @@ from dataclasses import replace
 from typing import NoReturn
 
 from dbx_lib.errors import RunError
+from dbx_lib.experiment.progress import Progress, score_of
+from dbx_lib.inference.stored_model import Answers, Arrays, digest, read_values
 from dbx_lib.launch.heartbeat import heartbeat
 from dbx_lib.launch.worker import Worker
 from dbx_lib.runs.checkpoints import checkpoint_name
-from dbx_lib.runs.recorder import Content, Recorder
+from dbx_lib.runs.recorder import Content, EventWriter, Recorder
 from dbx_lib.runs.records import Manifest
-from dbx_lib.runs.tensorboard import EventWriter
 from dbx_lib.training.jobs import TrainingJob
-from dbx_lib.training.probe import Answers
-from dbx_lib.training.progress import Progress, score_of
-from dbx_lib.training.state import (
-    Arrays,
-    TrainingState,
-    are_finite,
-    digest,
-    quick_digest,
-    read_values,
-)
+from dbx_lib.training.state import TrainingState, are_finite, quick_digest
 
 DIVERGENCE_ADVICE = (
     "No checkpoint is affected. Lower the learning rate or add a warm-up, in a new run folder."

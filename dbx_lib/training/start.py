@@ -11,19 +11,17 @@ import tensorflow as tf
 from dbx_lib import storage
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import Experiment
+from dbx_lib.experiment.progress import Progress
 from dbx_lib.launch.worker import Worker
 from dbx_lib.models.base import Weights
 from dbx_lib.models.builders import build_with_maps
-from dbx_lib.models.saving import main_model
+from dbx_lib.models.kernels import use_faster_kernels
+from dbx_lib.models.saving import computing_in, main_model
 from dbx_lib.models.settings import Custom
 from dbx_lib.specs import ImageSpec, TargetSpec
 from dbx_lib.training.jobs import PRETRAINED_FILE, XLA_WITH_SYNC, TrainingJob
-from dbx_lib.training.kernels.swaps import use_faster_kernels
 from dbx_lib.training.layers import synchronise_norms
-from dbx_lib.training.objective import Objective
-from dbx_lib.training.penalties import find_summed_penalties
-from dbx_lib.training.precision import computing_in
-from dbx_lib.training.progress import Progress
+from dbx_lib.training.objective import Objective, find_summed_penalties
 from dbx_lib.training.state import TrainingState
 from dbx_lib.training.updater import Updater
 

@@ -1,7 +1,5 @@
 """A model and its optimizer as the files of a checkpoint, and back."""
 
-import contextlib
-import hashlib
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -11,35 +9,21 @@ import numpy as np
 import safetensors.numpy
 import tensorflow as tf
 
-from dbx_lib import console
-from dbx_lib.errors import InputError
-from dbx_lib.experiment.definition import stored_experiment
-from dbx_lib.experiment.own_code import BUILDER, FoundBuilder, is_trusted, not_the_same
+from dbx_lib.experiment.changes import BUILDER, is_trusted, not_the_same
+from dbx_lib.inference import stored_model
+from dbx_lib.inference.stored_model import (
+    ARCHITECTURE_FILE,
+    Arrays,
+    Variables,
+    _from_description,
+    _on_host,
+    load_weights,
+    read_values,
+)
 from dbx_lib.launch.worker import Worker
 from dbx_lib.models import saving
-from dbx_lib.models.builders import build_model
-from dbx_lib.models.settings import AnyModel, Custom
-from dbx_lib.runs.checkpoints import TRAINING_FILE, Checkpoint
+from dbx_lib.runs.checkpoints import MODEL_FILE, TRAINING_FILE, Checkpoint
 from dbx_lib.runs.records import RunDescription
-from dbx_lib.training import probe
-from dbx_lib.training.jobs import MODEL_FILE
-from dbx_lib.training.precision import computing_in
-
-Arrays = dict[str, np.ndarray]
-Variables = Mapping[str, Any]
-
-ARCHITECTURE_FILE = "architecture.json"
-_HALVES = ("float16", "bfloat16")
-
-
-def read_values(variables: Variables) -> Arrays:
-    """A snapshot. On a CPU nothing is copied yet: TensorFlow copies a held value to update it."""
-    return {name: np.asarray(memoryview(t)) for name, t in _on_host(variables).items()}
-
-
-def _on_host(variables: Variables) -> dict[str, tf.Tensor]:
-    with tf.device("CPU"):
-        return {name: tf.identity(tf.convert_to_tensor(v)) for name, v in variables.items()}
 
 
 def quick_digest(variables: Variables) -> bytes:
@@ -53,13 +37,6 @@ def are_finite(variables: Variables) -> bool:
     floats = [t for t in map(tf.convert_to_tensor, variables.values()) if t.dtype.is_floating]
     # A sum is the quickest look, though one of huge values may overflow.
     return all(np.isfinite(tf.reduce_sum(t)) or np.isfinite(t).all() for t in floats)
-
-
-def digest(values: Arrays) -> str:
-    sha = hashlib.sha256()
-    for name in sorted(values):
-        sha.update(values[name].data)
-    return sha.hexdigest()
 
 
 class TrainingState:
@@ -87,7 +64,7 @@ class TrainingState:
         self.needs_builder = stock is None
         self._described, self._precision = described, precision
 
-    def answers(self, description: RunDescription) -> probe.Answers | None:
+    def answers(self, description: RunDescription) -> stored_model.Answers | None:
         """Of the model that users get. A checkpoint holds no code, so these recognise it."""
         own = saving.named_weights(self.main)
         averaged = {n: w for n, w in own.items() if w is not self.main_weights[n]}
@@ -95,13 +72,13 @@ class TrainingState:
         for name, weight in averaged.items():
             weight.assign(self.main_weights[name])
         try:
-            return probe.find_answers(self.main, probe.input_shape(description))
+            return stored_model.find_answers(self.main, stored_model.input_shape(description))
         finally:
             for name, weight in averaged.items():
                 weight.assign(before[name])
 
     def to_files(
-        self, main: Arrays, training: Arrays, answers: probe.Answers | None = None
+        self, main: Arrays, training: Arrays, answers: stored_model.Answers | None = None
     ) -> dict[str, bytes]:
         described = self._described | ({"answers": answers} if answers else {})
         return {
@@ -123,15 +100,17 @@ class TrainingState:
         """For what the driver cannot see in the code, or has no digest of."""
         description, is_exact = checkpoint.manifest.description, self._precision == "float32"
         if stored := described.get("answers"):
-            tolerance = probe.OTHER_DEVICE if is_exact else probe.OTHER_PRECISION
-            return probe.agree(stored, self.answers(description), tolerance)
+            tolerance = stored_model.OTHER_DEVICE if is_exact else stored_model.OTHER_PRECISION
+            return stored_model.agree(stored, self.answers(description), tolerance)
         if description.code or (model := _from_description(described, self._precision)) is None:
             return True
         load_weights(model, checkpoint)
-        if (stored := probe.find_answers(model, probe.input_shape(description))) is None:
+        if (
+            stored := stored_model.find_answers(model, stored_model.input_shape(description))
+        ) is None:
             return True
-        tolerance = 10 * probe.ROUNDING if is_exact else probe.OTHER_DEVICE
-        is_same = probe.agree(stored, self.answers(description), tolerance)
+        tolerance = 10 * stored_model.ROUNDING if is_exact else stored_model.OTHER_DEVICE
+        is_same = stored_model.agree(stored, self.answers(description), tolerance)
         return is_same and _penalties(model) == _penalties(self.main)
 
     def assign(self, main: Arrays, training: Arrays) -> None:
@@ -147,88 +126,9 @@ class TrainingState:
             self.assign(*worker.broadcast(own))
 
 
-def _cast_to_float32(node: dict[str, Any]) -> dict[str, Any]:
-    """Keras 3.5 records mixed precision's casts as operations, which would round deep pictures."""
-    if node.get("class_name") == "Cast" and node["config"].get("dtype") in _HALVES:
-        node["config"]["dtype"] = "float32"
-    return node
-
-
 def _penalties(model: keras.Model) -> list[tuple[str, Any]]:
     """They change how a model learns, and none of its answers."""
     weights = saving.named_weights(model).items()
     found = [(name, getattr(weight, "regularizer", None)) for name, weight in weights]
     found += [(n, own.activity_regularizer) for n, own in saving.named_layers(model)]
     return [(name, keras.regularizers.serialize(one)) for name, one in found if one]
-
-
-def _from_description(described: dict[str, Any], precision: str) -> keras.Model | None:
-    architecture = described.get("keras" if precision == "float32" else precision)
-    if precision == "float32" and described.keys() & set(_HALVES):
-        architecture = json.loads(json.dumps(architecture), object_hook=_cast_to_float32)
-    with contextlib.suppress(TypeError, ValueError):  # another version of Keras may have written it
-        return saving.from_architecture(architecture)
-    return None
-
-
-def _build(settings: AnyModel, checkpoint: Checkpoint, precision: str) -> keras.Model:
-    description = checkpoint.manifest.description
-    shape, classes = probe.input_shape(description), len(description.class_names)
-    with computing_in(precision):
-        return saving.main_model(build_model(settings, shape, classes, None))
-
-
-def open_model(
-    checkpoint: Checkpoint, builder: FoundBuilder | None, precision: str = "float32"
-) -> keras.Model:
-    """The model that users get, with the checkpoint's weights. `builder` is the fallback."""
-    described = json.loads(checkpoint.read(ARCHITECTURE_FILE))
-    if (model := _from_description(described, precision)) is None:
-        settings = stored_experiment(checkpoint.manifest.description).model
-        if isinstance(settings, Custom):
-            return _open_by_builder(checkpoint, builder, precision, described.get("answers"))
-        model = _build(settings, checkpoint, precision)
-    load_weights(model, checkpoint)
-    return model
-
-
-def _open_by_builder(
-    checkpoint: Checkpoint,
-    builder: FoundBuilder | None,
-    precision: str,
-    stored: probe.Answers | None,
-) -> keras.Model:
-    """Edited code must give the stored answers to rounding. The same code gets more room."""
-    if precision != "float32" and (builder is None or builder.is_edited):
-        # Only its own builder knows which layers must stay in float32.
-        console.warn(f"The checkpoint has your model in float32 only, not in {precision}.")
-        return open_model(checkpoint, builder)
-    if builder is None:
-        raise InputError(
-            f"The model of {checkpoint.run_dir} has layers of your own, and a checkpoint "
-            "holds no code. Give the function that built it: load_model(..., "
-            "builder=build), or --set model.builder=file.py:build."
-        )
-    description = checkpoint.manifest.description
-    refusal = not_the_same(BUILDER, builder.place, checkpoint.run_dir)
-    model = _build(Custom(builder=builder.function), checkpoint, precision)
-    try:
-        load_weights(model, checkpoint)
-    except InputError as error:
-        raise InputError(f"{refusal} {error}") from None
-    is_same = not builder.is_edited
-    if stored:
-        is_exact = precision == description.experiment.get("precision", "float32") == "float32"
-        room = probe.OTHER_DEVICE if is_exact else probe.OTHER_PRECISION
-        found = probe.find_answers(model, probe.input_shape(description))
-        is_same = probe.agree(stored, found, room if is_same else probe.ROUNDING)
-    if not (is_same or builder.is_trusted):
-        raise refusal
-    return model
-
-
-def load_weights(model: keras.Model, checkpoint: Checkpoint) -> None:
-    """Into a model without auxiliary outputs."""
-    values = safetensors.numpy.load(checkpoint.read(MODEL_FILE))
-    saving.assign_weights(saving.named_weights(model), values)
-    saving.refresh_constants(model)

@@ -8,7 +8,7 @@ import tifffile
 
 import dbx_lib
 from dbx_lib import cli
-from dbx_lib.driver.audit import examples
+from dbx_lib.tools.audit import examples
 from tests import multilabel_data, runs
 from tests.audit_data import COLOURS, random_weights, small_backbone, tinted
 from tests.pictures import encode, numbered_scene, write

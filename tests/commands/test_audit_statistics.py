@@ -3,8 +3,8 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from dbx_lib.driver.audit.labels import judge_classes, judge_sets
-from dbx_lib.driver.audit.neighbours import normalise, study_neighbours
+from dbx_lib.tools.audit.labels import judge_classes, judge_sets
+from dbx_lib.tools.audit.neighbours import normalise, study_neighbours
 
 
 def clusters(sizes, seed=0):

@@ -10,10 +10,10 @@ import yaml
 from PIL import Image
 
 import dbx_lib
-from dbx_lib.benchmark.input_report import InputReport
-from dbx_lib.benchmark.loading_job import pick
-from dbx_lib.benchmark.train import find_limit
 from dbx_lib.experiment.definition import load_experiment
+from dbx_lib.tools.benchmark.input import InputReport
+from dbx_lib.tools.benchmark.jobs import pick
+from dbx_lib.tools.benchmark.train import find_limit
 from tests import runs
 
 
@@ -22,7 +22,7 @@ def without_launching(monkeypatch):
     from dbx_lib.launch.worker import Worker
 
     monkeypatch.setattr("dbx_lib.launch.membership._worker", Worker())
-    monkeypatch.setattr("dbx_lib.benchmark.input.launch", lambda job, _: [job()])
+    monkeypatch.setattr("dbx_lib.tools.benchmark.input.launch", lambda job, _: [job()])
 
 
 def images_of(report):

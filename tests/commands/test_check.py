@@ -9,7 +9,7 @@ from PIL import Image
 
 import dbx_lib
 from dbx_lib import cli
-from dbx_lib.reports.contact_sheet import draw_contact_sheet
+from dbx_lib.reports.pictures import draw_contact_sheet
 from dbx_lib.specs import Batch
 from dbx_lib.tasks import Segmentation
 from tests import formats, runs

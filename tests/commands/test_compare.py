@@ -8,7 +8,7 @@ import pytest
 
 import dbx_lib
 from dbx_lib import cli
-from dbx_lib.reports.comparison import short_names
+from dbx_lib.tools.compare.result import short_names
 from tests import runs
 from tests.pictures import numbered_scene, write, write_image_folder, write_mask_folder
 from tests.release import paused_run

@@ -3,7 +3,7 @@
 import pytest
 
 import dbx_lib
-from dbx_lib.driver.versions import find_versions, judge
+from dbx_lib.tools.doctor import find_versions, judge
 
 GOOD = {"tensorflow": "2.16.1", "keras": "3.2.1", "numpy": "1.23.5", "protobuf": "4.25.9"}
 GOOD |= {"mlflow": "2.13.1", "sqlalchemy": "2.0.59", "alembic": "1.20.1"}
@@ -43,9 +43,9 @@ def test_ranks_that_neither_average_nor_see_the_gpus_fail(monkeypatch):
     def alone():
         return {"host": "here", "gpu": None, "weight": 0.2 + 0.4 * dbx_lib.current_worker().rank}
 
-    monkeypatch.setattr("dbx_lib.driver.diagnosis._take_a_step", alone)
-    monkeypatch.setattr("dbx_lib.driver.diagnosis.find_gpus", lambda: ["first", "second"])
-    monkeypatch.setattr("dbx_lib.driver.diagnosis.asks_for_cpu", lambda: False)
+    monkeypatch.setattr("dbx_lib.tools.doctor._take_a_step", alone)
+    monkeypatch.setattr("dbx_lib.tools.doctor.find_gpus", lambda: ["first", "second"])
+    monkeypatch.setattr("dbx_lib.tools.doctor.asks_for_cpu", lambda: False)
     diagnosis = dbx_lib.doctor(launcher="local")
     assert not diagnosis.ok
     assert "did not average" in str(diagnosis)

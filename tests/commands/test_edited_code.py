@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 import dbx_lib
-from dbx_lib.config.code_digest import code_digest
-from dbx_lib.config.functions import find_function
+from dbx_lib.config.functions import code_digest, find_function
 from dbx_lib.runs.checkpoints import MANIFEST, find_checkpoint
 from tests import formats, stack
 

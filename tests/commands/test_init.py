@@ -10,10 +10,10 @@ import yaml
 
 import dbx_lib
 from dbx_lib.cli import main
-from dbx_lib.driver.starter.rules import Problem, make_plan
-from dbx_lib.driver.starter.text import number_classes
-from dbx_lib.driver.worker_count import check_worker_count
+from dbx_lib.driver.launching import check_worker_count
 from dbx_lib.experiment.definition import load_experiment
+from dbx_lib.tools.init.rules import Problem, make_plan
+from dbx_lib.tools.init.text import number_classes
 from tests import formats, toy_pets
 from tests.pictures import encode, numbered_scene, write, write_image_folder, write_mask_folder
 

@@ -12,8 +12,8 @@ import pytest
 import yaml
 
 import dbx_lib
-from dbx_lib.driver.starter.layouts import guess_sources
-from dbx_lib.driver.starter.size import choose_size
+from dbx_lib.tools.init.layouts import guess_sources
+from dbx_lib.tools.init.size import choose_size
 from tests import multilabel_data
 from tests.pictures import encode, numbered_scene, write, write_image_folder
 

@@ -12,10 +12,10 @@ import dbx_lib
 from dbx_lib.data.leave_out import name_examples
 from dbx_lib.data.scratch import manifest
 from dbx_lib.data.scratch.workspace import Workspace
-from dbx_lib.driver import packing
+from dbx_lib.data.split import find_origins
 from dbx_lib.driver.training_data import open_data
 from dbx_lib.experiment.definition import load_experiment
-from dbx_lib.training.origins import find_origins
+from dbx_lib.tools.pack import packing
 from tests import formats, runs
 from tests.pictures import numbered_scene, write
 from tests.splits import numbers, open_split

@@ -11,12 +11,12 @@ import pytest
 
 import dbx_lib
 from dbx_lib import cli
-from dbx_lib.driver import registration
-from dbx_lib.driver.promotion import Holder, score_and_compare
-from dbx_lib.driver.same_data import open_own_data
 from dbx_lib.inference.trained import find_trained
 from dbx_lib.launch.options import LaunchOptions
 from dbx_lib.runs.checkpoints import find_checkpoint, list_checkpoints
+from dbx_lib.tools import register
+from dbx_lib.tools.compare.same_data import open_own_data
+from dbx_lib.tools.register import Holder, score_and_compare
 from tests import runs
 from tests.pictures import write
 
@@ -118,7 +118,7 @@ def test_a_version_outlasts_further_training_and_a_run_keeps_the_one_it_began_wi
 ):
     Path("export/mlflow").mkdir(parents=True)  # a real one of this network takes long
     monkeypatch.setattr(
-        registration, "exported", lambda _: contextlib.nullcontext((Path("export"), None))
+        register, "exported", lambda _: contextlib.nullcontext((Path("export"), None))
     )
     pspnet = {"name": "pspnet", "backbone": "resnet18", "width": 0.0625, "auxiliary_head": False}
     experiment |= {"model": pspnet, "epochs": 1, "steps_per_epoch": 1, "eager": True}

@@ -58,11 +58,11 @@ def test_d12_a_run_on_python_objects_reopens_without_them(tmp_path, experiment, 
 
 
 def test_arrays_stay_behind_and_may_not_change(tmp_path, experiment, monkeypatch):
-    from dbx_lib.driver import joined
+    from dbx_lib.driver import launching
     from dbx_lib.launch.shipping import pack
 
-    sent, run = [], joined._run
-    monkeypatch.setattr(joined, "_run", lambda job, w: sent.append(pack(job)) or run(job, w))
+    sent, run = [], launching._run
+    monkeypatch.setattr(launching, "_run", lambda job, w: sent.append(pack(job)) or run(job, w))
     arrays = experiment["train_data"] = formats.arrays(None, [range(200)], masks=True)
     dbx_lib.train(experiment, strict_url(tmp_path / "run"), max_steps=1)
     assert len(sent[0]) < arrays["images"].nbytes / 5
@@ -146,7 +146,7 @@ def test_large_data_is_indexed_checked_and_packed_by_spark_to_the_same_result(
         return len(tracker.getJobIdsForGroup()) - before, report, packed
 
     jobs, *alone = work("alone")
-    monkeypatch.setattr("dbx_lib.data.parallel.spark_jobs.LARGE_COUNT", 2)
+    monkeypatch.setattr("dbx_lib.data.spark_jobs.LARGE_COUNT", 2)
     monkeypatch.setattr(files, "MANY_FOLDERS", 2)
     monkeypatch.setattr(fetching, "_PIECE_EXAMPLES", 7)
     spark_jobs, *by_spark = work("spark")

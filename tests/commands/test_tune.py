@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 import dbx_lib
-from dbx_lib.driver.search.folder import SearchFolder, Trial
-from dbx_lib.driver.search.space import read_space, settings_of, suggest_point
-from dbx_lib.driver.search.trials import median_thresholds
 from dbx_lib.experiment.definition import load_experiment
+from dbx_lib.tools.tune.folder import SearchFolder, Trial
+from dbx_lib.tools.tune.space import read_space, settings_of, suggest_point
+from dbx_lib.tools.tune.trials import median_thresholds
 from tests import runs
 
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from dbx_lib.compat.horovod import has_gloo, running_as
 from dbx_lib.compat.tensorflow import is_peer_failure
-from dbx_lib.launch.spark_job import SparkJob
+from dbx_lib.launch.launchers.base import SparkJob
 from tests import runs
 
 pytestmark = pytest.mark.horovod

@@ -13,7 +13,8 @@ from dbx_lib import storage
 from dbx_lib.data.loading.loader import Loader
 from dbx_lib.data.sources.tiles import open_tiles
 from dbx_lib.errors import InputError
-from dbx_lib.storage import listing, pinning
+from dbx_lib.storage import listing
+from dbx_lib.storage import listing as pinning
 from tests import formats
 from tests.pictures import numbered_scene, write, write_mask_folder
 from tests.splits import evaluated, open_split

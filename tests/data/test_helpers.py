@@ -19,12 +19,11 @@ import dbx_lib
 from dbx_lib.config.schema import convert
 from dbx_lib.data.augment import Augmentation, OwnFunction
 from dbx_lib.data.loading.cache import open_cache
-from dbx_lib.data.loading.cores import own_cores
-from dbx_lib.data.loading.division import divide
+from dbx_lib.data.loading.helper_process import divide
 from dbx_lib.data.loading.helpers import borrowed_stream
 from dbx_lib.data.loading.loader import Loader
-from dbx_lib.data.loading.settings import LoaderSettings
-from dbx_lib.data.loading.spare_arrays import SpareArrays
+from dbx_lib.data.loading.settings import LoaderSettings, own_cores
+from dbx_lib.data.loading.tf_dataset import SpareArrays
 from dbx_lib.errors import InputError
 from tests.pictures import write_image_folder, write_mask_folder, write_photos
 from tests.splits import epoch_by_epoch, open_split, take
@@ -224,7 +223,7 @@ def test_the_memory_of_a_copy_is_used_again_only_when_no_view_of_it_is_left():
 
 @pytest.fixture
 def large(tmp_path, monkeypatch):
-    monkeypatch.setattr("dbx_lib.data.loading.division.own_cores", lambda ranks: 64 // ranks)
+    monkeypatch.setattr("dbx_lib.data.loading.helper_process.own_cores", lambda ranks: 64 // ranks)
     loader = make(write_image_folder(tmp_path, 2), processes=None)
     source = replace(loader.split.source, block_sizes=np.ones(10_000, int))
     return replace(loader, split=replace(loader.split, source=source), global_batch_size=256)

@@ -7,10 +7,10 @@ import pyarrow as pa
 import pytest
 
 import dbx_lib
-from dbx_lib.data.formats.split_names import find_split
-from dbx_lib.driver.starter.layouts import guess_sources
+from dbx_lib.data.formats.names import find_split
 from dbx_lib.errors import InputError
 from dbx_lib.tasks import Classification
+from dbx_lib.tools.init.layouts import guess_sources
 from tests import formats, runs
 from tests.pictures import encode, numbered_scene, write
 from tests.splits import examples, labels, numbers, open_split

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageEnhance, ImageOps
 
-from dbx_lib.data.augment import painting
+from dbx_lib.data.augment import colour
 
 pytestmark = pytest.mark.short
 FACTORS = [0, 0.1, 0.28, 0.5, 0.6123, 1, 1.18, 1.3999, 1.72, 1.9, 2]
@@ -43,7 +43,7 @@ def test_a_change_gives_pillows_levels(name):
     for pixels in pictures():
         for value in values:
             arguments = () if value is None else (value,)
-            found = getattr(painting, name)(pixels, *arguments)
+            found = getattr(colour, name)(pixels, *arguments)
             assert found.dtype == np.uint8
             np.testing.assert_array_equal(found, reference(Image.fromarray(pixels), *arguments))
 
@@ -52,4 +52,4 @@ def test_every_colour_has_pillows_grey():
     colours = np.indices((256,) * 3, np.uint8).reshape(3, 16, 256, 4096).transpose(1, 2, 3, 0)
     for part in map(np.ascontiguousarray, colours):
         grey = np.asarray(Image.fromarray(part).convert("L"))
-        assert np.array_equal(painting.saturation(part, 0)[..., 0], grey)
+        assert np.array_equal(colour.saturation(part, 0)[..., 0], grey)

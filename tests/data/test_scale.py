@@ -13,7 +13,7 @@ from dbx_lib.data import order
 from dbx_lib.data.loading.loader import Loader
 from dbx_lib.data.prepare import sampling
 from dbx_lib.data.scratch import staging
-from dbx_lib.data.sources import record_files
+from dbx_lib.data.sources import tfrecord
 from dbx_lib.storage import reading
 from tests import formats
 from tests.splits import evaluated, numbers, open_split, ranks
@@ -73,7 +73,7 @@ def test_an_index_is_kept_until_a_file_changes(tmp_path, monkeypatch, reads, nam
 
 
 def test_large_records_make_small_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr(record_files, "BLOCK_BYTES", 2000)
+    monkeypatch.setattr(tfrecord, "BLOCK_BYTES", 2000)
     split = open_split(formats.tfrecord(tmp_path, [range(30), range(30, 32)], masks=False))
     assert 1 < split.source.block_sizes.max() < 5 and numbers(split) == list(range(32))
 

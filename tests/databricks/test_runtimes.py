@@ -6,7 +6,7 @@ import tomllib
 import pytest
 from packaging.requirements import Requirement
 
-from dbx_lib.driver.versions import judge
+from dbx_lib.tools.doctor import judge
 from tests.databricks.bundle import ROOT
 from tests.databricks.runtimes import HARMLESS_EXTRAS, RUNTIMES
 

@@ -38,7 +38,11 @@ def test_it_holds_all_the_source_and_the_recipes(installed_wheel):
 
 def test_it_has_the_templates_of_the_pages(installed_wheel):
     shipped, own = (
-        {file.name for file in (root / "dbx_lib/reports/templates").iterdir()}
+        {
+            f.relative_to(root)
+            for f in (root / "dbx_lib").rglob("*")
+            if f.suffix in (".html", ".css")
+        }
         for root in (installed_wheel, ROOT)
     )
     assert shipped == own > {"base.html", "page.css"}

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import dbx_lib
-from dbx_lib.training import compiling
+from dbx_lib.inference import compiling
 from tests import runs
 
 STEPS = 48

@@ -11,7 +11,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 from dbx_lib import InputError, RunError
 from dbx_lib.config.schema import convert
-from dbx_lib.inference import agreement, conversion
+from dbx_lib.inference.exports import conversion
 from dbx_lib.models.backbones import BACKBONES, FAMILIES, convnext, transformer
 from dbx_lib.models.builders import build_model
 from dbx_lib.models.saving import main_model, named_layers
@@ -82,7 +82,7 @@ def test_gelu_silu_and_a_resize_by_an_inexact_factor_convert(kind):
         return tf.image.resize(coarse, SHAPE[:2]) + keras.activations.silu(images / 255)
 
     function, reference = conversion.as_function(model, (None, *SHAPE))
-    found = agreement.compare(kind, conversion.convert(kind, function)[1], reference, VIEWS)
+    found = conversion.compare(kind, conversion.convert(kind, function)[1], reference, VIEWS)
     assert found.largest_difference < 1e-4
 
 
@@ -93,7 +93,7 @@ def test_the_normalization_and_grouped_convolution_of_keras_networks_convert(kin
     grouped = keras.layers.Conv2D(6, 3, padding="same", groups=3)
     model = keras.Sequential([keras.Input(SHAPE), normalization, grouped])
     function, _ = conversion.as_function(model, (None, *SHAPE))
-    found = agreement.compare(kind, conversion.convert(kind, function)[1], model, VIEWS)
+    found = conversion.compare(kind, conversion.convert(kind, function)[1], model, VIEWS)
     assert found.largest_difference < 1e-5 * found.largest_logit
 
 
@@ -120,12 +120,12 @@ def means(images):
 )
 def test_other_logits_are_refused(converted, message):
     with pytest.raises(RunError, match=f"The ONNX file disagrees .*{message}"):
-        agreement.require_close("ONNX", agreement.compare("ONNX", converted, means, VIEWS))
+        conversion.require_close("ONNX", conversion.compare("ONNX", converted, means, VIEWS))
 
 
 def test_rounding_is_accepted_but_not_a_model_that_overflows():
-    found = agreement.compare("ONNX", lambda x: means(x) + 0.01, means, VIEWS)
-    agreement.require_close("ONNX", found)
+    found = conversion.compare("ONNX", lambda x: means(x) + 0.01, means, VIEWS)
+    conversion.require_close("ONNX", found)
     assert (found.examples, found.largest_difference) == (4, pytest.approx(0.01, rel=0.01))
     with pytest.raises(RunError, match="Keras model's own logits are not finite"):
-        agreement.compare("ONNX", means, lambda x: means(x) * np.inf, VIEWS)
+        conversion.compare("ONNX", means, lambda x: means(x) * np.inf, VIEWS)

@@ -12,7 +12,7 @@ import dbx_lib
 from dbx_lib import cli
 from dbx_lib.data.prepare.unlabelled import open_pictures
 from dbx_lib.data.scratch.workspace import Workspace
-from dbx_lib.data.sources.shard_listing import would_find
+from dbx_lib.data.sources.sharded import would_find
 from dbx_lib.portable.scaling import Scaling
 from tests import formats, runs
 from tests.audit_data import random_weights, tinted

@@ -4,7 +4,7 @@ import keras
 import mlflow
 from packaging.requirements import Requirement
 
-from dbx_lib.inference.model_environment import pip_requirements
+from dbx_lib.inference.exports.job import pip_requirements
 
 
 def needed():

@@ -11,13 +11,13 @@ import pytest
 from PIL import Image
 
 import dbx_lib
-from dbx_lib.benchmark.predict import summarise_calls
-from dbx_lib.data.formats import tf_example, tfrecord
+from dbx_lib.data.formats import tfrecord
 from dbx_lib.data.prepare.unlabelled import open_pictures
 from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.inference.on_files import output_stems
 from dbx_lib.portable.scaling import Scaling
-from dbx_lib.reports.spreadsheet import csv_rows
+from dbx_lib.reports.outputs import csv_rows
+from dbx_lib.tools.benchmark.predict import summarise_calls
 from tests import runs
 from tests.pictures import encode, smooth_photo, write
 
@@ -63,7 +63,7 @@ def test_every_kind_of_input_gives_the_same_table_without_labels(trained, in_pro
     np.savez(tmp_path / "arrays.npz", images=images / 255)
     pq.write_table(pa.table({"image": files, "label": [None, "new", "="]}), tmp_path / "a.parquet")
     pq.write_table(pa.table({"photo": files}), tmp_path / "b.parquet")
-    records = (tfrecord.frame(tf_example.serialise({"image": file})) for file in files)
+    records = (tfrecord.frame(tfrecord.serialise({"image": file})) for file in files)
     write(tmp_path / "shards/a.tfrecord-00000", b"".join(records))
     write(tmp_path / "source.yaml", b"{type: parquet, path: b.parquet, image_column: photo}")
     inputs = [tmp_path / n for n in ("loose", "arrays.npz", "a.parquet", "shards", "source.yaml")]

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from dbx_lib.data.parallel.read_ahead import read_ahead
+from dbx_lib.data.threads import read_ahead
 from tests import runs
 
 

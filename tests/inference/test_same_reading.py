@@ -11,7 +11,7 @@ import tensorflow as tf
 from PIL import Image
 
 import dbx_lib
-from dbx_lib.inference.graph_decoding import decode
+from dbx_lib.inference.exports.graph_decoding import decode
 from dbx_lib.portable.scaling import Scaling
 from tests import runs
 from tests.data.test_decoding import STORED, oriented

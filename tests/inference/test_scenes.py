@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import dbx_lib
+from dbx_lib.inference import scorer
+from dbx_lib.inference.scorer import ResizedRows
 from dbx_lib.portable import tiling
-from dbx_lib.training import scorer
-from dbx_lib.training.strips import ResizedRows
 from tests import runs
 from tests.deep_pictures import TRANSFORM, by_gdal, land, tiff, write_scenes
 from tests.pictures import encode, smooth_photo, write, write_mask_folder

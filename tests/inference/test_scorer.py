@@ -12,13 +12,12 @@ from dbx_lib.data.augment import RandomCrop, RandomResizedCrop
 from dbx_lib.data.augment.geometry import centre_box
 from dbx_lib.data.decode.example import Example
 from dbx_lib.data.loading.framing import frame_one
+from dbx_lib.inference import scorer as scorer_module
+from dbx_lib.inference.scorer import Scorer, stitch_whole
+from dbx_lib.inference.tta import TtaSettings
 from dbx_lib.portable.tiling import stitch, window_corners, window_starts
 from dbx_lib.specs import RGB
 from dbx_lib.tasks import Classification, Segmentation
-from dbx_lib.training import scorer as scorer_module
-from dbx_lib.training.scorer import Scorer
-from dbx_lib.training.stitching import stitch_whole
-from dbx_lib.training.tta import TtaSettings
 from tests.pictures import smooth_photo
 
 PHOTO = smooth_photo((37, 50), 0)

@@ -10,8 +10,9 @@ import pytest
 import dbx_lib
 from dbx_lib.data.prepare.unlabelled import open_pictures
 from dbx_lib.data.scratch.workspace import Workspace
-from dbx_lib.driver import embedding, exporting, prediction
 from dbx_lib.portable.scaling import Scaling
+from dbx_lib.tools import export
+from dbx_lib.tools.predict import embedding, predicting
 from tests import formats, runs
 from tests.audit_data import small_backbone
 from tests.pictures import write
@@ -100,8 +101,8 @@ def test_every_command_writes_a_rows_numeric_id(trained, in_process, tmp_path):
     ("module", "kind", "name"),
     [
         (embedding, "classifier", "embeddings.parquet"),
-        (prediction, "classifier", "predictions.csv"),
-        (prediction, "window segmenter", "masks/000.png"),
+        (predicting, "classifier", "predictions.csv"),
+        (predicting, "window segmenter", "masks/000.png"),
     ],
 )
 def test_a_file_that_appears_during_the_work_stays(
@@ -124,7 +125,7 @@ def test_a_file_that_appears_during_the_work_stays(
 def test_an_export_whose_name_is_taken_meanwhile_leaves_none_of_its_files():
     ours, mine = write(Path("ours"), b"ours"), write(Path("out/export-1.json"), b"mine")
     with pytest.raises(dbx_lib.InputError, match="has appeared during the export"):
-        exporting._copy_all(
+        export._copy_all(
             [(ours, str(Path("out/model-1.keras").absolute())), (ours, str(mine.absolute()))]
         )
     assert [*Path("out").iterdir()] == [mine] and mine.read_bytes() == b"mine"

@@ -11,10 +11,10 @@ from dbx_lib.errors import (
     WorkerError,
     WorkerLostError,
 )
-from dbx_lib.launch.buckets import plan_buckets
 from dbx_lib.launch.devices import choose_gpu, share_cores
 from dbx_lib.launch.health import START_SECONDS, RankState, diagnose
 from dbx_lib.launch.messages import Beat, Raised
+from dbx_lib.launch.worker import plan_buckets
 
 
 @pytest.mark.parametrize(

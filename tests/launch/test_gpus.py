@@ -87,5 +87,5 @@ def test_a_local_command_refuses_before_it_reads_or_writes_anything(monkeypatch,
         with pytest.raises(InputError, match=REFUSAL):
             command(tmp_path / "run")
     assert list(tmp_path.iterdir()) == []
-    monkeypatch.setattr("dbx_lib.driver.diagnosis.find_gpus", lambda: ["Tesla T4"])
+    monkeypatch.setattr("dbx_lib.tools.doctor.find_gpus", lambda: ["Tesla T4"])
     assert "cannot use it" in dbx_lib.doctor(launcher="local").errors[-1]

@@ -12,11 +12,11 @@ import pytest
 import dbx_lib
 from dbx_lib.launch import shipping
 from dbx_lib.launch.backends import choose_backend
-from dbx_lib.launch.driver_connection import DriverConnection, _frame_of
-from dbx_lib.launch.launchers import choose_launcher, horovod_spark, open_launcher
+from dbx_lib.launch.launchers import choose_launcher, horovod, open_launcher
 from dbx_lib.launch.messages import Hello, Rendezvous
 from dbx_lib.launch.options import LaunchOptions
-from dbx_lib.launch.rank_server import RankServer
+from dbx_lib.launch.rank import DriverConnection, _frame_of
+from dbx_lib.launch.supervisor import RankServer
 from tests import runs, stack
 
 
@@ -154,12 +154,12 @@ def test_bad_arguments():
 def test_mpi_is_used_only_if_it_is_asked_for_or_all_there_is(
     monkeypatch, asked, gloo, mpi, uses_mpi
 ):
-    monkeypatch.setattr(horovod_spark, "has_gloo", lambda: gloo)
-    monkeypatch.setattr(horovod_spark, "has_mpi", lambda: mpi)
-    assert horovod_spark.chooses_mpi(asked) == uses_mpi
-    monkeypatch.setattr(horovod_spark, "has_mpi", lambda: False)
+    monkeypatch.setattr(horovod, "has_gloo", lambda: gloo)
+    monkeypatch.setattr(horovod, "has_mpi", lambda: mpi)
+    assert horovod.chooses_mpi(asked) == uses_mpi
+    monkeypatch.setattr(horovod, "has_mpi", lambda: False)
     with pytest.raises(dbx_lib.InputError, match="built without MPI"):
-        horovod_spark.chooses_mpi("mpi")
+        horovod.chooses_mpi("mpi")
 
 
 @pytest.mark.parametrize(

@@ -10,16 +10,17 @@ import tensorflow as tf
 
 from dbx_lib.config.schema import convert, to_plain
 from dbx_lib.experiment.definition import load_experiment
+from dbx_lib.inference.stored_model import ARCHITECTURE_FILE, read_values
 from dbx_lib.launch.worker import Worker
 from dbx_lib.models import saving
 from dbx_lib.models.backbones import BACKBONES, FAMILIES, BackboneName
 from dbx_lib.models.base import is_backbone, is_last_layer
 from dbx_lib.models.builders import build_model
+from dbx_lib.models.kernels import use_faster_kernels
 from dbx_lib.models.settings import AnyModel, BuiltIn, head_names
 from dbx_lib.specs import Batch
-from dbx_lib.training.kernels.swaps import use_faster_kernels
 from dbx_lib.training.objective import Objective
-from dbx_lib.training.state import ARCHITECTURE_FILE, TrainingState, read_values
+from dbx_lib.training.state import TrainingState
 from dbx_lib.training.step import TrainingStep
 from dbx_lib.training.updater import Updater
 from tests.runs import BUILDERS

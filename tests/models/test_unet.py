@@ -12,8 +12,8 @@ import dbx_lib
 from dbx_lib.config.schema import convert
 from dbx_lib.models.builders import build_model
 from dbx_lib.models.heads.unet import UNet
+from dbx_lib.models.kernels import use_faster_kernels
 from dbx_lib.models.settings import AnyModel
-from dbx_lib.training.kernels.swaps import use_faster_kernels
 from dbx_lib.training.layers import synchronise_norms
 
 TINY = {"backbone": "resnet18", "width": 1 / 16}

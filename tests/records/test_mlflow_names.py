@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from mlflow.utils.validation import _validate_param
 
 from dbx_lib.runs import side_run
-from dbx_lib.runs.mlflow_names import as_name
+from dbx_lib.runs.mlflow_store import as_name
 from dbx_lib.runs.settings import MlflowSettings
 from tests import runs
 

@@ -6,10 +6,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from dbx_lib.runs import recorder as recording
 from dbx_lib.runs.checkpoints import checkpoint_name
-from dbx_lib.runs.recorder import Recorder
+from dbx_lib.runs.recorder import EventWriter, Recorder
 from dbx_lib.runs.records import Manifest, ProgressRecord, RunDescription
 from dbx_lib.runs.run_folder import begin_attempt
-from dbx_lib.runs.tensorboard import EventWriter
 from dbx_lib.runs.tracker import read_metrics
 from tests.strict_store import strict_url
 

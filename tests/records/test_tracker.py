@@ -9,7 +9,7 @@ from mlflow.tracking import fluent
 
 import dbx_lib
 from dbx_lib.runs import side_run, tracker
-from dbx_lib.runs.mlflow_names import as_name
+from dbx_lib.runs.mlflow_store import as_name
 from dbx_lib.runs.settings import MlflowSettings
 from tests import runs
 from tests.pictures import write_image_folder

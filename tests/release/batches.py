@@ -11,8 +11,8 @@ import numpy as np
 
 import dbx_lib
 from dbx_lib.config.schema import convert
-from dbx_lib.driver.datasets import DatasetRequest, open_dataset
 from dbx_lib.experiment import first_edition
+from dbx_lib.tools.datasets import DatasetRequest, open_dataset
 from tests import runs
 from tests.release.pinned import STORED
 

@@ -11,8 +11,8 @@ from safetensors.numpy import load_file
 
 import dbx_lib
 from dbx_lib.data.sources import shard_index
-from dbx_lib.driver.same_data import open_own_data
 from dbx_lib.inference.trained import find_trained
+from dbx_lib.tools.compare.same_data import open_own_data
 from tests import runs
 from tests.release.pinned import unpack
 from tests.release.test_paused_run import TOLERANCE, assert_same_weights

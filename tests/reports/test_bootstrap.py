@@ -3,9 +3,9 @@ import pytest
 from scipy import sparse, stats
 from sklearn import metrics
 
+from dbx_lib.inference.records import ExampleRecords
 from dbx_lib.reports import bootstrap
 from dbx_lib.reports.bootstrap import Resampled, difference
-from dbx_lib.training.example_records import ExampleRecords
 
 
 def scored(truth, said, classes=2, groups=None):

@@ -14,15 +14,15 @@ from sklearn.metrics import average_precision_score
 from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.driver.preparation import open_split
 from dbx_lib.experiment.definition import load_experiment
+from dbx_lib.inference.evaluator import Evaluator
 from dbx_lib.launch.worker import Worker
 from dbx_lib.reports import page
-from dbx_lib.reports.confusions import frequent_confusions
-from dbx_lib.reports.evaluation_report import report_files
 from dbx_lib.reports.result import Scoring
-from dbx_lib.tasks.metrics import curves
+from dbx_lib.tasks.metrics import ranking
 from dbx_lib.tasks.multilabel import Sigmoid
 from dbx_lib.tasks.scores import Softmax
-from dbx_lib.training.evaluation import Evaluator
+from dbx_lib.tools.evaluate.page import frequent_confusions
+from dbx_lib.tools.evaluate.report import report_files
 from tests.pictures import numbered_scene, write, write_mask_folder
 
 ABOUT = {"checkpoint": "step-1", "scales": [1]}
@@ -127,7 +127,7 @@ def test_tiles_are_named_and_resampled_by_picture(tmp_path):
 
 @pytest.mark.parametrize("kind", [Softmax, Sigmoid])
 def test_curves_that_are_summed_in_parts_give_scikit_learns_average_precision(kind, monkeypatch):
-    monkeypatch.setattr(curves, "_VALUES_AT_ONCE", 1000)
+    monkeypatch.setattr(ranking, "_VALUES_AT_ONCE", 1000)
     random = np.random.RandomState(0)
     labels = random.randint(-1, 3, (2, 40, 30))
     truth = labels[..., None] == range(3)
@@ -137,8 +137,8 @@ def test_curves_that_are_summed_in_parts_give_scikit_learns_average_precision(ki
         sets = np.where(labels[..., None] < 0, -1, truth)
         scores = Sigmoid(logits.reshape(-1, 3), sets.reshape(-1, 3))
     chances = kind.probabilities(logits).numpy()[labels >= 0]
-    for number, histogram in enumerate(curves.Curves().sums(scores).numpy()):
-        precision, recall = curves.precision_recall(histogram)
+    for number, histogram in enumerate(ranking.Curves().sums(scores).numpy()):
+        precision, recall = ranking.precision_recall(histogram)
         wanted = average_precision_score(truth[labels >= 0][:, number], chances[:, number])
         assert histogram.sum() == len(chances)
         assert precision @ np.diff(recall, prepend=0) == pytest.approx(wanted, abs=0.01)

@@ -7,19 +7,18 @@ from fontTools.pens.ttGlyphPen import TTGlyphPen
 from matplotlib import font_manager
 from PIL import Image
 
-from dbx_lib.reports import fonts
-from dbx_lib.reports.contact_sheet import draw_contact_sheet
+from dbx_lib.inference.records import Evaluation, Sample
+from dbx_lib.reports import drawing
 from dbx_lib.reports.drawing import as_text
-from dbx_lib.reports.pictures import draw_run
+from dbx_lib.reports.pictures import draw_contact_sheet, draw_run
 from dbx_lib.specs import Batch
 from dbx_lib.tasks import Classification
-from dbx_lib.training.jobs import Evaluation, Sample
 
 pytestmark = pytest.mark.filterwarnings("error:Glyph")
 
 
 def forget_fonts():
-    for cached in (fonts._system_fonts, fonts.family_for, fonts._advise):
+    for cached in (drawing._system_fonts, drawing.family_for, drawing._advise):
         cached.cache_clear()
 
 

@@ -6,10 +6,10 @@ import jinja2
 import numpy as np
 import pytest
 
+from dbx_lib.inference.records import Sample
 from dbx_lib.reports import page
 from dbx_lib.reports.mask_errors import draw_errors, mask_legend
-from dbx_lib.reports.notebook import NotebookResult
-from dbx_lib.training.jobs import Sample
+from dbx_lib.reports.page import NotebookResult
 
 TEMPLATE = """{% extends "base.html" %}{% import "macros.html" as show %}
 {% block title %}{{ title }}{% endblock %}{% block content %}{{ show.grid(cards) }}{% endblock %}"""
@@ -18,10 +18,10 @@ NOISE = page.thumbnail(np.random.default_rng(0).integers(0, 256, (300, 400, 3), 
 
 @pytest.fixture
 def render():
-    environment = page._environment()
-    loader = jinja2.ChoiceLoader([jinja2.DictLoader({"own": TEMPLATE}), environment.loader])
+    environment = page._environment("dbx_lib.tools.evaluate")
+    loader = jinja2.ChoiceLoader([jinja2.DictLoader({"report.html": TEMPLATE}), environment.loader])
     with mock.patch.object(environment, "loader", loader):
-        yield lambda title, cards: page.render("own", title=title, cards=cards)
+        yield lambda title, cards: page.render("evaluate", title=title, cards=cards)
 
 
 def test_text_stays_text_and_credentials_stay_out(render):

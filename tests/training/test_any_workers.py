@@ -10,12 +10,12 @@ import dbx_lib
 from dbx_lib.data.order import share
 from dbx_lib.experiment.definition import load_experiment
 from dbx_lib.experiment.passes import BatchPlan, choices_of_whole_groups
+from dbx_lib.inference.stored_model import read_values
 from dbx_lib.launch.worker import Worker
 from dbx_lib.specs import RGB, Batch, TargetSpec
 from dbx_lib.training.draws import Draws
-from dbx_lib.training.slots import Slots
+from dbx_lib.training.layers import Slots
 from dbx_lib.training.start import assemble
-from dbx_lib.training.state import read_values
 from dbx_lib.training.step import TrainingStep
 
 SIDE = 8

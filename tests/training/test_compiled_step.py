@@ -9,11 +9,12 @@ import tensorflow as tf
 
 import dbx_lib
 from dbx_lib.experiment.definition import load_experiment
+from dbx_lib.inference import compiling
+from dbx_lib.inference.stored_model import read_values
 from dbx_lib.launch.worker import Worker
 from dbx_lib.specs import RGB, Batch, TargetSpec
-from dbx_lib.training import compiling, loop
+from dbx_lib.training import loop
 from dbx_lib.training.start import assemble
-from dbx_lib.training.state import read_values
 from dbx_lib.training.step import TrainingStep
 from tests import runs
 

@@ -10,11 +10,11 @@ import tensorflow as tf
 from PIL import Image
 
 from dbx_lib.experiment.definition import load_experiment
+from dbx_lib.inference import evaluator, keepers, scorer
+from dbx_lib.inference.evaluator import Evaluator
+from dbx_lib.inference.tta import TtaSettings
 from dbx_lib.launch.worker import Worker
 from dbx_lib.portable import tiling
-from dbx_lib.training import evaluation, samples, scorer
-from dbx_lib.training.evaluation import Evaluator
-from dbx_lib.training.tta import TtaSettings
 from tests.pictures import numbered_scene, write_image_folder, write_mask_folder
 from tests.splits import open_split
 
@@ -46,7 +46,7 @@ def make_evaluator(sources, task, batch_size, *, side=16, tta=None, augment=(), 
 
 
 def act_as_on_a_gpu(monkeypatch):
-    for module in (evaluation, scorer):
+    for module in (evaluator, scorer):
         monkeypatch.setattr(module, "uses_gpu", lambda: True)
 
 
@@ -67,11 +67,11 @@ def test_the_host_reads_only_at_the_end_and_gets_the_same(sources, task, keys, m
     with mock.patch.object(eager, "_numpy", autospec=True, side_effect=eager._numpy) as read:
         found = evaluate(lambda: so_far.append(read.call_count) or False)
     assert len(so_far) >= COUNT / 4 and not any(so_far)
-    assert 0 < read.call_count <= 2 + len(found.sums) + samples.SAMPLES
+    assert 0 < read.call_count <= 2 + len(found.sums) + keepers.SAMPLES
 
     assert found.metrics == pytest.approx(wanted.metrics, rel=1e-6)
     np.testing.assert_array_equal(found.sums["confusion"], wanted.sums["confusion"])
-    assert len(found.samples) == samples.SAMPLES
+    assert len(found.samples) == keepers.SAMPLES
     for one, other in zip(found.samples, wanted.samples, strict=True):
         assert (one.name, one.loss) == (other.name, pytest.approx(other.loss, rel=1e-5))
         np.testing.assert_array_equal(one.prediction, other.prediction)
@@ -79,7 +79,7 @@ def test_the_host_reads_only_at_the_end_and_gets_the_same(sources, task, keys, m
 
 @pytest.mark.parametrize("waiting_bytes", [2**21, 2**28])
 def test_the_worst_examples_are_found_however_many_wait(sources, waiting_bytes, monkeypatch):
-    monkeypatch.setattr(samples, "_MOST_WAITING_BYTES", waiting_bytes)
+    monkeypatch.setattr(keepers, "_MOST_WAITING_BYTES", waiting_bytes)
     found = make_evaluator(sources, "segmentation", 4, finds_worst=True)().samples
     pixels, masks = map(np.stack, zip(*map(numbered_scene, range(COUNT)), strict=True))
     logits = make_model("segmentation")(pixels.astype(np.float32))
@@ -168,8 +168,8 @@ def test_a_large_mask_is_measured_in_strips_to_the_same_result(sources, tta, mon
 
 
 def test_few_masks_are_read_ahead_once_they_fill_their_memory(sources, monkeypatch):
-    monkeypatch.setattr(evaluation, "_MOST_AHEAD_BYTES", 1)
-    monkeypatch.setattr(evaluation, "thread_count", lambda *_: 2)
+    monkeypatch.setattr(evaluator, "_MOST_AHEAD_BYTES", 1)
+    monkeypatch.setattr(evaluator, "thread_count", lambda *_: 2)
     monkeypatch.setattr(scorer, "_MOST_WAITING_PIXELS", 2 * 16 * 16)
     evaluate, read = make_evaluator(sources, "segmentation", COUNT, side=6), []
     with mock.patch.object(evaluate, "_views", wraps=evaluate._views) as views:

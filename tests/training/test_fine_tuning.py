@@ -13,14 +13,15 @@ from safetensors.numpy import save_file
 import dbx_lib
 from dbx_lib.config.schema import convert
 from dbx_lib.experiment.optimization import AdamW
+from dbx_lib.inference.stored_model import read_values
 from dbx_lib.models import segmenter
 from dbx_lib.models.base import is_backbone
 from dbx_lib.models.builders import build_with_maps
 from dbx_lib.models.saving import named_weights
 from dbx_lib.models.settings import AnyModel
-from dbx_lib.training import frozen, phases
-from dbx_lib.training.optimizers import rate_factors
-from dbx_lib.training.state import read_values
+from dbx_lib.training import phases
+from dbx_lib.training import phases as frozen
+from dbx_lib.training.updater import rate_factors
 from tests import runs
 from tests.pictures import encode, write_image_folder
 

@@ -11,9 +11,9 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
+from dbx_lib.models import kernels
+from dbx_lib.models.kernels import use_faster_kernels
 from dbx_lib.models.pyramid import PyramidFusion, ResizeLike
-from dbx_lib.training.kernels import swaps, winograd
-from dbx_lib.training.kernels.swaps import use_faster_kernels
 
 
 def convolution(*arguments, **keys):
@@ -68,7 +68,7 @@ def assert_close(found, wanted):
 
 @pytest.mark.parametrize("name", PATHS)
 def test_a_fast_path_computes_what_the_stock_layers_do(name, monkeypatch):
-    monkeypatch.setattr(swaps, "_HAS_NAIVE_GRADIENTS", False)
+    monkeypatch.setattr(kernels, "_HAS_NAIVE_GRADIENTS", False)
     shape, stack, replaced = PATHS[name]
     (wanted, stock), (found, ours) = (compute(shape, stack, faster=f) for f in (False, True))
     assert replaced in {op.type for op in stock} - {op.type for op in ours}
@@ -78,7 +78,7 @@ def test_a_fast_path_computes_what_the_stock_layers_do(name, monkeypatch):
 @pytest.mark.short
 @pytest.mark.parametrize(("precision", "rounding"), [("float16", 2**-10), ("bfloat16", 2**-7)])
 def test_the_fast_paths_work_in_half_precision(precision, rounding, monkeypatch):
-    monkeypatch.setattr(swaps, "_HAS_NAIVE_GRADIENTS", False)
+    monkeypatch.setattr(kernels, "_HAS_NAIVE_GRADIENTS", False)
     keys = {"dtype": f"mixed_{precision}"}
 
     def stack(x):
@@ -88,7 +88,7 @@ def test_the_fast_paths_work_in_half_precision(precision, rounding, monkeypatch)
     (wanted, _), (found, ours) = (compute((2, 9, 7, 3), stack, faster=f) for f in (False, True))
     types = {op.type for op in ours}
     assert [op.get_attr("T") for op in ours if op.type == "FusedBatchNormV3"] == [precision]
-    assert ("SpaceToBatchND" in types) != swaps._has_dilated_gradient(tf.as_dtype(precision))
+    assert ("SpaceToBatchND" in types) != kernels._has_dilated_gradient(tf.as_dtype(precision))
     for fast, stock in zip(found, wanted, strict=True):
         fast, stock = (np.asarray(tf.cast(value, tf.float32)) for value in (fast, stock))
         np.testing.assert_allclose(fast, stock, atol=8 * rounding * np.abs(stock).max(), rtol=0)
@@ -96,7 +96,7 @@ def test_the_fast_paths_work_in_half_precision(precision, rounding, monkeypatch)
 
 @pytest.mark.parametrize("taps", [3, (4, 1)])
 def test_padding_a_map_that_is_smaller_than_its_kernel_changes_nothing(taps, monkeypatch):
-    monkeypatch.setattr(swaps, "_HAS_NAIVE_GRADIENTS", True)
+    monkeypatch.setattr(kernels, "_HAS_NAIVE_GRADIENTS", True)
     shape, stack = (2, 2, 3, 8), convolution(8, taps, padding="same")
     (wanted, _), (found, ours) = (compute(shape, stack, faster=f) for f in (False, True))
     assert {op.get_attr("padding") for op in ours if "Conv2D" in op.type} == {b"VALID"}
@@ -152,7 +152,7 @@ def test_a_narrow_shortcut_never_reaches_onednns_strided_kernel():
 def test_winograd_fits_any_size(size, dilations):
     x, kernel = (tf.random.stateless_normal(s, (0, 1)) for s in ((2, *size, 3), (3, 3, 3, 5)))
     wanted = tf.nn.conv2d(x, kernel, 1, "SAME", dilations=list(dilations))
-    assert_close([winograd.convolve(x, kernel, dilations)], [wanted])
+    assert_close([kernels.convolve(x, kernel, dilations)], [wanted])
 
 
 def test_without_onednn_a_dilated_convolution_still_has_its_gradient():

@@ -2,7 +2,7 @@ import keras
 
 from dbx_lib.experiment.optimization import SGD, AdamW, RMSprop
 from dbx_lib.models.saving import named_weights
-from dbx_lib.training.optimizers import build_optimizer
+from dbx_lib.training.updater import build_optimizer
 
 
 def small_model():

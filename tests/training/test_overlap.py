@@ -4,10 +4,11 @@ import numpy as np
 import tensorflow as tf
 
 from dbx_lib.experiment.definition import load_experiment
+from dbx_lib.inference.stored_model import read_values
 from dbx_lib.launch.worker import Worker
 from dbx_lib.specs import RGB, Batch, TargetSpec
 from dbx_lib.training.start import assemble
-from dbx_lib.training.state import are_finite, quick_digest, read_values
+from dbx_lib.training.state import are_finite, quick_digest
 from dbx_lib.training.step import TrainingStep
 
 PIXELS = np.random.RandomState(0).randint(256, size=(32, 32, 32, 3), dtype=np.uint8)
@@ -43,7 +44,7 @@ def kernel_gradients_before(tensor):
 
 
 def test_gradients_are_summed_as_they_come_and_small_sums_ride_with_them(monkeypatch):
-    monkeypatch.setattr("dbx_lib.launch.buckets.BUCKET_ELEMENTS", 15_000)
+    monkeypatch.setattr("dbx_lib.launch.worker.BUCKET_ELEMENTS", 15_000)
     sums = {}
 
     def add_up(tensor, name):

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from dbx_lib.training.penalties import find_summed_penalties
+from dbx_lib.training.objective import find_summed_penalties
 
 
 class Penalised(keras.layers.Layer):

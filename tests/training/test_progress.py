@@ -1,9 +1,9 @@
 import pytest
 
 from dbx_lib.experiment.definition import load_experiment
+from dbx_lib.experiment.progress import Progress
 from dbx_lib.runs.checkpoints import Checkpoint
 from dbx_lib.runs.records import Manifest, RunDescription
-from dbx_lib.training.progress import Progress
 
 
 def follow(experiment, values, **keys):

@@ -72,9 +72,9 @@ class DecideOnRankZero(keras.callbacks.Callback):
 def on_each_rank(root, experiments):
     import tensorflow as tf
 
+    from dbx_lib.inference.compiling import run_plainly
     from dbx_lib.training import loop
-    from dbx_lib.training.compiling import run_plainly
-    from dbx_lib.training.exchange import sum_in_float16
+    from dbx_lib.training.step import sum_in_float16
 
     worker, found = dbx_lib.current_worker(), {}
 

@@ -9,9 +9,9 @@ import pytest
 import dbx_lib
 from dbx_lib.driver.run_manager import RunManager
 from dbx_lib.experiment.definition import load_experiment
+from dbx_lib.inference import evaluator
 from dbx_lib.launch.heartbeat import heartbeat
 from dbx_lib.runs.checkpoints import list_checkpoints
-from dbx_lib.training import evaluation
 from tests import runs
 from tests.strict_store import StrictStore, strict_url
 
@@ -125,14 +125,14 @@ def test_when_checkpoints_are_taken(experiment, settings, limits, steps):
 
 
 def test_a_stop_during_evaluation_saves_first_and_evaluates_on_resume(experiment, monkeypatch):
-    evaluate = evaluation.Evaluator.__call__
+    evaluate = evaluator.Evaluator.__call__
 
     def interrupted(*arguments):
         heartbeat.stop.set()
         return evaluate(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(evaluation.Evaluator, "__call__", interrupted)
+        patch.setattr(evaluator.Evaluator, "__call__", interrupted)
         paused = dbx_lib.train(experiment | {"epochs": 1}, "run")
     assert (paused.status, paused.step, paused.epoch) == ("paused", 5, 0)
     result = dbx_lib.train(experiment | {"epochs": 1}, "run")

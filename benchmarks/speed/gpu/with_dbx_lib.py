@@ -12,8 +12,8 @@ from benchmarks.speed import layout
 from benchmarks.speed.gpu.workload import WEIGHT_DECAY, Workload, serve_rounds
 from benchmarks.speed.own_step import keys_of
 from dbx_lib.data.loading.skips import SkipLog
-from dbx_lib.data.parallel.threads import pool_of
 from dbx_lib.data.scratch.workspace import Workspace
+from dbx_lib.data.threads import pool_of
 from dbx_lib.driver.preparation import open_settings
 from dbx_lib.experiment.definition import load_experiment
 from dbx_lib.models.backbones import transformer
@@ -43,9 +43,9 @@ def main(workload: Workload) -> None:
     import tensorflow as tf
 
     from benchmarks.speed.gpu.tensorflow_facts import device_name, facts_of
-    from dbx_lib.training.calls import Calls
-    from dbx_lib.training.evaluation import make_loader
+    from dbx_lib.inference.evaluator import make_loader
     from dbx_lib.training.feed import feed
+    from dbx_lib.training.loop import Calls
     from dbx_lib.training.start import assemble
     from dbx_lib.training.step import TrainingStep
 

@@ -10,7 +10,7 @@ from random import Random
 from typing import Annotated, Any, Literal
 
 from dbx_lib.config.schema import Count, Must, Settings, at_most
-from dbx_lib.data.augment import painting
+from dbx_lib.data.augment import colour
 from dbx_lib.data.decode.example import Example
 from dbx_lib.specs import Size
 
@@ -37,7 +37,7 @@ def _cut_out(example: Example, strength: float, random: Random) -> Example:
     height, width = (round(side * _CUTOUT * strength) for side in example.size)
     y, x = (int(side * random.random()) for side in example.size)
     box = y - height // 2, x - width // 2, (height, width)
-    return example.repainted(lambda image: painting.erase(image, *box))
+    return example.repainted(lambda image: colour.erase(image, *box))
 
 
 def _warps(*, fast: bool) -> dict[str, Operation]:
@@ -49,17 +49,17 @@ def _warps(*, fast: bool) -> dict[str, Operation]:
 
 
 OPERATIONS: dict[str, Operation] = {
-    "autocontrast": _painting(lambda image, _: painting.autocontrast(image)),
-    "equalize": _painting(lambda image, _: painting.equalize(image)),
-    "invert": _painting(lambda image, _: painting.solarize(image, 0)),
+    "autocontrast": _painting(lambda image, _: colour.autocontrast(image)),
+    "equalize": _painting(lambda image, _: colour.equalize(image)),
+    "invert": _painting(lambda image, _: colour.solarize(image, 0)),
     # At least one bit: the original's none gives a black picture.
-    "posterize": _painting(lambda image, s: painting.posterize(image, max(1, int(4 * s)))),
-    "solarize": _painting(lambda image, s: painting.solarize(image, int(256 * s))),
-    "lift": _painting(lambda image, s: painting.lift_shadows(image, int(110 * s))),
-    "color": _enhancing(painting.saturation),
-    "contrast": _enhancing(painting.contrast),
-    "brightness": _enhancing(painting.brightness),
-    "sharpness": _enhancing(painting.sharpness),
+    "posterize": _painting(lambda image, s: colour.posterize(image, max(1, int(4 * s)))),
+    "solarize": _painting(lambda image, s: colour.solarize(image, int(256 * s))),
+    "lift": _painting(lambda image, s: colour.lift_shadows(image, int(110 * s))),
+    "color": _enhancing(colour.saturation),
+    "contrast": _enhancing(colour.contrast),
+    "brightness": _enhancing(colour.brightness),
+    "sharpness": _enhancing(colour.sharpness),
     "cutout": _cut_out,
     **_warps(fast=False),
     "shift_x": lambda e, s, r: e.window(0, round(_signed(_SHIFT * e.size[1], s, r)), e.size),

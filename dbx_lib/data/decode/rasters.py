@@ -9,7 +9,7 @@ import zlib
 import numpy as np
 
 from dbx_lib.data.decode.image_files import is_one_hot, naming
-from dbx_lib.data.formats import npy
+from dbx_lib.data.formats import npz
 from dbx_lib.data.record import MAX_RECORD_BYTES, Shape, too_large
 from dbx_lib.errors import InputError, UnreadableError
 from dbx_lib.portable.dicom import is_dicom
@@ -32,15 +32,15 @@ def is_image_file(content: bytes) -> bool:
 
 def _unwrap(cell: bytes | np.ndarray, name: str) -> bytes | np.ndarray:
     """The array in `.npy` or `.npz` bytes, which is what Petastorm's array codecs write."""
-    if isinstance(cell, np.ndarray) or not cell.startswith((npy.MAGIC, b"PK\x03\x04")):
+    if isinstance(cell, np.ndarray) or not cell.startswith((npz.MAGIC, b"PK\x03\x04")):
         return cell
     try:
-        if cell.startswith(npy.MAGIC):
-            return npy.read_array(io.BytesIO(cell), limit=MAX_RECORD_BYTES)
+        if cell.startswith(npz.MAGIC):
+            return npz.read_array(io.BytesIO(cell), limit=MAX_RECORD_BYTES)
         with zipfile.ZipFile(io.BytesIO(cell)) as archive:
             (member,) = archive.namelist()
             with archive.open(member) as file:
-                return npy.read_array(file, limit=MAX_RECORD_BYTES)
+                return npz.read_array(file, limit=MAX_RECORD_BYTES)
     except OverflowError:
         raise UnreadableError(too_large(name)) from None
     except (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dbx_lib import extras, storage
-from dbx_lib.data.parallel.spark_jobs import in_threads
+from dbx_lib.data.spark_jobs import in_threads
 from dbx_lib.errors import first_line
 
 LOG = "_delta_log"

@@ -1,8 +1,9 @@
-"""`.npz` files, read a few rows at a time from any store."""
+"""NumPy's `.npy` and `.npz` files, read a few rows at a time from any store."""
 
 import contextlib
 import math
 import struct
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,8 +13,52 @@ from typing import IO
 import numpy as np
 
 from dbx_lib import storage
-from dbx_lib.data.formats import npy
 from dbx_lib.errors import InputError
+
+MAGIC = b"\x93NUMPY"
+
+
+@dataclass(frozen=True)
+class Header:
+    shape: tuple[int, ...]
+    is_fortran_order: bool
+    dtype: np.dtype
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def read_header(file: IO[bytes], kinds: str = "biuf") -> Header:
+    """Leaves `file` at the first value. Raises `ValueError` unless the dtype is of `kinds`."""
+    is_first_version = np.lib.format.read_magic(file) == (1, 0)
+    try:
+        if is_first_version:
+            header = Header(*np.lib.format.read_array_header_1_0(file))
+        else:
+            header = Header(*np.lib.format.read_array_header_2_0(file))
+    except (SyntaxError, TypeError, tokenize.TokenError):
+        raise ValueError("its header is damaged") from None
+    if header.dtype.kind not in kinds or min(header.shape, default=0) < 0:
+        raise ValueError(f"it holds values of type {header.dtype}")
+    return header
+
+
+def read_values(file: IO[bytes], header: Header) -> np.ndarray:
+    content = file.read(header.bytes)
+    if len(content) < header.bytes:
+        raise ValueError("it is cut short")
+    values = np.frombuffer(content, header.dtype)
+    return values.reshape(header.shape, order="F" if header.is_fortran_order else "C")
+
+
+def read_array(file: IO[bytes], *, limit: int) -> np.ndarray:
+    """Raise `OverflowError` for an array of more than `limit` bytes."""
+    header = read_header(file)
+    if header.bytes > limit:
+        raise OverflowError(header.bytes)
+    return read_values(file, header)
+
 
 _CHUNK_BYTES = 8 << 20
 _LOCAL_HEADER_BYTES = 30
@@ -25,7 +70,7 @@ class Member:
     path: str
     file_size: int
     name: str
-    header: npy.Header
+    header: Header
     crc: int
     offset: int | None  # of the first value in the file, if the rows can be read from there
 
@@ -61,9 +106,9 @@ class Member:
         try:
             archive = zipfile.ZipFile(storage.open_reader(self.path, self.file_size))
             with archive, archive.open(self.name) as file:
-                header = npy.read_header(file, self.dtype.kind)
+                header = read_header(file, self.dtype.kind)
                 if header.is_fortran_order:
-                    yield from (row.tobytes() for row in npy.read_values(file, header)[:, None])
+                    yield from (row.tobytes() for row in read_values(file, header)[:, None])
                     return
                 for _ in range(self.shape[0]):
                     if len(row := file.read(self._row_bytes)) < self._row_bytes:
@@ -94,7 +139,7 @@ class Archive:
     def member(self, key: str, kinds: str = "biuf") -> Member:
         info = self._zip.infolist()[self.keys.index(key)]
         with _as_value_error(), self._zip.open(info) as file:
-            header = npy.read_header(file, kinds)
+            header = read_header(file, kinds)
             header_bytes = file.tell()
         if header_bytes + header.bytes > info.file_size:
             raise ValueError(f"'{key}' is cut short")

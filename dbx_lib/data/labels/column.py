@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dbx_lib.data.formats.clutter import has_picture_suffix
+from dbx_lib.data.formats.names import has_picture_suffix
 from dbx_lib.data.labels.classes import ClassCollector, class_in
 from dbx_lib.data.labels.index import Labels
 from dbx_lib.data.labels.sets import SetCollector

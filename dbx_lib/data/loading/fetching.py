@@ -11,11 +11,10 @@ from typing import TypeVar
 import numpy as np
 
 from dbx_lib import storage
-from dbx_lib.data.loading.cores import thread_count
-from dbx_lib.data.loading.settings import LoaderSettings
-from dbx_lib.data.parallel.threads import delayed, pool_of
+from dbx_lib.data.loading.settings import LoaderSettings, thread_count
 from dbx_lib.data.record import Record
 from dbx_lib.data.sources.base import Source
+from dbx_lib.data.threads import delayed, pool_of
 from dbx_lib.errors import UnreadableError
 
 T = TypeVar("T")

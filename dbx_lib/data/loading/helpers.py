@@ -13,13 +13,12 @@ from multiprocessing.connection import Connection
 
 import cloudpickle
 import fsspec
+import numpy as np
 
 from dbx_lib import console
-from dbx_lib.data.loading.division import Division, divide
 from dbx_lib.data.loading.filling import Arrays
-from dbx_lib.data.loading.helper_process import Orders, Report
+from dbx_lib.data.loading.helper_process import Division, Orders, Report, divide, map_ring
 from dbx_lib.data.loading.loader import Loader, Step
-from dbx_lib.data.loading.ring import map_ring
 from dbx_lib.errors import first_line
 
 _PROGRAM = "from dbx_lib.data.loading.helper_process import main; main()"
@@ -123,3 +122,26 @@ def _end(process: subprocess.Popen[bytes], owner: int) -> None:
     except subprocess.TimeoutExpired:
         os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+class Passes:
+    def __init__(self, loader: Loader) -> None:
+        self.loader = loader
+        self._waiting: dict[int, Generator[Arrays, None, None]] = {}  # one, by its next epoch
+
+    def borrowed(self, epoch: int) -> Generator[Arrays, None, None]:
+        """Each batch is valid only until the next is asked for."""
+        if divide(self.loader) is None:  # threads start at once, and see what the caller changes
+            yield from self.loader.training_batches(epoch)
+            return
+        steps = self.loader.order.steps_per_epoch
+        stream = self._waiting.pop(epoch, None) or borrowed_stream(self.loader, epoch * steps)
+        with contextlib.ExitStack() as stack:
+            stack.callback(stream.close)
+            for _ in range(steps - 1):
+                yield next(stream)
+            last = next(stream).map(np.copy)
+            # Before the last batch, since Keras counts the steps and never asks for the end.
+            stack.pop_all()
+        self._waiting = {epoch + 1: stream}
+        yield last

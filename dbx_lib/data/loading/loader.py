@@ -16,15 +16,14 @@ from dbx_lib.data.augment import (
 from dbx_lib.data.augment.mixing import Mixing
 from dbx_lib.data.decode.example import Example
 from dbx_lib.data.loading.cache import ExampleCache
-from dbx_lib.data.loading.cores import thread_count
 from dbx_lib.data.loading.fetching import Due, fetch_in_order, reading
 from dbx_lib.data.loading.filling import Arrays, Filled, Filler, decode_or_skip
-from dbx_lib.data.loading.settings import LoaderSettings
+from dbx_lib.data.loading.settings import LoaderSettings, thread_count
 from dbx_lib.data.loading.skips import SkipsInARow
 from dbx_lib.data.order import TrainingOrder, share
-from dbx_lib.data.parallel.threads import delayed, in_groups, pool_of
 from dbx_lib.data.record import Record
 from dbx_lib.data.split import Split
+from dbx_lib.data.threads import delayed, in_groups, pool_of
 from dbx_lib.specs import Size
 
 T = TypeVar("T")

@@ -2,17 +2,44 @@
 
 import contextlib
 import itertools
+import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from dbx_lib.data.augment import RandomCrop, find_crop
+from dbx_lib.data.loading.helpers import Passes
 from dbx_lib.data.loading.loader import Loader
-from dbx_lib.data.loading.passes import Passes
-from dbx_lib.data.loading.spare_arrays import SpareArrays
 from dbx_lib.data.order import share
 from dbx_lib.specs import IGNORED, Batch
+
+_ALIGNMENT = 64  # TensorFlow copies any other array once more, and holds Python's lock meanwhile
+_KEPT = 3
+
+
+class SpareArrays:
+    """Fresh memory costs several times as much to fill, since each page must be faulted in."""
+
+    def __init__(self) -> None:
+        self._rooms: deque[np.ndarray] = deque(maxlen=_KEPT)
+
+    def copy(self, values: np.ndarray, dtype: Any) -> np.ndarray:
+        size = values.size * np.dtype(dtype).itemsize + _ALIGNMENT
+        try:
+            room = self._rooms.pop()
+        except IndexError:
+            room = None
+        if room is None or room.size < size:
+            room = np.empty(size, np.uint8)
+        # Through a memoryview, so that every view of the copy keeps `flat` alive, and not `room`.
+        flat = np.frombuffer(room.data, dtype, values.size, -room.ctypes.data % _ALIGNMENT)
+        weakref.finalize(flat, self._rooms.append, room)
+        copy = flat.reshape(values.shape)
+        copy[:] = values
+        return copy
+
 
 Arrays = tuple[np.ndarray, np.ndarray]
 

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from PIL import Image
 
-from dbx_lib.config.sizes import Channels
+from dbx_lib.config.schema import Channels
 from dbx_lib.data.decode.image_files import naming
 from dbx_lib.data.sources.base import Source, SourceSettings
 from dbx_lib.errors import InputError

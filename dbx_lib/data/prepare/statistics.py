@@ -8,16 +8,45 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from dbx_lib import console
-from dbx_lib.data.decode.decoder import Decoder
+from dbx_lib.data.decode.decoder import Decoder, Stored
 from dbx_lib.data.labels.coding import count_values
 from dbx_lib.data.loading.fetching import cut_into_pieces, fetch_in_order
-from dbx_lib.data.parallel.spark_jobs import OnExecutor, Parallelizer, as_tasks, is_large, run_job
-from dbx_lib.data.prepare.masks import look_at_mask
 from dbx_lib.data.prepare.pixels import describe_loss, is_whole
 from dbx_lib.data.record import Record
 from dbx_lib.data.sources.base import Source
+from dbx_lib.data.spark_jobs import OnExecutor, Parallelizer, as_tasks, is_large, run_job
 from dbx_lib.errors import InputError, UnreadableError
+from dbx_lib.portable import reading, tiff
 from dbx_lib.specs import Size
+
+Palette = dict[int, tuple[int, ...]]  # the colour of each index that is used
+
+_WHITE_IS_ZERO = (262, 0)  # a TIFF tag and its value
+
+
+def look_at_mask(stored: Stored, values: list[int]) -> tuple[Palette, str | None]:
+    """Its palette, if it has one, and a doubt that goes on from its name."""
+    content = stored.record.label
+    if not isinstance(content, bytes) or not content.startswith(
+        (b"\x89PNG", b"GIF8", b"BM", *tiff.MAGIC)
+    ):
+        return {}, None
+    try:
+        with reading.decoding():
+            image = reading.open_image(content)
+            colours = np.reshape(image.getpalette() if image.mode == "P" else [], (-1, 3))
+    except ValueError:  # a TIFF or raw values that only another reader knows
+        return {}, None
+    if getattr(image, "tag_v2", {}).get(_WHITE_IS_ZERO[0]) == _WHITE_IS_ZERO[1]:
+        return {}, (
+            "stores white as 0, and is read as it looks: a stored 0 is its highest label. If the "
+            "stored numbers are meant, swap them with label_map."
+        )
+    doubt = None
+    if image.mode in ("LA", "RGBA") and len(values) == 1 and len({*image.getextrema()[-1]}) > 1:
+        doubt = "has its shape only in its transparency, which is not read. Save it as grey."
+    return {n: tuple(colours[n].tolist()) for n in values if n < len(colours)}, doubt
+
 
 NO_HASH, BLANK_HASH = 0, 1  # of what cannot be decoded, and of a tile of one colour
 _ROUNDED = (

@@ -15,7 +15,7 @@ from dbx_lib import console, storage
 from dbx_lib.config import document
 from dbx_lib.config.schema import convert, to_plain
 from dbx_lib.data.decode.decoder import Decoder
-from dbx_lib.data.formats.clutter import has_picture_suffix
+from dbx_lib.data.formats.names import has_picture_suffix
 from dbx_lib.data.labels.coding import LabelCoding
 from dbx_lib.data.labels.index import Labels
 from dbx_lib.data.prepare.pixels import PixelRequest, with_given_range

@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from dbx_lib import storage
-from dbx_lib.data.parallel.spark_jobs import Parallelizer
 from dbx_lib.data.scratch import manifest
+from dbx_lib.data.spark_jobs import Parallelizer
 from dbx_lib.errors import InputError, StoreError
 
 CACHE_VARIABLE = "DBX_LIB_CACHE_DIR"

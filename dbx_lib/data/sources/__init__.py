@@ -6,9 +6,8 @@ from dbx_lib.data.sources.csv import Csv
 from dbx_lib.data.sources.image_folder import ImageFolder
 from dbx_lib.data.sources.labelme import Labelme
 from dbx_lib.data.sources.mask_folder import MaskFolder
-from dbx_lib.data.sources.parquet import Parquet
 from dbx_lib.data.sources.petastorm import Petastorm
-from dbx_lib.data.sources.table import Table
+from dbx_lib.data.sources.tables import Parquet, Table
 from dbx_lib.data.sources.tfds import Tfds
 from dbx_lib.data.sources.tfrecord import TFRecord
 

@@ -6,8 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 
-from dbx_lib.config.schema import Must, Settings
-from dbx_lib.config.sizes import MAX_PICTURE_PIXELS
+from dbx_lib.config.schema import MAX_PICTURE_PIXELS, Must, Settings
 from dbx_lib.data.labels.index import Labels
 from dbx_lib.data.record import Cell, Record
 from dbx_lib.data.scratch.workspace import Workspace

@@ -6,14 +6,59 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+import numpy as np
+
 from dbx_lib import extras
 from dbx_lib.config.schema import Location
-from dbx_lib.data.formats import coco
 from dbx_lib.data.sources.base import Request, Source, SourceSettings
 from dbx_lib.data.sources.drawn import Drawing, open_drawings, read_json
-from dbx_lib.data.sources.naming import PictureFinder
+from dbx_lib.data.sources.files import PictureFinder
 from dbx_lib.errors import InputError
-from dbx_lib.specs import LabelKind
+from dbx_lib.specs import LabelKind, Size
+
+
+def _polygons(segmentation: list[Any]) -> list[list[float]]:
+    """Those with three points or more. Some tools write a single one without its outer list."""
+    nested = isinstance(next(iter(segmentation), None), list)
+    return [polygon for polygon in (segmentation if nested else [segmentation]) if len(polygon) > 5]
+
+
+def has_area(segmentation: Any) -> bool:
+    return bool(segmentation) and (isinstance(segmentation, dict) or bool(_polygons(segmentation)))
+
+
+def cover(segmentation: Any, size: Size) -> np.ndarray:
+    """Raises `ValueError` for what pycocotools would misread, since its C code checks nothing."""
+    from pycocotools import mask as coco
+
+    if not isinstance(segmentation, dict):
+        flat = [np.array(polygon, np.float64).reshape(-1, 2) for polygon in _polygons(segmentation)]
+        if not all((np.abs(points) <= 16 * max(size)).all() for points in flat):
+            raise ValueError("a polygon has a point far outside the picture")
+        areas = [points.ravel().tolist() for points in flat]
+        return coco.decode(coco.merge(coco.frPyObjects(areas, *size))).astype(bool)
+    if tuple(segmentation["size"]) != size:
+        raise ValueError(
+            f"its run lengths are for the size {segmentation['size']}, not {list(size)}"
+        )
+    counts = segmentation["counts"]
+    runs = _unpacked(counts) if isinstance(counts, str) else counts
+    if sum(runs) != size[0] * size[1] or min(runs) < 0:
+        raise ValueError("its run lengths do not add up to the picture's pixels")
+    return np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(size, order="F")
+
+
+def _unpacked(text: str) -> list[int]:
+    """Each number is signed, in groups of five bits. From the fourth on, it is a difference."""
+    runs: list[int] = []
+    value = bits = 0
+    for code in (ord(letter) - 48 for letter in text):
+        value, bits = value | (code & 31) << bits, bits + 5
+        if not code & 32:
+            value -= bool(code & 16) << bits
+            runs.append(value + (runs[-2] if len(runs) > 2 else 0))
+            value = bits = 0
+    return runs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,9 +114,7 @@ class Coco(SourceSettings):
                 )
                 continue
             found.add(name)
-            if request.wants_labels and not all(
-                coco.has_area(one.get("segmentation")) for one in own
-            ):
+            if request.wants_labels and not all(has_area(one.get("segmentation")) for one in own):
                 left_out.append(
                     f"{where}, {name}, has an object with no outline, which would be learned as "
                     "background. Export polygons or masks, and not boxes alone."
@@ -85,7 +128,7 @@ class Coco(SourceSettings):
             notes += (f"{empty:,} picture(s) have no annotation, so they are all background.",)
         about = {
             "origin": self.path,
-            "cover": coco.cover,
+            "cover": cover,
             "left_out": tuple(left_out),
             "notes": notes,
         }

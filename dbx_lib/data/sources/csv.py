@@ -10,15 +10,14 @@ from typing import Literal
 import numpy as np
 
 from dbx_lib.config.schema import Location
-from dbx_lib.data.formats.clutter import has_picture_suffix
+from dbx_lib.data.formats.names import has_picture_suffix
 from dbx_lib.data.formats.sheet import Sheet, read_sheet
 from dbx_lib.data.labels import cells
 from dbx_lib.data.labels.classes import join_labels
 from dbx_lib.data.labels.index import Labels
 from dbx_lib.data.sources import fields
 from dbx_lib.data.sources.base import MaskSettings, Request, Source
-from dbx_lib.data.sources.files import FileSource
-from dbx_lib.data.sources.naming import PictureFinder
+from dbx_lib.data.sources.files import FileSource, PictureFinder
 from dbx_lib.errors import InputError
 
 

@@ -11,9 +11,9 @@ from typing import Any
 from dbx_lib import storage
 from dbx_lib.data.formats import delta_log
 from dbx_lib.data.formats.delta_log import NotInPlaceError, Version
-from dbx_lib.data.formats.split_names import find_split
-from dbx_lib.data.sources.columns import NULL_PARTITION
-from dbx_lib.data.sources.shard_listing import split_pattern
+from dbx_lib.data.formats.names import find_split
+from dbx_lib.data.sources.fields import NULL_PARTITION
+from dbx_lib.data.sources.sharded import split_pattern
 from dbx_lib.errors import InputError
 
 _ALL_FILES = ("*", "**", "*.parquet")

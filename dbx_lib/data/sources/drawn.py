@@ -14,8 +14,7 @@ from dbx_lib.config.schema import suggest
 from dbx_lib.data.decode.image_files import check_pixel_count
 from dbx_lib.data.record import Record
 from dbx_lib.data.sources.base import Request
-from dbx_lib.data.sources.files import FileSource
-from dbx_lib.data.sources.naming import PictureFinder
+from dbx_lib.data.sources.files import FileSource, PictureFinder
 from dbx_lib.errors import InputError, UnreadableError
 from dbx_lib.specs import Size
 

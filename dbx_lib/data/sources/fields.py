@@ -1,12 +1,18 @@
-"""Finds the features or columns that hold an example's parts."""
+"""Which features or columns of a row hold its picture, its label and its name."""
 
 import difflib
+import posixpath
+import re
+import urllib.parse
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 
+from dbx_lib.data.formats.names import CLUTTER_NAMES, SIDECAR_NAMES, SIDECAR_SUFFIXES
 from dbx_lib.data.record import Shape
+from dbx_lib.data.sources import fields
 from dbx_lib.errors import InputError
 
 Sides = Sequence[int | str]
@@ -86,3 +92,142 @@ def require_name(name: str | None, present: Collection[str], path: str) -> str:
         )
     require(name, "validation_groups.column", present, path)
     return name
+
+
+# Which example a row or a record is: the fields that name it, and the name that results get.
+
+# Packed data keeps what its examples were called: in lists and patterns, and in results.
+PACKED_NAME, PACKED_FILE = "dbx_lib_name", "dbx_lib_file"
+# Not a patient, a class or a category, which many examples share.
+_THING = (
+    "(image|img|picture|pic|photo|frame|tile|patch|scan|scene|slide|file|sample|example|record|row"
+    "|item|instance|asset|unique|tfds|imagesource)"
+)
+# For a title's letters and digits, in lower case. The first pattern that fits any title is used.
+_ID_TITLES = (
+    re.compile(f"{_THING}?(id|uid|uuid|guid|identifier)"),
+    re.compile(f"{_THING}(name|filename|path|key|number|index)|file|fname|key|name|path"),
+)
+_LONGEST_NAME = 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Identity:
+    """The fields of one file, table or record that say which example a row is."""
+
+    name: str | None
+    ids: tuple[str, ...]  # they may include `name`
+    is_packed: bool
+
+    @classmethod
+    def find(cls, present: Collection[str], taken: Collection[str]) -> Self:
+        """`taken` are the fields of the picture and the label."""
+        titles = sorted(set(present) - set(taken), key=lambda title: (len(title), title))
+        letters = {title: re.sub("[^a-z0-9]", "", title.lower()) for title in titles}
+        name = fields.find_name(present, taken)
+        patterns = _ID_TITLES[:1] if name else _ID_TITLES
+        found = (tuple(t for t in titles if pattern.fullmatch(letters[t])) for pattern in patterns)
+        is_packed = PACKED_NAME in present and PACKED_FILE in present
+        return cls(name=name, ids=next(filter(None, found), ()), is_packed=is_packed)
+
+    @property
+    def own_name(self) -> str | None:
+        """The field that `leave_out` and `validation_groups.pattern` go by."""
+        return PACKED_NAME if self.is_packed else self.name
+
+    def further_fields(self) -> list[str]:
+        """What `describe` reads beside `name`."""
+        return [*self.ids, *[PACKED_NAME, PACKED_FILE] * self.is_packed]
+
+    def describe(self, place: str, get: Callable[[str], Any], path: str | None = None) -> str:
+        """Such as `17 (row 3 of a.parquet)`, or `b.jpg (row 3 of a.parquet, image_id 17)`."""
+        if self.is_packed and (before := as_name(get(PACKED_FILE))):
+            return before
+        ids = {title: text for title in self.ids if (text := as_name(get(title)))}
+        name = path or (self.name and as_name(get(self.name))) or next(iter(ids.values()), "")
+        place += "".join(f", {title} {text}" for title, text in ids.items() if text != name)
+        return f"{name} ({place})" if name else place
+
+
+def as_name(cell: Any) -> str:
+    """Empty for a null, and for a cell that holds several values."""
+    if isinstance(cell, list | dict) or (isinstance(cell, np.ndarray) and cell.size != 1):
+        return ""
+    if isinstance(cell, bytes):
+        text = cell[:_LONGEST_NAME].decode(errors="replace")
+        is_uuid = len(cell) == 16 and ("\ufffd" in text or not text.isprintable())
+        return cell.hex() if is_uuid else text
+    return fields.as_text(cell)
+
+
+NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+_CLUTTER_NAMES = "|".join(map(re.escape, (*CLUTTER_NAMES, *SIDECAR_NAMES)))
+_CLUTTER_SUFFIXES = "|".join(map(re.escape, SIDECAR_SUFFIXES))
+# Spark's `binaryFile` loads whatever lies among the pictures.
+CLUTTER_PATH = f"(?i)(/({_CLUTTER_NAMES})|{_CLUTTER_SUFFIXES})$"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Columns:
+    """Which columns of one file or table hold what."""
+
+    image: str
+    label: str
+    labels_are_folders: bool  # `label` holds each picture's path, as in Spark's `binaryFile`
+    identity: Identity
+    sides: fields.Sides | None
+
+    @property
+    def are_binary_files(self) -> bool:
+        return (self.image, self.identity.name) == ("content", "path")
+
+    def all(self) -> list[str]:
+        """Their bytes decide the order of training, so stored runs need this list to stay."""
+        named = (self.image, self.label, self.identity.name, *(self.sides or ()))
+        return list(dict.fromkeys(name for name in named if name and isinstance(name, str)))
+
+    def with_ids(self) -> list[str]:
+        return list(dict.fromkeys([*self.all(), *self.identity.further_fields()]))
+
+    def label_in(self, row: dict[str, Any]) -> Any:
+        cell = row.get(self.label)
+        if self.labels_are_folders and isinstance(cell, str):
+            return posixpath.basename(posixpath.dirname(cell))
+        return cell
+
+
+@dataclass(frozen=True)
+class ColumnChoice:
+    image_column: str
+    label_column: str
+    shape: fields.Sides | None
+
+    def find(self, present: Collection[str], where: str) -> Columns:
+        image, label = self.image_column, self.label_column
+        if image == "image" and image not in present and "content" in present:
+            image = "content"
+        fields.require(image, "image_column", present, where)
+        by_folder = (image, label) == ("content", "label") and label not in present
+        if by_folder := by_folder and "path" in present:
+            label = "path"
+        fields.require(label, "label_column", present, where)
+        return Columns(
+            image=image,
+            label=label,
+            labels_are_folders=by_folder,
+            identity=Identity.find(present, [image] if by_folder else [image, label]),
+            sides=fields.find_sides(self.shape, present, where),
+        )
+
+
+def partitions_of(path: str) -> dict[str, str | None]:
+    """The columns that Spark moves into folder names, such as `label=cat`."""
+    pairs = (part.partition("=") for part in path.split("/")[:-1] if "=" in part)
+    return {
+        urllib.parse.unquote(name): None if text == NULL_PARTITION else urllib.parse.unquote(text)
+        for name, _, text in pairs
+    }
+
+
+def is_whole_number(text: str) -> bool:
+    return bool(re.fullmatch(r"-?[0-9]{1,18}(\.0)?", text))

@@ -13,13 +13,13 @@ from PIL import Image, ImageDraw
 from dbx_lib import storage
 from dbx_lib.config.schema import Location
 from dbx_lib.data.decode.image_files import decode_mask
-from dbx_lib.data.formats.clutter import is_clutter
+from dbx_lib.data.formats.names import is_clutter
 from dbx_lib.data.labels.cells import doubt_names
 from dbx_lib.data.labels.classes import sort_classes
-from dbx_lib.data.parallel.spark_jobs import in_threads
 from dbx_lib.data.sources.base import Request, Source, SourceSettings
 from dbx_lib.data.sources.drawn import Drawing, open_drawings, read_json
-from dbx_lib.data.sources.naming import PictureFinder
+from dbx_lib.data.sources.files import PictureFinder
+from dbx_lib.data.spark_jobs import in_threads
 from dbx_lib.errors import InputError, UnreadableError
 from dbx_lib.specs import LabelKind, Size
 

@@ -1,5 +1,6 @@
 """Segmentation data as a folder of pictures and a folder of masks, paired by file stem."""
 
+import itertools
 import posixpath
 import re
 import unicodedata
@@ -10,12 +11,40 @@ from typing import ClassVar, Literal
 
 from dbx_lib import storage
 from dbx_lib.config.schema import Location
-from dbx_lib.data.formats.clutter import has_picture_suffix
+from dbx_lib.data.formats.names import has_picture_suffix
 from dbx_lib.data.sources.base import MaskSettings, Request, Source
 from dbx_lib.data.sources.files import Entry, FileList, FileSource, list_pictures
-from dbx_lib.data.sources.suffixes import guess_suffixes
 from dbx_lib.errors import InputError
 from dbx_lib.specs import LabelKind
+
+_STEMS_TO_GUESS_FROM, _MASKS_OF_A_PICTURE = 200, 8
+
+
+def guess_suffixes(images: Collection[str], masks: Collection[str]) -> dict[str, str]:
+    """The keys that would pair most of these stems, if any do."""
+    by_start = defaultdict(list)
+    for stem in masks:
+        for end in _word_ends(stem):
+            by_start[stem[:end]].append(stem[end:])
+    votes = Counter(
+        (stem[end:], ending)
+        for stem in itertools.islice(images, _STEMS_TO_GUESS_FROM)
+        for end in _word_ends(stem)
+        for ending in by_start.get(stem[:end], [])[:_MASKS_OF_A_PICTURE]
+    )
+    if not votes:
+        return {}
+    # Of the kinds of mask that Cityscapes has for each picture, only one holds the classes.
+    best = max(votes, key=lambda pair: (votes[pair], "labelId" in pair[1], -len("".join(pair))))
+    is_sure = 2 * votes[best] > min(len(images), _STEMS_TO_GUESS_FROM)
+    pairs = zip(("image_suffix", "mask_suffix"), best, strict=True)
+    return {key: suffix for key, suffix in pairs if suffix and is_sure}
+
+
+def _word_ends(stem: str) -> list[int]:
+    starts = [found.start() for found in re.finditer(r"[-_. ]", stem)]
+    return [*(end for end in starts if end > stem.rfind("/") + 1), len(stem)]
+
 
 Stems = dict[str, list[str]]
 # A comment, an empty row as spreadsheets save it, or Excel's note of its separator.

@@ -11,11 +11,11 @@ from typing import Any, ClassVar, Literal, Self
 
 from dbx_lib import console, storage
 from dbx_lib.config.schema import Location
-from dbx_lib.data.parallel.spark_jobs import is_large
 from dbx_lib.data.sources import same_rows
 from dbx_lib.data.sources.base import Request, Source, object_is_gone
-from dbx_lib.data.sources.parquet import ColumnSettings
-from dbx_lib.data.sources.shard_listing import Shards, find_shards
+from dbx_lib.data.sources.sharded import Shards, find_shards
+from dbx_lib.data.sources.tables import ColumnSettings
+from dbx_lib.data.spark_jobs import is_large
 from dbx_lib.errors import InputError
 
 _ORIGIN = {"type": "converter"}

@@ -19,17 +19,16 @@ from dbx_lib.data.order import MAX_LANES, WINDOW_BYTES
 from dbx_lib.data.record import MAX_RECORD_BYTES, Cell, Record, too_large
 from dbx_lib.data.sources import fields
 from dbx_lib.data.sources.base import Request, Source, Subset
-from dbx_lib.data.sources.columns import (
+from dbx_lib.data.sources.fields import (
     CLUTTER_PATH,
     ColumnChoice,
     Columns,
+    as_name,
     is_whole_number,
     partitions_of,
 )
-from dbx_lib.data.sources.identity import as_name
 from dbx_lib.data.sources.shard_index import ShardIndex, describe, index_shards
-from dbx_lib.data.sources.shard_listing import Shards
-from dbx_lib.data.sources.sharded import ShardedSource, reading
+from dbx_lib.data.sources.sharded import ShardedSource, Shards, reading
 from dbx_lib.errors import InputError
 from dbx_lib.specs import LabelKind
 

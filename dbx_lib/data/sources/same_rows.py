@@ -13,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 
 from dbx_lib.data.formats import parquet
-from dbx_lib.data.parallel.spark_jobs import OnExecutor, Parallelizer, is_large, run_job
-from dbx_lib.data.sources.shard_listing import Shards
+from dbx_lib.data.sources.sharded import Shards
+from dbx_lib.data.spark_jobs import OnExecutor, Parallelizer, is_large, run_job
 from dbx_lib.errors import InputError
 
 

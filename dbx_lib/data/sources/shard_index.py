@@ -14,13 +14,12 @@ from typing import Any
 import numpy as np
 
 from dbx_lib import storage
-from dbx_lib.data.formats.clutter import is_sidecar
-from dbx_lib.data.formats.split_names import find_split
+from dbx_lib.data.formats.names import find_split, is_sidecar
 from dbx_lib.data.labels.classes import join_labels
 from dbx_lib.data.labels.index import Labels
-from dbx_lib.data.parallel.spark_jobs import is_large
 from dbx_lib.data.sources.base import Request
-from dbx_lib.data.sources.shard_listing import Shards
+from dbx_lib.data.sources.sharded import Shards
+from dbx_lib.data.spark_jobs import is_large
 from dbx_lib.errors import InputError
 from dbx_lib.redaction import redact
 

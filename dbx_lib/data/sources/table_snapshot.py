@@ -17,12 +17,12 @@ from pyspark.sql import functions, types
 
 from dbx_lib import storage
 from dbx_lib.data.formats import parquet
-from dbx_lib.data.parallel.spark_jobs import OnExecutor, run_job
 from dbx_lib.data.sources import fields, same_rows
 from dbx_lib.data.sources.base import Request
-from dbx_lib.data.sources.columns import CLUTTER_PATH, NULL_PARTITION, ColumnChoice
 from dbx_lib.data.sources.delta_place import as_regex
-from dbx_lib.data.sources.shard_listing import find_shards
+from dbx_lib.data.sources.fields import CLUTTER_PATH, NULL_PARTITION, ColumnChoice
+from dbx_lib.data.sources.sharded import find_shards
+from dbx_lib.data.spark_jobs import OnExecutor, run_job
 from dbx_lib.errors import InputError
 
 SHARD_BYTES = 64 * 2**20

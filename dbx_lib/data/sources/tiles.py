@@ -17,10 +17,10 @@ from dbx_lib.config.schema import Must, Settings
 from dbx_lib.data.decode.decoder import Decoder, check_mask_size
 from dbx_lib.data.decode.image_files import photo_size, without_alpha
 from dbx_lib.data.decode.scenes import open_windows, read_window
-from dbx_lib.data.parallel.spark_jobs import in_threads
 from dbx_lib.data.record import Record, fetch
 from dbx_lib.data.scratch.staging import Stage
 from dbx_lib.data.sources.base import Source
+from dbx_lib.data.spark_jobs import in_threads
 from dbx_lib.errors import InputError, UnreadableError
 from dbx_lib.portable.reading import without_bits
 from dbx_lib.portable.stored import StoredPicture

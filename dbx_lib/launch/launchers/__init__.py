@@ -9,10 +9,8 @@ from dbx_lib.compat.pyspark import active_context
 from dbx_lib.errors import InputError
 from dbx_lib.launch import network, spark
 from dbx_lib.launch.launchers.base import Launcher
-from dbx_lib.launch.launchers.horovod_runner import HorovodRunner, find_runner
-from dbx_lib.launch.launchers.horovod_spark import HorovodSpark
-from dbx_lib.launch.launchers.local import Local
-from dbx_lib.launch.launchers.spark_barrier import SparkBarrier
+from dbx_lib.launch.launchers.horovod import HorovodRunner, HorovodSpark, find_runner
+from dbx_lib.launch.launchers.processes import Local, SparkBarrier
 from dbx_lib.launch.options import LaunchOptions
 
 LAUNCHERS: dict[str, type[Launcher]] = {

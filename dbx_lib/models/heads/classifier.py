@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from dbx_lib.config.schema import Count, Fraction, at_most
-from dbx_lib.config.sizes import PictureSize
+from dbx_lib.config.schema import Count, Fraction, PictureSize, at_most
 from dbx_lib.errors import InputError
 from dbx_lib.models.backbones import BackboneName
 from dbx_lib.models.base import WHOLE, BackboneSettings, Features, ShapeSettings

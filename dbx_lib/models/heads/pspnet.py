@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from dbx_lib.config.schema import Count, Fraction, Must, at_most
-from dbx_lib.config.sizes import Channels
+from dbx_lib.config.schema import Channels, Count, Fraction, Must, at_most
 from dbx_lib.errors import InputError
 from dbx_lib.models.backbones import BackboneName
 from dbx_lib.models.base import Features, OutputStride, ShapeSettings

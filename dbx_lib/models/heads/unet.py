@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from dbx_lib.config.schema import Fraction
-from dbx_lib.config.sizes import Channels
+from dbx_lib.config.schema import Channels, Fraction
 from dbx_lib.models.backbones import BackboneName
 from dbx_lib.models.base import Features, ShapeSettings
 

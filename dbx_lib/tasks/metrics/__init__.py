@@ -1,11 +1,16 @@
 """What an evaluation measures: a file for each metric, and an entry in `METRICS`."""
 
-from dbx_lib.tasks.metrics.accuracy import Accuracy, ExactMatch, Top5Accuracy
 from dbx_lib.tasks.metrics.base import ClassCounts, Metric
-from dbx_lib.tasks.metrics.confusion import Confusion
-from dbx_lib.tasks.metrics.f1 import F1, Dice
-from dbx_lib.tasks.metrics.iou import IoU
-from dbx_lib.tasks.metrics.loss import MeanLoss
+from dbx_lib.tasks.metrics.classes import (
+    F1,
+    Accuracy,
+    Confusion,
+    Dice,
+    ExactMatch,
+    IoU,
+    MeanLoss,
+    Top5Accuracy,
+)
 from dbx_lib.tasks.metrics.ranking import Ranking
 
 METRICS: dict[str, Metric] = {

@@ -3,10 +3,8 @@
 import numpy as np
 
 from dbx_lib.specs import LabelKind
-from dbx_lib.tasks.metrics.accuracy import Top5Accuracy
 from dbx_lib.tasks.metrics.base import ClassCounts, Metric
-from dbx_lib.tasks.metrics.f1 import F1, Dice
-from dbx_lib.tasks.metrics.iou import IoU
+from dbx_lib.tasks.metrics.classes import F1, Dice, IoU, Top5Accuracy
 from dbx_lib.tasks.metrics.ranking import Ranking
 
 

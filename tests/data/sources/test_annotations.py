@@ -12,9 +12,9 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from pycocotools import mask as reference
 
 import dbx_lib
-from dbx_lib.data.formats.coco import cover
-from dbx_lib.driver.starter.layouts import guess_sources
+from dbx_lib.data.sources.coco import cover
 from dbx_lib.errors import InputError
+from dbx_lib.tools.init.layouts import guess_sources
 from tests import formats
 from tests.pictures import encode, write
 from tests.splits import examples, open_split

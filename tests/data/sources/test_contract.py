@@ -14,8 +14,8 @@ from dbx_lib.data.loading.loader import Loader
 from dbx_lib.data.sources import AnySource, Petastorm
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import load_experiment
+from dbx_lib.inference.evaluator import Evaluator
 from dbx_lib.launch.worker import Worker
-from dbx_lib.training.evaluation import Evaluator
 from tests import stack
 from tests.formats import MASK_WRITERS, WRITERS, label_of
 from tests.pictures import numbered_scene, numbers_of

@@ -12,8 +12,8 @@ from deltalake import DeltaTable
 
 from dbx_lib.data.formats import delta_log
 from dbx_lib.data.sources import delta_place
-from dbx_lib.driver.starter.layouts import guess_sources
 from dbx_lib.errors import InputError
+from dbx_lib.tools.init.layouts import guess_sources
 from tests import delta_tables as delta
 from tests.delta_tables import rows
 from tests.formats import encoded

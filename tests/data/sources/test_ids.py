@@ -9,7 +9,7 @@ import pytest
 
 from dbx_lib.data.leave_out import name_examples
 from dbx_lib.data.scratch.workspace import Workspace
-from dbx_lib.data.sources.identity import Identity
+from dbx_lib.data.sources.fields import Identity
 from dbx_lib.driver.training_data import open_data
 from dbx_lib.experiment.definition import load_experiment
 from tests import formats, runs

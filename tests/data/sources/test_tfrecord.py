@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dbx_lib.data.formats import tf_example, tfrecord
+from dbx_lib.data.formats import tfrecord
 from dbx_lib.errors import InputError
 from tests import formats
 from tests.formats import write_records
@@ -180,7 +180,7 @@ def test_no_damage_passes_for_other_records(payloads, compressed, data):
 def test_examples_agree_with_tensorflow(values):
     import tensorflow as tf
 
-    theirs = tf.train.Example.FromString(tf_example.serialise(values))
-    ours = tf_example.Features(theirs.SerializeToString())
+    theirs = tf.train.Example.FromString(tfrecord.serialise(values))
+    ours = tfrecord.Features(theirs.SerializeToString())
     assert set(theirs.features.feature) == set(values)
     assert all(ours.get(key) == value for key, value in values.items())

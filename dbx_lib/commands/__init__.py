@@ -1,1 +1,0 @@
-"""The public functions. Each checks its arguments, and hands the work to a lower package."""

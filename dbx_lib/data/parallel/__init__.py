@@ -1,1 +1,0 @@
-"""Runs work over many items, in threads or as a Spark job."""

@@ -1,0 +1,239 @@
+"""Exact evaluation: each rank adds up its own share, and the sums are pooled once."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from dbx_lib.data.decode.example import Example
+from dbx_lib.data.loading.loader import Loader
+from dbx_lib.data.loading.settings import thread_count
+from dbx_lib.data.loading.skips import SkipLog, too_many
+from dbx_lib.data.split import Split
+from dbx_lib.data.threads import delayed, pool_of, read_ahead
+from dbx_lib.errors import InputError
+from dbx_lib.experiment.definition import Experiment
+from dbx_lib.inference.keepers import (
+    SAMPLES,
+    RecordKeeper,
+    SampleKeeper,
+    Subject,
+    make_thumbnail,
+    measure_examples,
+    thumbnail_grid,
+)
+from dbx_lib.inference.memory import uses_gpu
+from dbx_lib.inference.records import Evaluation
+from dbx_lib.inference.scorer import Scorer, Views
+from dbx_lib.inference.tta import ONE_VIEW, TtaSettings
+from dbx_lib.launch.heartbeat import heartbeat
+from dbx_lib.launch.worker import Worker
+from dbx_lib.tasks.metrics.ranking import report_metrics
+from dbx_lib.tasks.scores import by_example
+
+T = TypeVar("T")
+_Pieces = list[tuple[Subject, Views]]  # of one example
+
+_MOST_AHEAD_BYTES = 2**28
+
+
+class _Measured(NamedTuple):
+    sums: dict[str, tf.Tensor]  # by metric
+    losses: tf.Tensor  # this and the rest have a row for each example
+    decisions: tf.Tensor
+    for_records: tuple[tf.Tensor, ...]
+
+
+def make_loader(
+    split: Split,
+    experiment: Experiment,
+    worker: Worker,
+    skips: SkipLog,
+    kind: type[Loader] = Loader,
+) -> Loader:
+    return kind(
+        split=split,
+        image_size=experiment.height_width,
+        global_batch_size=experiment.global_batch_size,
+        augmentations=experiment.augment,
+        settings=experiment.loader,
+        seed=experiment.seed,
+        rank=worker.rank,
+        world_size=worker.size,
+        neighbours=worker.local_size,
+        on_skip=skips,
+    )
+
+
+class Evaluator:
+    """With `finds_worst` or several views, a picture is scored whole, however it is cut.
+
+    The logits are brought to each mask's stored size, and a large mask's are measured in strips.
+    The sums stay on the device until the end, so that the host does not wait to read each batch's.
+    Only `keeps_records` makes it wait, since the records are made compact on the host.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        split: Split,
+        experiment: Experiment,
+        worker: Worker,
+        tta: TtaSettings = ONE_VIEW,
+        *,
+        finds_worst: bool = False,
+        most_samples: int = SAMPLES,  # of the worst
+        keeps_records: bool = False,
+        sums_curves: bool = False,
+        first_edition: bool = False,  # of the metrics
+        logits: Callable[[np.ndarray], tf.Tensor] | None = None,  # in place of the model's
+    ) -> None:
+        self._worker, self._task, self._skips = worker, experiment.task, SkipLog()
+        self._finds_worst, self._resizes_masks = finds_worst, tta.resizes_masks(experiment)
+        self._is_plain = replace(tta, full_resolution=True) == ONE_VIEW and not finds_worst
+        one_pass = -(-experiment.global_batch_size // experiment.passes)
+        batch_size = experiment.evaluation.global_batch_size or one_pass
+        loader = make_loader(split, experiment, worker, self._skips)
+        self._loader = replace(loader, global_batch_size=batch_size, skip_limit=None)
+        xla, own_size = experiment.xla and self._is_plain, -(-batch_size // worker.size)
+        self._scorer = Scorer(model, experiment, split.image, tta, own_size, xla=xla, logits=logits)
+        self._metrics = self._task.metrics(split.target.num_classes, first_edition=first_edition)
+        if sums_curves:
+            has_ranking = "ranking" in self._metrics
+            self._metrics |= report_metrics(split.target.num_classes, has_ranking=has_ranking)
+        self._worst, self._keeps_records = most_samples * finds_worst, keeps_records
+        self._sampled = {len(split) * (2 * n + 1) // (2 * SAMPLES) for n in range(SAMPLES)}
+        any_size: Any = (None, None)
+        signature = [
+            tf.TensorSpec((None, *split.target.logits_shape(any_size)), tf.float32),
+            tf.TensorSpec((None, *split.target.shape(any_size)), tf.int32),
+        ]
+        self._no_batch = [tf.zeros([n or 0 for n in s.shape], s.dtype) for s in signature]
+        self._measure = self._measured
+        if not experiment.eager:
+            self._measure = tf.function(self._measured, signature, autograph=False)
+        self._traced = False
+
+    def _measured(self, logits: tf.Tensor, labels: tf.Tensor) -> _Measured:
+        scores = self._task.scores(logits, labels)
+        sums = {key: metric.sums(scores) for key, metric in self._metrics.items()}
+        losses = by_example(scores.cross_entropies()) / tf.maximum(by_example(scores.counted), 1)
+        for_records = measure_examples(scores) if self._keeps_records else ()
+        return _Measured(sums, losses, scores.decisions, for_records)
+
+    def _in_strips(self, subject: Subject, views: Views) -> tuple[list[Subject], _Measured]:
+        """The labels and the decisions come back at a thumbnail's size."""
+        (rows, columns), top, shown = thumbnail_grid(views.size), 0, []
+        totals: Any = None
+        for logits in self._scorer.strips(views):
+            strip = self._measure(logits[None], subject.labels[None, top : top + len(logits)])
+            more = strip.sums, strip.for_records
+            totals = tf.nest.map_structure(tf.add, totals, more) if totals else more
+            inside = rows[(rows >= top) & (rows < top + len(logits))] - top
+            shown.append(strip.decisions.numpy()[0][np.ix_(inside, columns)])
+            top += len(logits)
+            heartbeat.tick()
+        sums, for_records = totals
+        loss = tf.cast(sums["loss"][:1] / tf.maximum(sums["loss"][1], 1), tf.float32)
+        small = subject._replace(labels=subject.labels[np.ix_(rows, columns)])
+        return [small], _Measured(sums, loss, np.concatenate(shown)[None], for_records)
+
+    def __call__(self, give_up: Callable[[], bool] = lambda: False) -> Evaluation | None:
+        """Every rank must call it, and gets the same; None if `give_up` came true on any."""
+        heartbeat.tick(slow_phase=not self._traced)
+        self._traced = True
+        sums, gave_up = self._measure(*self._no_batch).sums, False
+        samples, records = SampleKeeper(worst=self._worst), RecordKeeper(self._loader.split)
+        with contextlib.closing(self._scored()) as groups:
+            for subjects, logits in groups:
+                if gave_up := give_up():
+                    break
+                if isinstance(logits, Views):
+                    subjects, found = self._in_strips(subjects[0], logits)
+                else:
+                    found = self._measure(logits, np.stack([one.labels for one in subjects]))
+                sums = tf.nest.map_structure(tf.add, sums, found.sums)
+                samples.add(subjects, found.losses, found.decisions)
+                if self._keeps_records:
+                    records.add(subjects, *found.for_records)
+                heartbeat.tick()
+        with tf.device("CPU"):
+            counts = np.array([self._skips.take_count(), gave_up], np.float64)
+            pooled = self._worker.all_reduce((counts, sums), name="evaluation")
+        (skipped, gave_up), sums = tf.nest.map_structure(np.asarray, pooled)
+        heartbeat.tick()
+        if gave_up:
+            return None
+        if skipped > (split := self._loader.split).skip_limit * len(split):
+            among, problems = f"the {len(split):,} examples to evaluate", self._skips.latest
+            raise too_many(int(skipped), among, split.skip_limit, self._worker.gather(problems))
+        if not sums["loss"][1]:
+            raise InputError("Every label to evaluate on is ignored. Check task.ignore_label.")
+        metrics = {n: v for k, one in self._metrics.items() for n, v in one.values(sums[k]).items()}
+        metrics["examples"] = len(self._loader.split) - int(skipped)
+        if self._loader.split.skip_unreadable:
+            metrics["skipped"] = int(skipped)
+        return Evaluation(
+            metrics={f"val_{name}": value for name, value in metrics.items()},
+            sums=sums,
+            samples=samples.choose([*itertools.chain(*self._worker.gather(samples.read()))]),
+            records=records.gather(self._worker) if self._keeps_records else None,
+        )
+
+    def _scored(self) -> Generator[tuple[list[Subject], Any], None, None]:
+        """Subjects with their logits, or one large subject with the views to make them from."""
+        with contextlib.closing(self._examples()) as examples:
+            groups = self._groups(itertools.chain.from_iterable(examples))
+            # Copying labels to a GPU waits for its work, so another thread begins the next batch.
+            yield from _one_ahead(groups) if uses_gpu() else groups
+
+    def _groups(
+        self, pieces: Iterator[tuple[Subject, Views]]
+    ) -> Iterator[tuple[list[Subject], Any]]:
+        for are_large, own in itertools.groupby(pieces, lambda p: self._scorer.needs_strips(p[1])):
+            if are_large:
+                yield from (([subject], views) for subject, views in own)
+            else:
+                yield from self._scorer.score(own)
+
+    def _examples(self) -> Generator[_Pieces, None, None]:
+        loader = self._loader
+        if not self._task.target.per_pixel:
+            return loader.evaluated(self._views)
+        # A mask may be of any size, so bytes bound those that wait. Each thread makes one more.
+        most = loader.settings.prefetch_batches * -(-loader.global_batch_size // loader.world_size)
+        near = replace(loader.settings, prefetch_batches=1)
+        at_once = min(most, thread_count(near, loader.neighbours)) * loader.world_size
+        examples = replace(loader, settings=near, global_batch_size=at_once).evaluated(self._views)
+        return read_ahead(examples, most=most, most_bytes=_MOST_AHEAD_BYTES, bytes_of=_held_bytes)
+
+    def _views(self, example: Example, position: int, name: str) -> _Pieces:
+        size, is_shown = self._loader.image_size, self._finds_worst or position in self._sampled
+        # Windows side by side need no stitching, so a large picture's logits are never all held.
+        is_cut = self._is_plain and self._scorer.keeps_resolution and example.has_mask
+        found: _Pieces = []
+        for piece in example.windows(size) if is_cut else [example]:
+            seen = piece.resized(size) if self._resizes_masks else piece
+            thumbnail = make_thumbnail(piece) if is_shown and not found else None
+            subject = Subject(name, seen.labels(), thumbnail, position)
+            found.append((subject, self._scorer.views(piece.pixels(), seen.size)))
+        return found
+
+
+def _held_bytes(pieces: _Pieces) -> int:
+    canvases = (one.canvas for _, views in pieces for one in views.passes if not one.is_flipped)
+    held = [*canvases, *(subject.labels for subject, _ in pieces)]
+    return sum(np.asarray(array).nbytes for array in held)
+
+
+def _one_ahead(items: Iterator[T]) -> Iterator[T]:
+    with pool_of(1, wait=True) as pool:
+        for future in delayed((pool.submit(next, items, None) for _ in itertools.count()), 1):
+            if (item := future.result()) is None:
+                return
+            yield item

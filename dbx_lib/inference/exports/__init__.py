@@ -1,0 +1,1 @@
+"""The forms in which a model leaves: SavedModel, Keras, MLflow, ONNX and TFLite."""

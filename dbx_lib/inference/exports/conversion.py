@@ -1,0 +1,238 @@
+"""Converts a model to ONNX and TFLite, and writes only files that it has run on the run's data."""
+
+import contextlib
+import itertools
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from dbx_lib import console
+from dbx_lib.data.augment import find_crop
+from dbx_lib.data.loading.fetching import fetch_in_order
+from dbx_lib.data.loading.filling import decode_or_skip
+from dbx_lib.data.record import Record
+from dbx_lib.data.split import Split
+from dbx_lib.errors import InputError, RunError, first_line
+from dbx_lib.inference.exports import onnx_file, tflite_file
+from dbx_lib.inference.input_description import describe_input
+from dbx_lib.inference.trained import TrainedModel
+from dbx_lib.launch.worker import Worker
+
+Logits = Callable[[np.ndarray], np.ndarray]  # of a batch of float32 pictures
+
+# Of the largest logit. Rounding gives about 1e-6, and a wrong padding or resize 1e-2 or more.
+TOLERANCE = 1e-3
+_BATCH_SIZE = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Agreement:
+    examples: int
+    largest_difference: float
+    largest_logit: float  # of the Keras model, without its sign
+
+    def __str__(self) -> str:
+        return (
+            f"logits of up to {self.largest_logit:.3g} differ from Keras' by up to "
+            f"{self.largest_difference:.2g} on {self.examples} examples"
+        )
+
+
+def compare(title: str, converted: Logits, keras: Logits, views: Sequence[np.ndarray]) -> Agreement:
+    """The first picture goes alone and the others in batches, to show that any batch works."""
+    difference = largest = np.float32(0)
+    for batch in np.split(np.stack(views), range(1, len(views), _BATCH_SIZE)):
+        found, wanted = converted(batch), keras(batch)
+        if not np.isfinite(wanted).all():
+            raise RunError(
+                f"The Keras model's own logits are not finite, so the {title} file cannot be "
+                "checked, and nothing was exported. Export another checkpoint."
+            )
+        if found.shape != wanted.shape:
+            raise _disagreement(title, f"its logits are shaped {found.shape}, not {wanted.shape}")
+        # NumPy's maximum keeps a NaN, which Python's may drop.
+        difference = np.maximum(difference, np.abs(found - wanted).max())
+        largest = np.maximum(largest, np.abs(wanted).max())
+    return Agreement(
+        examples=len(views), largest_difference=float(difference), largest_logit=float(largest)
+    )
+
+
+def require_close(title: str, agreement: Agreement) -> None:
+    if not agreement.largest_difference <= (allowed := TOLERANCE * agreement.largest_logit):
+        raise _disagreement(title, f"{agreement}, and only {allowed:.2g} is allowed")
+
+
+def _disagreement(title: str, how: str) -> RunError:
+    return RunError(
+        f"The {title} file disagrees with the Keras model: {how}. Nothing was exported. Look for "
+        "a layer that is random outside training or that the converter changes, or leave this "
+        "format out."
+    )
+
+
+Format = Literal["onnx", "tflite"]
+
+INT8 = "tflite_int8"
+# By the name of its field in the result: each file's folder and name.
+FILES = {
+    "onnx": ("onnx", "model.onnx"),
+    "tflite": ("tflite", "model.tflite"),
+    INT8: ("tflite", "model-int8.tflite"),
+}
+TITLES = {"onnx": "ONNX", "tflite": "TFLite", INT8: "TFLite int8"}
+CHECKED_EXAMPLES, CALIBRATION_EXAMPLES = 16, 200
+
+
+@dataclass(frozen=True, kw_only=True)
+class Int8Cost:
+    """The validation metrics of the Keras model and of the int8 file."""
+
+    monitor: str
+    float32: dict[str, float]
+    int8: dict[str, float]
+
+    def __str__(self) -> str:
+        before, after = self.float32[self.monitor], self.int8[self.monitor]
+        return (
+            f"{self.monitor} is {after:.4f}, against {before:.4f} in float32 "
+            f"({after - before:+.4f}), on {self.int8['val_examples']:,} examples"
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Findings:
+    checks: dict[str, Agreement]  # by the keys of `FILES`
+    int8_cost: Int8Cost | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversion:
+    """`calibration` asks for int8, and `checked` is then the validation data, which scores it."""
+
+    trained: TrainedModel
+    formats: tuple[Format, ...]
+    checked: Split
+    calibration: Split | None
+
+    def write(self, model: Any, folder: Path, about: dict[str, Any]) -> Findings:
+        """Into a folder for each format. `about` is the export's description."""
+        function, keras = as_function(model, describe_input(self.trained)["shape"])
+        views = [*self._views(self.checked, CHECKED_EXAMPLES)]
+        checks, cost = {}, None
+        for kind in (*self.formats, *[INT8] * (self.calibration is not None)):
+            console.say(f"Converting to {TITLES[kind]}.")
+            calibration = self._calibration_views if kind == INT8 else None
+            content, converted = convert(kind, function, calibration)
+            checks[kind] = compare(TITLES[kind], converted, keras, views)
+            if kind == INT8:
+                cost = self._score(model, converted)
+            else:
+                require_close(TITLES[kind], checks[kind])
+            (file := folder.joinpath(*FILES[kind])).parent.mkdir(exist_ok=True)
+            file.write_bytes(content)
+        for name in self.formats:
+            self._describe(folder / name, about)
+        return Findings(checks=checks, int8_cost=cost)
+
+    def _describe(self, folder: Path, about: dict[str, Any]) -> None:
+        about = about | {"input": describe_input(self.trained)}
+        (folder / "model.json").write_text(json.dumps(about, indent=2))
+        lines = "".join(" ".join(name.splitlines()) + "\n" for name in self.trained.class_names)
+        (folder / "labels.txt").write_bytes(lines.encode(errors="backslashreplace"))
+
+    def _calibration_views(self) -> Iterator[np.ndarray]:
+        assert self.calibration is not None
+        return self._views(self.calibration, CALIBRATION_EXAMPLES)
+
+    def _views(self, split: Split, count: int) -> Iterator[np.ndarray]:
+        """As evaluation frames them, from all over the data, which may be sorted by class."""
+        from dbx_lib.data.loading.framing import evaluation_views
+
+        experiment, random = self.trained.experiment, np.random.default_rng(0)
+        size, crop = experiment.height_width, find_crop(experiment.augment)
+
+        def view(position: int, record: Record) -> np.ndarray | None:
+            if isinstance(example := decode_or_skip(split, record, split.decoder), str):
+                return None
+            windows = evaluation_views(example, size, crop)
+            return windows[position % len(windows)].images.astype(np.float32)
+
+        positions = np.sort(random.choice(len(split), min(count, len(split)), replace=False))
+        fetched = fetch_in_order(split.source, positions, view, experiment.loader)
+        readable = (one for one in fetched if one is not None)
+        if (first := next(readable, None)) is None:
+            raise InputError(
+                f"None of {len(positions)} examples of the run's data could be read, so the export "
+                "cannot be checked. `dbx-lib check` lists what is wrong with them."
+            )
+        return itertools.chain([first], readable)
+
+    def _score(self, model: Any, int8: Logits) -> Int8Cost:
+        import tensorflow as tf
+
+        from dbx_lib.inference.evaluator import Evaluator
+
+        def singly(pixels: np.ndarray) -> tf.Tensor:  # a run's batch may be made for a large GPU
+            return tf.concat([int8(one[None].astype(np.float32)) for one in pixels], axis=0)
+
+        def metrics(logits: Any) -> dict[str, float]:
+            found = Evaluator(model, self.checked, experiment, Worker(), logits=logits)()
+            assert found
+            return found.metrics
+
+        console.say(f"Scoring float32 and int8 on {len(self.checked):,} validation examples.")
+        experiment = self.trained.experiment
+        return Int8Cost(monitor=experiment.monitor, float32=metrics(None), int8=metrics(singly))
+
+
+def as_function(model: Any, shape: Any) -> tuple[Any, Logits]:
+    """What the converters take, and the same to compare their files with."""
+    import tensorflow as tf
+
+    def logits(images: tf.Tensor) -> dict[str, tf.Tensor]:
+        # This inlines a layer's own tf.function. Keras has one around a grouped convolution.
+        before = tf.config.functions_run_eagerly()
+        tf.config.run_functions_eagerly(True)
+        try:
+            outputs = model(images, training=False)
+        finally:
+            tf.config.run_functions_eagerly(before)
+        return {"logits": tf.cast(tf.nest.flatten(outputs)[0], tf.float32)}
+
+    function = tf.function(logits, [tf.TensorSpec(shape, tf.float32, "images")], autograph=False)
+
+    def on_cpu(images: np.ndarray) -> np.ndarray:
+        with tf.device("CPU"):  # a GPU may multiply with 10 bits, and so miss the tolerance
+            return function(images)["logits"].numpy()
+
+    return function, on_cpu
+
+
+def convert(
+    kind: str, function: Any, calibration: Callable[[], Iterator[np.ndarray]] | None = None
+) -> tuple[bytes, Logits]:
+    """The file's content, and that content ready to run. `kind` is a key of `FILES`."""
+    with _explained(TITLES[kind]):
+        if kind == "onnx":
+            run = onnx_file.load(content := onnx_file.convert(function))
+        else:
+            run = tflite_file.load(content := tflite_file.convert(function, calibration))
+    return content, _explained(TITLES[kind])(run)
+
+
+@contextlib.contextmanager
+def _explained(title: str) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, RunError):
+        raise
+    except Exception as error:  # the converters and their runtimes share no type of error
+        raise InputError(
+            f"{title} cannot hold this model: {first_line(error).rstrip('.')}. Nothing was "
+            "exported. Write that layer with other operations, or leave this format out."
+        ) from error

@@ -1,0 +1,140 @@
+"""Writes a model's exports into a folder on this machine's own disk."""
+
+import contextlib
+import dataclasses
+import io
+import json
+import shutil
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from dbx_lib import console, portable
+from dbx_lib.errors import InputError, first_line
+from dbx_lib.inference.exports.conversion import Conversion, Findings
+from dbx_lib.inference.trained import TrainedModel
+from dbx_lib.portable.mlflow_model import ABOUT_FILE
+from dbx_lib.portable.predictions import MASK, TYPES, Prediction
+
+# Those that are installed, so that the model reads every file that training could.
+_READERS = (
+    *("opencv-python-headless", "tifffile", "imagecodecs", "pydicom", "python-gdcm", "pyjpegls"),
+    *("pylibjpeg", "pylibjpeg-libjpeg", "pylibjpeg-openjpeg", "pylibjpeg-rle"),
+)
+
+
+def pip_requirements() -> list[str]:
+    """MLflow adds itself to them."""
+    import keras
+    import mlflow
+    import numpy as np
+    import PIL
+    import tensorflow as tf
+
+    # TensorFlow imports Keras, and would take a newer one than it knows.
+    modules = {"tensorflow": tf, "keras": keras, "numpy": np, "pillow": PIL}
+    needed = [f"{name}=={module.__version__}" for name, module in modules.items()]
+    # It only holds the rows, and Runtime 16.4 has a version with no wheel for its own Python.
+    needed.append("pandas")
+    if mlflow.__version__.startswith("2."):
+        needed.append("setuptools<81")  # the last with pkg_resources, which MLflow 2.13 imports
+    for name in _READERS:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            needed.append(f"{name}=={metadata.version(name)}")
+    return needed
+
+
+SAVED_MODEL, KERAS_FILE, MLFLOW_MODEL = "saved_model", "model.keras", "mlflow"
+# Of exports that need a `scaling` or `tile_overlap`, which earlier readers would pass over.
+_SCALED_FORMAT_VERSION = 3
+
+
+def describe(trained: TrainedModel) -> dict[str, Any]:
+    tiles, scaling = trained.experiment.tiles, trained.scaling
+    is_plain = not (tiles or scaling.bands or scaling.pixel_range)
+    version = trained.task.prediction(trained.class_names).format_version
+    about = {
+        "format_version": version if is_plain else _SCALED_FORMAT_VERSION,
+        "task": trained.task.type,
+        "image_size": list(trained.experiment.height_width),
+        "class_names": trained.class_names,
+        "checkpoint": trained.checkpoint.name,
+        "scaling": dataclasses.asdict(scaling),
+        "tile_overlap": tiles and tiles.prediction_overlap,
+        "mask_labels": trained.mask_values,
+    }
+    return json.loads(json.dumps(about))  # with lists, which MLflow's YAML can hold
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportJob:
+    trained: TrainedModel
+    folder: Path
+    conversion: Conversion | None
+
+    def __call__(self) -> Findings | None:
+        from dbx_lib.inference.exports import saved_model
+
+        model, saved = self.trained.open(), self.folder / SAVED_MODEL
+        saved_model.save(model, self.trained, str(saved))
+        if b"PyFunc" in (saved / "saved_model.pb").read_bytes():
+            raise InputError(
+                "The model calls Python (tf.py_function or tf.numpy_function), which a SavedModel "
+                "cannot hold. Write that layer with TensorFlow's or Keras' operations."
+            )
+        (about := saved / ABOUT_FILE).parent.mkdir()
+        about.write_text(json.dumps(describe(self.trained)))
+        self._save_keras(model)
+        self._save_mlflow(saved)
+        if self.conversion is None:
+            return None
+        return self.conversion.write(model, self.folder, describe(self.trained))
+
+    def _save_keras(self, model: Any) -> None:
+        from dbx_lib.models.saving import is_miswired
+
+        try:
+            if is_miswired(model):
+                raise ValueError("Keras would misdescribe a layer that is nested or used twice")
+            model.save(self.folder / KERAS_FILE)
+        except Exception as error:  # a user's layer need not be serialisable
+            (self.folder / KERAS_FILE).unlink(missing_ok=True)
+            reason = first_line(error)
+            console.warn(f"There is no .keras file: {reason}. The other exports are whole.")
+
+    def _save_mlflow(self, saved: Path) -> None:
+        import mlflow.pyfunc
+        import pandas as pd
+
+        prediction = self.trained.task.prediction(self.trained.class_names)
+        # With the version, so that models of two formats can be loaded into one process.
+        code = self.folder / "code" / f"dbx_lib_model_{describe(self.trained)['format_version']}"
+        shutil.copytree(portable.__path__[0], code, ignore=shutil.ignore_patterns("__pycache__"))
+        # Not a picture of the user's, which would leave their data's access rules behind.
+        Image.radial_gradient("L").resize((32, 32)).save(example := io.BytesIO(), "JPEG")
+        mlflow.pyfunc.save_model(
+            str(self.folder / MLFLOW_MODEL),
+            loader_module=f"{code.name}.mlflow_model",
+            data_path=str(saved),
+            code_paths=[str(code)],
+            signature=_signature(prediction),
+            input_example=pd.DataFrame({"image": [example.getvalue()]}),
+            pip_requirements=pip_requirements(),
+            metadata=describe(self.trained),
+        )
+
+
+def _signature(prediction: Prediction) -> Any:
+    from mlflow.models import ModelSignature
+    from mlflow.types import ColSpec, DataType, Schema
+    from mlflow.types.schema import Array
+
+    kinds: dict[str, Any] = {MASK: "string", "int": "long"}
+    kinds |= {"array<double>": Array(DataType.double), "array<string>": Array(DataType.string)}
+    columns = [
+        ColSpec(kinds.get(TYPES[n], TYPES[n]), n) for n in (*prediction.served_columns, "error")
+    ]
+    return ModelSignature(Schema([ColSpec("binary", "image")]), Schema(columns))

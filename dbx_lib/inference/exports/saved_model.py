@@ -1,0 +1,96 @@
+"""The SavedModel: the model inside a graph that decodes and frames pictures as evaluation does."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from dbx_lib.data.augment import RandomCrop, find_crop
+from dbx_lib.data.loading.framing import Crop, frame
+from dbx_lib.inference.exports.graph_decoding import decode
+from dbx_lib.inference.trained import TrainedModel
+from dbx_lib.portable.tiling import count_windows
+
+Outputs = dict[str, tf.Tensor]
+
+
+def save(model: Any, trained: TrainedModel, folder: str) -> None:
+    graph = (_ForPixels if trained.task.target.per_pixel else _ForPictures)(model, trained)
+    module = tf.Module()
+    module.weights = [variable.value for variable in model.variables]
+    pixels = tf.TensorSpec((None, None, None, trained.image.bands), tf.float32, "images")
+    files = tf.TensorSpec([None], tf.string, "image_bytes")
+    signatures = {
+        "serving_default": tf.function(graph.on_pixels, [pixels], autograph=False),
+        "serving_bytes": tf.function(graph.on_files, [files], autograph=False),
+    }
+    tf.saved_model.save(module, folder, signatures)
+
+
+class _Graph:
+    def __init__(self, model: Any, trained: TrainedModel) -> None:
+        self._model, self._crop = model, find_crop(trained.experiment.augment)
+        self._task, self._bands = trained.task, trained.image.bands
+        self._size, self._names = trained.experiment.height_width, trained.class_names
+        self._scaling = trained.scaling
+        self._is_windowed = bool(trained.experiment.tiles) or isinstance(self._crop, RandomCrop)
+
+    def _frame(self, images: tf.Tensor, crop: Crop = None) -> tf.Tensor:
+        return frame(images, self._size, crop, rounded=self._scaling.dtype == "uint8")
+
+    def _logits(self, views: tf.Tensor) -> tf.Tensor:
+        outputs = self._model(
+            tf.ensure_shape(views, (None, *self._size, self._bands)), training=False
+        )
+        return tf.cast(tf.nest.flatten(outputs)[0], tf.float32)
+
+    def _outputs(self, logits: tf.Tensor) -> Outputs:
+        names = tf.constant([name.encode(errors="backslashreplace") for name in self._names])
+        return {"logits": logits} | self._task.served(logits, names)
+
+
+class _ForPictures(_Graph):
+    def on_pixels(self, images: tf.Tensor) -> Outputs:
+        return self._outputs(self._logits(self._frame(images, self._crop)))
+
+    def on_files(self, image_bytes: tf.Tensor) -> Outputs:
+        def view(content: tf.Tensor) -> tf.Tensor:
+            return self._frame(decode(content, self._scaling), self._crop)[0]
+
+        views = tf.map_fn(view, image_bytes, fn_output_signature=tf.float32)
+        return self._outputs(self._logits(views))
+
+
+class _ForPixels(_Graph):
+    def on_pixels(self, images: tf.Tensor) -> Outputs:
+        return self._outputs(tf.image.resize(self._canvas(images), tf.shape(images)[1:3]))
+
+    def on_files(self, image_bytes: tf.Tensor) -> Outputs:
+        """The pictures' sizes differ, so each one's mask is a file. TF Serving knows `_bytes`."""
+
+        def one(content: tf.Tensor) -> Outputs:
+            canvas = self._canvas(pixels := decode(content, self._scaling))[0]
+            mask = self._task.scores.decide(tf.image.resize(canvas, tf.shape(pixels)[1:3]))
+            grey = tf.cast(mask, tf.uint8 if len(self._names) <= 256 else tf.uint16)[..., None]
+            return {
+                "logits": tf.image.resize(canvas, self._size),
+                "mask_bytes": tf.io.encode_png(grey),
+            }
+
+        kinds = {"logits": tf.float32, "mask_bytes": tf.string}
+        return tf.map_fn(one, image_bytes, fn_output_signature=kinds)
+
+    def _canvas(self, images: tf.Tensor) -> tf.Tensor:
+        """Logits at the model's size; for crops or tiles, side by side at the pictures'."""
+        if not self._is_windowed:
+            return self._logits(self._frame(images))
+        (count, height, width, _), (tall, wide) = tf.unstack(tf.shape(images)), self._size
+        rows, columns = count_windows(height, tall), count_windows(width, wide)
+        bands, classes = self._bands, len(self._names)
+        x = tf.image.pad_to_bounding_box(
+            tf.cast(images, tf.float32), 0, 0, rows * tall, columns * wide
+        )
+        x = tf.reshape(x, [count, rows, tall, columns, wide, bands])
+        y = self._logits(tf.reshape(tf.transpose(x, [0, 1, 3, 2, 4, 5]), [-1, tall, wide, bands]))
+        y = tf.reshape(y, [count, rows, columns, tall, wide, classes])
+        y = tf.reshape(tf.transpose(y, [0, 1, 3, 2, 4, 5]), [count, rows * tall, -1, classes])
+        return y[:, :height, :width]

@@ -1,0 +1,145 @@
+"""What an evaluation keeps of single examples: samples to show, and a compact record of each."""
+
+import heapq
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from scipy import sparse
+
+from dbx_lib.data.decode.example import Example
+from dbx_lib.data.split import Split, find_origins
+from dbx_lib.inference.records import ExampleRecords, Sample
+from dbx_lib.launch.worker import Worker
+from dbx_lib.portable.pictures import as_rgb
+from dbx_lib.specs import Size
+from dbx_lib.tasks.scores import Scores, by_example
+
+# The evaluated examples that are shown. They wait on the device, and are read many at a time.
+
+SAMPLES, _SIDE = 12, 256
+_MOST_WAITING_BYTES = 2**28  # on the host and the device together
+
+
+class Subject(NamedTuple):
+    name: str
+    labels: np.ndarray
+    thumbnail: np.ndarray | None  # if it may become a sample
+    position: int  # in the split
+
+
+def _thumbnail_size(size: Size) -> Size:
+    height, width = (max(1, side * _SIDE // max(size)) for side in size)
+    return height, width
+
+
+def make_thumbnail(example: Example) -> np.ndarray:
+    return as_rgb(example.resized(_thumbnail_size(example.size)).pixels())
+
+
+def thumbnail_grid(size: Size) -> list[np.ndarray]:
+    """The rows and the columns of a mask that its thumbnail shows."""
+    sides = zip(size, _thumbnail_size(size), strict=True)
+    return [(2 * np.arange(small) + 1) * side // (2 * small) for side, small in sides]
+
+
+class SampleKeeper:
+    """Keeps each subject that has a thumbnail, or with `worst` that many of the highest losses."""
+
+    def __init__(self, *, worst: int) -> None:
+        self._worst, self._kept = worst, list[Sample]()
+        self._waiting: list[tuple[list[Subject], tf.Tensor, tf.Tensor]] = []
+        self._waiting_bytes = 0
+
+    def add(self, subjects: Sequence[Subject], losses: tf.Tensor, decisions: tf.Tensor) -> None:
+        """Both tensors have a row for each subject."""
+        rows = []
+        for row, (_, labels, thumbnail, _) in enumerate(subjects):
+            if thumbnail is not None:
+                rows.append(row)
+                self._waiting_bytes += thumbnail.nbytes + labels.nbytes + 8 * labels.size
+        if rows:
+            shown = [subjects[row] for row in rows]
+            self._waiting.append((shown, tf.gather(losses, rows), tf.gather(decisions, rows)))
+        if self._waiting_bytes > _MOST_WAITING_BYTES:
+            self.read()
+
+    def read(self) -> list[Sample]:
+        """All that are kept so far. It waits for the device, and reads only their decisions."""
+        if self._waiting:
+            losses = tf.concat([own for _, own, _ in self._waiting], 0).numpy().tolist()
+            places = [
+                (subject, decisions, row)
+                for subjects, _, decisions in self._waiting
+                for row, subject in enumerate(subjects)
+            ]
+            keys = [(-one.loss, one.name) for one in self._kept]
+            keys += [(-loss, one.name) for loss, (one, _, _) in zip(losses, places, strict=True)]
+
+            def sample(number: int) -> Sample:
+                if (new := number - len(self._kept)) < 0:
+                    return self._kept[number]
+                subject, decisions, row = places[new]
+                return _as_sample(subject, losses[new], decisions[row].numpy())
+
+            self._kept = [*map(sample, self._chosen(keys))]
+            self._waiting, self._waiting_bytes = [], 0
+        return self._kept
+
+    def choose(self, samples: Sequence[Sample]) -> list[Sample]:
+        """Among those that the ranks have kept."""
+        return [samples[n] for n in self._chosen([(-one.loss, one.name) for one in samples])]
+
+    def _chosen(self, keys: Sequence[tuple[float, str]]) -> Iterable[int]:
+        if not self._worst:
+            return range(len(keys))
+        return heapq.nsmallest(self._worst, range(len(keys)), key=keys.__getitem__)
+
+
+def _as_sample(subject: Subject, loss: float, said: np.ndarray) -> Sample:
+    name, truth, pixels, position = subject
+    assert pixels is not None
+    size, labels = (pixels.shape[0], pixels.shape[1]), (truth, said.astype(np.int32))
+    truth, said = (Example(image=pixels, label=one, size=size).labels().copy() for one in labels)
+    return Sample(name, loss, pixels, truth, said, position)
+
+
+def measure_examples(scores: Scores) -> tuple[tf.Tensor, tf.Tensor]:
+    """For `RecordKeeper.add`."""
+    values = scores.cross_entropies(), scores.is_right, scores.counted, scores.confidences()
+    sums = [by_example(tf.cast(one, tf.float64)) for one in values]
+    return tf.stack(sums, axis=1), scores.example_counts()
+
+
+class RecordKeeper:
+    def __init__(self, split: Split) -> None:
+        self._split, self._parts = split, list[ExampleRecords]()
+
+    def add(self, subjects: Sequence[Subject], sums: tf.Tensor, counts: tf.Tensor) -> None:
+        sums, counts = sums.numpy(), counts.numpy().astype(np.int64)
+        counts *= np.arange(counts.shape[-1]) != self._split.target.ignore_label  # it is no class
+        names = np.array([subject.name for subject in subjects], object)
+        part = ExampleRecords(
+            positions=np.array([subject.position for subject in subjects]),
+            names=names,
+            files=names,
+            groups=None,
+            totals=sums[:, :3],
+            counts=sparse.csr_matrix(counts.reshape(len(subjects), -1)),
+            confidences=sums[:, 3] / np.maximum(sums[:, 2], 1),
+        )
+        self._parts.append(part)
+
+    def gather(self, worker: Worker) -> ExampleRecords:
+        """Every rank must call it. The windows of one example become one record."""
+        own = [ExampleRecords.joined(self._parts)] if self._parts else []
+        found = ExampleRecords.joined([*itertools.chain(*worker.gather(own))])
+        found, origins = found.pooled(found.positions), find_origins(self._split.source)
+        files = [
+            origins.file(n) or name for n, name in zip(found.positions, found.names, strict=True)
+        ]
+        groups = None if origins.groups is None else origins.groups[found.positions]
+        return replace(found, files=np.array(files, object), groups=groups)

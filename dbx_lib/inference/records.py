@@ -1,0 +1,89 @@
+"""What an evaluation found: pooled sums, samples to show, and a record of each example."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from scipy import sparse
+
+UNKNOWN_GROUP = -1  # where the run has groups, and the scored data does not tell them
+
+
+def summing(owners: np.ndarray) -> sparse.csr_matrix:
+    """The matrix that adds up rows with the same owner, in the owners' sorted order."""
+    _, numbers = np.unique(owners, return_inverse=True)
+    return sparse.csr_matrix((np.ones(len(owners), np.int64), (numbers, np.arange(len(owners)))))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ExampleRecords:
+    """Each field has a row for each example that was scored, in the order of the split."""
+
+    positions: np.ndarray  # in the split
+    names: np.ndarray  # as messages name them: a path, or a place in a file
+    files: np.ndarray  # as the table of `predict` names them; a tile has its picture's
+    groups: np.ndarray | None  # numbers, shared by examples that are not independent
+    totals: np.ndarray  # three columns: the summed loss, the right labels, and all counted labels
+    # Three columns for each class: first all the right counts, then the true, then the predicted.
+    counts: sparse.csr_matrix
+    confidences: np.ndarray  # the mean probability that the model gave its own decisions
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    @property
+    def classes(self) -> int:
+        return self.counts.shape[1] // 3
+
+    @property
+    def losses(self) -> np.ndarray:
+        """Each is a mean over the example's labels, and 0 if all are ignored."""
+        return self.totals[:, 0] / np.maximum(self.totals[:, 2], 1)
+
+    @property
+    def error_shares(self) -> np.ndarray:
+        """The share of each example's counted labels, or pixels, that the model got wrong."""
+        return (self.totals[:, 2] - self.totals[:, 1]) / np.maximum(self.totals[:, 2], 1)
+
+    def class_counts(self) -> list[sparse.csr_matrix]:
+        """Right, true and predicted, each shaped (examples, classes)."""
+        return [self.counts[:, n * self.classes : (n + 1) * self.classes] for n in range(3)]
+
+    def take(self, rows: np.ndarray) -> Self:
+        return replace(self, **{k: v[rows] for k, v in vars(self).items() if v is not None})
+
+    def pooled(self, owners: np.ndarray) -> Self:
+        """One row for each owner, in sorted order, with the names of its first example."""
+        add, first = summing(owners), np.unique(owners, return_index=True)[1]
+        totals = add @ self.totals
+        sure = add @ (self.confidences * self.totals[:, 2]) / np.maximum(totals[:, 2], 1)
+        return replace(self.take(first), totals=totals, counts=add @ self.counts, confidences=sure)
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        def join(values: list[Any]) -> Any:
+            if sparse.issparse(values[0]):
+                return sparse.vstack(values, "csr")
+            return None if values[0] is None else np.concatenate(values)
+
+        return cls(**{f.name: join([getattr(one, f.name) for one in parts]) for f in fields(cls)})
+
+
+class Sample(NamedTuple):
+    """An evaluated example, made small."""
+
+    name: str
+    loss: float
+    pixels: np.ndarray
+    truth: np.ndarray
+    prediction: np.ndarray
+    position: int = 0  # in the split
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    metrics: dict[str, float]
+    sums: dict[str, np.ndarray]  # pooled, by metric
+    samples: list[Sample]  # from all over the data; for a report, those with the highest losses
+    records: ExampleRecords | None = None  # if they were asked for

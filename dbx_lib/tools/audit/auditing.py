@@ -1,0 +1,243 @@
+"""One audit from top to bottom: the ranks embed the pictures, and the driver judges them."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from dbx_lib import console, extras, storage
+from dbx_lib.config.schema import BatchSize, PictureSize, Settings
+from dbx_lib.data.leave_out import is_numbered
+from dbx_lib.driver import preparation
+from dbx_lib.errors import InputError
+from dbx_lib.experiment.definition import Experiment
+from dbx_lib.inference.embedder import DIGEST, EMBEDDING, SKETCH, SKETCH_SIDE
+from dbx_lib.inference.embedding_job import Embedded, EmbeddingJob
+from dbx_lib.inference.features import BACKBONE_SIDE
+from dbx_lib.inference.records import Sample
+from dbx_lib.inference.trained import TrainedModel
+from dbx_lib.launch.options import LaunchOptions
+from dbx_lib.models.backbones import BackboneName
+from dbx_lib.portable.predictions import NAME_SEPARATOR
+from dbx_lib.reports.outputs import OutputFolder
+from dbx_lib.specs import IGNORED
+from dbx_lib.tools.audit import report
+from dbx_lib.tools.audit.examples import SIDE_NAMES, TRAIN, Examples, open_examples, read_preview
+from dbx_lib.tools.audit.labels import FEWEST, Verdicts, judge_classes, judge_sets
+from dbx_lib.tools.audit.masks import judge_masks
+from dbx_lib.tools.audit.neighbours import Neighbourhood, normalise, study_neighbours
+from dbx_lib.tools.audit.report import Audit, Entry, Findings, Pair
+from dbx_lib.tools.predict.embedding import backbone_features, run_embedding
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditRequest(Settings):
+    backbone: BackboneName
+    weights: str | None
+    image_size: PictureSize | None
+    batch_size: BatchSize
+
+
+class _Embeddings(NamedTuple):
+    rows: np.ndarray  # of the examples that could be read
+    vectors: np.ndarray  # normalised, one for each of those
+    copies: np.ndarray  # a number that those with the same pixels share
+    sketches: np.ndarray
+    errors: dict[int, str]  # by row
+    title: str
+
+
+def audit_data(
+    experiment: Experiment,
+    folder: str,
+    request: AuditRequest,
+    trained: TrainedModel | None,
+    options: LaunchOptions,
+) -> Audit:
+    if not experiment.task.target.per_pixel:
+        extras.require("cleanlab")
+    preparation.check_apart(experiment, folder)
+    if experiment.leave_out in [storage.join(folder, name) for name in report.FILES]:
+        raise InputError(
+            f"The audit would replace {experiment.leave_out}, which is the experiment's leave_out. "
+            "Give another output."
+        )
+    output = OutputFolder(folder, report.FILES, kind="audit", record_name="audit.json")
+    output.check()
+    experiment, classes = _as_run_reads(experiment, trained) if trained else (experiment, None)
+    with preparation.temporary_workspace(storage.join(folder, "_work")) as workspace:
+        examples = open_examples(experiment, workspace, classes)
+        names = examples.parts[0].split.class_names()
+        if trained and names != trained.description.class_names:
+            raise InputError(
+                f"The run has the classes {trained.description.class_names}, and the experiment "
+                f"{names}. Give a run that was trained on the same."
+            )
+        embeddings = _embed(examples, experiment, request, options)
+        console.say("Comparing the pictures, and judging their labels.")
+        sides = examples.sides[embeddings.rows]
+        near = study_neighbours(embeddings.vectors, sides, embeddings.copies, embeddings.sketches)
+        labels, verdicts, samples = None, None, dict[int, Sample]()
+        if trained:
+            labels, verdicts, samples = judge_masks(examples, trained, options, report.MASKS)
+        elif not experiment.task.target.per_pixel:
+            labels, verdicts = _judge(examples, embeddings, near)
+        entries = _entries(examples, names, labels, verdicts, embeddings.errors)
+        findings = Findings(
+            entries=entries,
+            class_names=names,
+            pairs=[*_pairs(embeddings, near)],
+            outliers={int(embeddings.rows[n]): float(near.remoteness[n]) for n in near.outliers},
+            left_out=examples.left_out,
+            gaps=examples.gaps,
+            samples=samples,
+            has_masks=experiment.task.target.per_pixel,
+            backbone=embeddings.title,
+            notes=[*_doubt_split(sides, near), *_notes(examples, verdicts, embeddings)],
+        )
+        files = report.report_files(findings, functools.partial(read_preview, examples))
+    output.write(files)
+    return report.summarise(findings, folder, files)
+
+
+def _as_run_reads(
+    experiment: Experiment, trained: TrainedModel
+) -> tuple[Experiment, preparation.Classes]:
+    if not (experiment.task.target.per_pixel and trained.task.target.per_pixel):
+        raise InputError(
+            "run_dir ranks masks, so the experiment and the run must both be for segmentation. "
+            "Other labels need no run: drop it."
+        )
+    keys = {key: getattr(trained.experiment, key) for key in ("image_size", "bands", "tiles")}
+    classes = preparation.Classes(
+        stored_names=None, count=0, scaling=trained.scaling, are_numbered=False
+    )
+    return replace(experiment, **keys), classes
+
+
+def _embed(
+    examples: Examples, experiment: Experiment, request: AuditRequest, options: LaunchOptions
+) -> _Embeddings:
+    parts = [part.pictures for part in examples.parts]
+    features = backbone_features(
+        request.backbone,
+        request.weights or "pretrained",
+        request.image_size or BACKBONE_SIDE,
+        scaling=parts[0].decoder.scaling,
+        loader=experiment.loader,
+        is_windowed=bool(experiment.tiles),
+    )
+    vectors, errors = np.zeros((0, 0), np.float32), dict[int, str]()
+    digests: list[object] = list(range(len(examples)))
+    sketches = np.zeros((len(examples), SKETCH_SIDE**2), np.float32)
+
+    def keep(found: Embedded) -> None:
+        nonlocal vectors
+        for row, answer in enumerate(found.answers, examples.parts[found.part].first + found.first):
+            if not answer.fields:
+                errors[row] = str(answer.error)
+                continue
+            if not len(vectors):
+                vectors = np.zeros((len(examples), len(answer.fields[EMBEDDING])), np.float32)
+            vectors[row], digests[row] = answer.fields[EMBEDDING], answer.fields[DIGEST]
+            sketches[row] = answer.fields.get(SKETCH, 0)
+
+    job = EmbeddingJob(features=features, parts=parts, batch_size=request.batch_size, marks=True)
+    run_embedding(job, options, "audit", keep)
+    rows, numbers = np.setdiff1d(np.arange(len(examples)), [*errors]), dict[object, int]()
+    copies = np.array([numbers.setdefault(digests[row], len(numbers)) for row in rows])
+    title = f"{features.title} at {features.size[0]}x{features.size[1]}"
+    vectors = normalise(vectors[rows] if errors else vectors)
+    return _Embeddings(rows, vectors, copies, sketches[rows], errors, title)
+
+
+def _judge(
+    examples: Examples, embeddings: _Embeddings, near: Neighbourhood
+) -> tuple[np.ndarray, Verdicts]:
+    """Twins share a fold, or a wrong label that was copied would vouch for itself."""
+    labels, rows, groups = examples.labels(), embeddings.rows, near.twins.families
+    if examples.groups is not None:
+        groups = np.pad(examples.groups, (0, len(examples) - len(examples.groups)))[rows]
+    judge = judge_classes if labels.ndim == 1 else judge_sets
+    vectors = normalise(embeddings.vectors, centred=True)
+    own = judge(vectors, labels[rows], examples.sides[rows] == TRAIN, groups)
+    found = Verdicts.unjudged(labels)
+    found.scores[rows], found.suggested[rows], found.are_wrong[rows] = own[:3]
+    return labels, found._replace(agreement=own.agreement)
+
+
+def _entries(
+    examples: Examples,
+    names: list[str],
+    labels: np.ndarray | None,
+    verdicts: Verdicts | None,
+    errors: dict[int, str],
+) -> list[Entry]:
+    def named(label: np.ndarray) -> str:
+        classes = np.flatnonzero(label > 0) if label.ndim else label[label != IGNORED]
+        return NAME_SEPARATOR.join(names[number] for number in classes)
+
+    def entry(row: int) -> Entry:
+        found = Entry(examples.names[row], SIDE_NAMES[examples.sides[row]], error=errors.get(row))
+        found = found._replace(id=examples.ids[row])
+        if labels is None or verdicts is None:
+            return found
+        if np.isnan(score := float(verdicts.scores[row])):
+            return found._replace(label=named(labels[row]))
+        return found._replace(
+            label=named(labels[row]),
+            suggested=named(verdicts.suggested[row]),
+            score=score,
+            is_wrong=bool(verdicts.are_wrong[row]),
+        )
+
+    return list(map(entry, range(len(examples))))
+
+
+def _pairs(embeddings: _Embeddings, near: Neighbourhood) -> Iterator[Pair]:
+    for one, twin, distance in zip(*near.twins[:3], strict=True):
+        is_exact = bool(embeddings.copies[one] == embeddings.copies[twin])
+        yield Pair(int(embeddings.rows[one]), int(embeddings.rows[twin]), float(distance), is_exact)
+
+
+def _doubt_split(sides: np.ndarray, near: Neighbourhood) -> Iterator[str]:
+    own, other = sides[near.twins.examples], sides[near.twins.twins]
+    if (share := np.sum((own == TRAIN) & (other != TRAIN)) / max(1, np.sum(sides == TRAIN))) > 0.25:
+        yield (
+            f"{share:.0%} of the training examples have a twin in another split. Rather than leave "
+            "them out, split the data anew, such as with validation_groups."
+        )
+
+
+def _notes(examples: Examples, verdicts: Verdicts | None, embeddings: _Embeddings) -> Iterator[str]:
+    if problems := [*examples.gaps, *embeddings.errors.values()]:
+        yield (
+            f"{len(problems):,} file(s) or example(s) cannot be read. `dbx-lib check` lists them. "
+            f"The first: {problems[0]}"
+        )
+    if count := sum(map(is_numbered, examples.names)):
+        yield (
+            f"{count:,} example(s) have no name that is theirs alone, so they are numbered. To "
+            "find a table's rows again, give it a column 'id' with a different value in each."
+        )
+    if verdicts is None:
+        yield "The masks were not ranked. Train a run, and give its folder as --run-dir."
+        return
+    if count := int(np.isnan(verdicts.scores[embeddings.rows]).sum()):
+        masks = f"{count:,} mask(s) were not ranked, because they are unreadable or all ignored."
+        yield (
+            masks
+            if examples.parts[0].split.target.per_pixel
+            else (
+                f"{count:,} label(s) were not judged, because they are ignored or their class has "
+                f"fewer than {FEWEST} training examples, or all of them in one group."
+            )
+        )
+    if verdicts.agreement is not None and verdicts.agreement < 0.7:
+        yield (
+            f"The audit's model agrees with only {verdicts.agreement:.0%} of the labels. Either "
+            "many are wrong, or the backbone cannot tell these classes apart. Look at the "
+            "pictures before you leave any out, or try another backbone."
+        )

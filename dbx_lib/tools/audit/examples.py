@@ -1,0 +1,143 @@
+"""The examples of all of an experiment's splits, as one table. Tiles count as their picture."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from dbx_lib import console
+from dbx_lib.data.decode.example import resize
+from dbx_lib.data.decode.scenes import Scene, open_windows
+from dbx_lib.data.labels.index import NO_LABEL
+from dbx_lib.data.leave_out import name_examples, pictures_of
+from dbx_lib.data.prepare.unlabelled import Pictures, allowed_gaps, without_labels
+from dbx_lib.data.scratch.workspace import Workspace
+from dbx_lib.data.sources.sharded import find_ids
+from dbx_lib.data.split import Split
+from dbx_lib.driver import preparation, training_data
+from dbx_lib.driver.learned import learned_before
+from dbx_lib.errors import InputError
+from dbx_lib.experiment.definition import SPLIT_KEYS, Experiment
+from dbx_lib.portable.pictures import as_rgb
+from dbx_lib.specs import IGNORED
+
+SIDE_NAMES, TRAIN, VALIDATION = ("train", "validation", "test"), 0, 1
+# The search for neighbours takes time by the square, and each example has a probability a class.
+MAX_EXAMPLES, MAX_PROBABILITIES = 500_000, 200_000_000
+
+
+class Part(NamedTuple):
+    """What is audited of one source."""
+
+    split: Split
+    positions: np.ndarray  # among its pictures
+    first: int  # its first row in the table
+
+    @property
+    def pictures(self) -> Pictures:
+        return without_labels(pictures_of(self.split), self.split.decoder, self.positions)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Examples:
+    parts: list[Part]
+    names: list[str]
+    ids: list[str]  # empty texts where the data states none
+    gaps: list[str]  # the parts of the data that `skip_unreadable` passes over
+    sides: np.ndarray
+    groups: np.ndarray | None  # of the training data's rows, by `validation_groups`
+    left_out: list[str]  # what the experiment leaves out already
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def labels(self) -> np.ndarray:
+        """Classes, or a row of 0 and 1 for each example. What has no label is `IGNORED`."""
+        return np.concatenate([_labels_of(part.split)[part.positions] for part in self.parts])
+
+    def locate(self, row: int) -> tuple[Part, int]:
+        """The part, and the place among its `positions`."""
+        part = next(part for part in reversed(self.parts) if part.first <= row)
+        return part, row - part.first
+
+
+def open_examples(
+    experiment: Experiment, workspace: Workspace, classes: preparation.Classes | None
+) -> Examples:
+    train = preparation.open_split(experiment, "train_data", workspace, classes)
+    classes = preparation.Classes.of(train)
+    others = {
+        side: preparation.open_split(experiment, key, workspace, classes)
+        for side, key in enumerate(SPLIT_KEYS)
+        if side != TRAIN and getattr(experiment, key)
+    }
+    _check_size(sum(len(pictures_of(split)) for split in (train, *others.values())), train)
+    earlier = learned_before(experiment, workspace.parallelizer)
+    # Without the other splits, since their copies in the training data are to be reported.
+    division = training_data.find_sides(
+        experiment, train, workspace, training_data.Scored(), earlier
+    )
+    left_out, every_name = np.flatnonzero(division.is_listed), name_examples(train)
+    if experiment.leave_out:
+        console.say(f"Not auditing the {len(left_out):,} example(s) of leave_out.")
+    positions = np.flatnonzero(~division.is_listed)
+    parts, names = [Part(train, positions, 0)], [every_name[n] for n in positions]
+    sides = [np.where(division.is_held[positions], VALIDATION, TRAIN)]
+    for side, split in others.items():
+        parts.append(Part(split, np.arange(len(pictures_of(split))), len(names)))
+        names += name_examples(split)
+        sides.append(np.full(len(parts[-1].positions), side))
+    ids, gaps = list[str](), list[str]()
+    for split, own, _ in parts:
+        gaps += allowed_gaps(pictures_of(split), skip_unreadable=split.skip_unreadable)
+        ids += map(find_ids(pictures_of(split)).__getitem__, own)
+    groups = pictures_of(train).groups
+    return Examples(
+        parts=parts,
+        names=names,
+        ids=ids,
+        gaps=gaps,
+        sides=np.concatenate(sides),
+        groups=None if groups is None else groups[positions],
+        left_out=[every_name[n] for n in left_out],
+    )
+
+
+def _check_size(count: int, train: Split) -> None:
+    classes = 1 if train.target.per_pixel else train.target.num_classes
+    if count > (most := min(MAX_EXAMPLES, MAX_PROBABILITIES // classes)):
+        raise InputError(
+            f"The experiment has {count:,} examples, and an audit of such data takes at most "
+            f"{most:,}. Audit a part at a time, with --set train_data=..."
+        )
+
+
+def _labels_of(split: Split) -> np.ndarray:
+    stored, target = split.source.labels, split.target
+    assert stored is not None
+    values, places = np.unique(stored.values, return_inverse=True)
+    known = (IGNORED if v == NO_LABEL else target.class_of(v) for v in values.tolist())
+    classes = np.array([IGNORED if one is None else one for one in known], np.int64)[places]
+    if stored.ends is None:
+        return classes
+    rows, owners = np.zeros((len(split), target.num_classes), np.int8), stored.owners()
+    rows[owners[classes >= 0], classes[classes >= 0]] = 1
+    rows[owners[stored.values == NO_LABEL]] = IGNORED
+    return rows
+
+
+_SIDE, _SCENE_SIDE = 256, 4096
+
+
+def read_preview(examples: Examples, row: int) -> np.ndarray:
+    part, place = examples.locate(row)
+    pictures = part._replace(positions=part.positions[place : place + 1]).pictures
+    (record,), decoder = pictures.source.read([0]), pictures.decoder
+    if (file := open_windows(record.image, record.image_name)) and max(file.size) > _SCENE_SIDE:
+        scene, step = Scene(file, record.image_name, decoder.scaling), max(file.size) // _SIDE
+        rows = (scene[top : top + 1][:, ::step] for top in range(0, file.size[0], step))
+        return as_rgb(np.concatenate([*rows]))
+    pixels = np.asarray(decoder.pixels(decoder.stored(record)).values)
+    shrinking = max(1, max(pixels.shape[:2]) / _SIDE)
+    height, width = (max(1, round(side / shrinking)) for side in pixels.shape[:2])
+    return np.asarray(resize(as_rgb(pixels), (height, width)))

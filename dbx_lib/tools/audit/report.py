@@ -1,0 +1,223 @@
+"""What an audit found: its spreadsheets, its page of pictures and its summary."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dbx_lib import storage
+from dbx_lib.inference.records import Sample
+from dbx_lib.reports import mask_errors, page
+from dbx_lib.reports.outputs import csv_rows
+from dbx_lib.reports.page import NotebookResult
+
+FILES = LABELS, DUPLICATES, OUTLIERS, LEAVE_OUT, PAGE = (
+    *("labels.csv", "duplicates.csv", "outliers.csv", "leave_out.csv", "audit.html"),
+)
+MASKS, _LABELS, _PAIRS, _OUTLIERS, _SWAPS, _SIDE = 18, 60, 18, 12, 10, 192
+_TRAIN = "train"
+
+
+class Entry(NamedTuple):
+    file: str
+    split: str
+    label: str = ""
+    suggested: str = ""
+    score: float | None = None
+    is_wrong: bool = False
+    error: str | None = None
+    id: str = ""
+
+
+class Pair(NamedTuple):
+    one: int  # places among the entries
+    twin: int
+    distance: float
+    is_exact: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Findings:
+    entries: list[Entry]
+    class_names: list[str]
+    pairs: list[Pair]  # one for each example that has a twin
+    outliers: dict[int, float]  # their distances by place, the most remote first
+    left_out: list[str]  # by the experiment, and so not among the entries
+    gaps: Sequence[str] = ()  # why other parts of the data are not among them
+    samples: Mapping[int, Sample]  # of masks, by place
+    has_masks: bool
+    backbone: str
+    notes: list[str]
+
+    @functools.cached_property
+    def ranking(self) -> list[int]:
+        scores = np.array([entry.score for entry in self.entries], float)
+        return np.argsort(-scores, kind="stable").tolist()  # those without a score come last
+
+    @property
+    def is_ranked(self) -> bool:
+        return any(entry.score is not None for entry in self.entries)
+
+    @property
+    def suspect_labels(self) -> int | None:
+        """None for masks, and where no label could be judged."""
+        judged = [entry.is_wrong for entry in self.entries if entry.score is not None]
+        return sum(judged) if judged and not self.has_masks else None
+
+    def crosses(self, pair: Pair) -> bool:
+        return self.entries[pair.one].split != self.entries[pair.twin].split
+
+    @functools.cached_property
+    def distinct_pairs(self) -> list[Pair]:
+        """Those across a split first, and then the closest."""
+        distinct = {frozenset(pair[:2]): pair for pair in reversed(self.pairs)}.values()
+        return sorted(distinct, key=lambda p: (not self.crosses(p), p.distance, p.one))
+
+    @functools.cached_property
+    def advised(self) -> dict[str, str]:
+        """Why each training example had better be left out."""
+        reasons = dict.fromkeys(self.left_out, "left out already")
+        for entry in map(self.entries.__getitem__, self.ranking):
+            if entry.is_wrong and entry.split == _TRAIN:
+                reasons[entry.file] = f"labelled {entry.label or 'nothing'}, but looks like " + (
+                    entry.suggested or "nothing"
+                )
+        for pair in filter(self.crosses, self.pairs):
+            if (one := self.entries[pair.one]).split == _TRAIN:
+                twin = self.entries[pair.twin]
+                reasons.setdefault(one.file, f"duplicates {twin.file} of the {twin.split} data")
+        return reasons
+
+
+@dataclass(frozen=True, kw_only=True)
+class Audit(NotebookResult):
+    page: str  # this and the next two are paths
+    labels: str | None  # None if no label was judged, as for masks without a run
+    leave_out: str  # for the experiment's key of that name
+    examples: int
+    suspect_labels: int | None  # None then too, and for masks, which are only ranked
+    duplicates: int  # pairs
+    duplicates_across_splits: int
+    outliers: int
+    to_leave_out: int
+    notes: list[str]
+
+    def __str__(self) -> str:
+        suspect = f"{self.suspect_labels:,} probably wrong" if self.suspect_labels else "ranked"
+        suspect = "none looks wrong" if self.suspect_labels == 0 else suspect
+        lines = [
+            f"Audited {self.examples:,} examples.",
+            *[f"Labels:     {suspect}, in {self.labels}"] * bool(self.labels),
+            f"Duplicates: {self.duplicates:,} pair(s), {self.duplicates_across_splits:,} of them "
+            "on both sides of a split",
+            f"Outliers:   {self.outliers:,}",
+            *(f"Note: {note}" for note in self.notes),
+            f"Look at {self.page}",
+        ]
+        if self.to_leave_out:
+            lines.append(
+                f"To train without {self.to_leave_out:,} of them, set leave_out: {self.leave_out}"
+            )
+        return "\n".join(lines)
+
+
+def summarise(findings: Findings, folder: str, files: Mapping[str, bytes]) -> Audit:
+    return Audit(
+        page=storage.join(folder, PAGE),
+        labels=storage.join(folder, LABELS) if LABELS in files else None,
+        leave_out=storage.join(folder, LEAVE_OUT),
+        examples=len(findings.entries),
+        suspect_labels=findings.suspect_labels,
+        duplicates=len(findings.distinct_pairs),
+        duplicates_across_splits=sum(map(findings.crosses, findings.distinct_pairs)),
+        outliers=len(findings.outliers),
+        to_leave_out=len(findings.advised),
+        notes=findings.notes,
+    )._showing_page(files[PAGE])
+
+
+def report_files(findings: Findings, picture: Callable[[int], np.ndarray]) -> dict[str, bytes]:
+    """`picture` gives the pixels of the entry at a place."""
+    entries = findings.entries
+    sheets: dict[str, list[Any]] = {
+        LABELS: [["file", "label", "suggested", "score", "split", "probably_wrong", "error"]],
+        DUPLICATES: [["file", "split", "label", "twin", "twin_split", "twin_label"]],
+        OUTLIERS: [["file", "split", "label", "distance"]],
+        LEAVE_OUT: [["file", "reason"], *findings.advised.items()],
+    }
+    has_ids = any(entry.id not in ("", entry.file) for entry in entries)
+    sheets[LABELS][0] += ["id"] * has_ids
+    for one in map(entries.__getitem__, findings.ranking):
+        is_wrong = None if findings.has_masks or one.score is None else int(one.is_wrong)
+        sheets[LABELS].append(
+            [one.file, *one[2:5], one.split, is_wrong, one.error, *[one.id] * has_ids]
+        )
+    sheets[LABELS] += ([*[None] * 6, problem, *[None] * has_ids] for problem in findings.gaps)
+    sheets[DUPLICATES][0] += ["distance", "same_pixels"]
+    for pair in findings.distinct_pairs:
+        both = (cell for place in pair[:2] for cell in _identity(findings, place))
+        sheets[DUPLICATES].append([*both, pair.distance, int(pair.is_exact)])
+    sheets[OUTLIERS] += ([*_identity(findings, n), far] for n, far in findings.outliers.items())
+    if not findings.is_ranked:
+        del sheets[LABELS]
+    return {name: csv_rows(rows) for name, rows in sheets.items()} | {
+        PAGE: _page(findings, picture)
+    }
+
+
+def _identity(findings: Findings, place: int) -> list[str]:
+    """A mask's `label` is only where the run disagrees, so it does not describe the picture."""
+    entry = findings.entries[place]
+    return [entry.file, entry.split, "" if findings.has_masks else entry.label]
+
+
+def _page(findings: Findings, picture: Callable[[int], np.ndarray]) -> bytes:
+    entries = findings.entries
+
+    @functools.cache
+    def shown(place: int) -> str:
+        return page.thumbnail(picture(place), _SIDE)
+
+    def about(place: int) -> str:
+        return ", ".join(filter(None, _identity(findings, place)[1:]))
+
+    def label_card(place: int) -> page.Card:
+        one = entries[place]
+        lines = [f"labelled {one.label or 'nothing'}", f"looks like {one.suggested or 'nothing'}"]
+        return page.Card([shown(place)], one.file, [*lines, f"{one.split}, score {one.score:.2f}"])
+
+    def mask_card(place: int) -> page.Card:
+        one, sample = entries[place], findings.samples[place]
+        lines = [f"{one.split}, score {one.score:.2f}"]
+        lines += [f"Most errors: labelled {one.label}, predicted {one.suggested}"] * bool(one.label)
+        return mask_errors.mask_card(sample, one.file, lines)
+
+    def pair_card(pair: Pair) -> page.Card:
+        likeness = "The same pixels" if pair.is_exact else f"Distance {pair.distance:.2f}"
+        lines = [f"{entries[place].file} ({about(place)})" for place in pair[:2]]
+        return page.Card([shown(pair.one), shown(pair.twin)], likeness, lines)
+
+    wrong = [place for place in findings.ranking if entries[place].is_wrong]
+    masks = [n for n in findings.ranking if n in findings.samples and entries[n].score][:MASKS]
+    across = [pair for pair in findings.distinct_pairs if findings.crosses(pair)]
+    within = findings.distinct_pairs[len(across) :]
+    return page.render(
+        "audit",
+        findings=findings,
+        splits=Counter(entry.split for entry in entries),
+        wrong=Counter(entries[place].split for place in wrong),
+        swaps=Counter(entries[place][2:4] for place in wrong).most_common(_SWAPS),
+        labels=list(map(label_card, wrong[:_LABELS])),
+        masks=list(map(mask_card, masks)),
+        mask_titles=mask_errors.TITLES,
+        legend=mask_errors.mask_legend([findings.samples[n] for n in masks], findings.class_names),
+        across=(len(across), list(map(pair_card, across[:_PAIRS]))),
+        within=(len(within), list(map(pair_card, within[:_PAIRS]))),
+        outliers=[
+            page.Card([shown(place)], entries[place].file, [about(place), f"distance {far:.2f}"])
+            for place, far in [*findings.outliers.items()][:_OUTLIERS]
+        ],
+    )

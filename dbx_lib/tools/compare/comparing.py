@@ -1,0 +1,101 @@
+"""Scores several runs on the same data in one launch, and ranks them."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Callable, Sequence
+
+from dbx_lib import console, storage
+from dbx_lib.config.schema import suggest
+from dbx_lib.driver.launching import prepare_and_run
+from dbx_lib.driver.preparation import check_apart
+from dbx_lib.driver.run_data import SplitName
+from dbx_lib.errors import InputError
+from dbx_lib.inference.records import Evaluation
+from dbx_lib.inference.trained import TrainedModel
+from dbx_lib.launch.options import LaunchOptions
+from dbx_lib.reports.outputs import OutputFolder
+from dbx_lib.runs.tracker import read_metrics
+from dbx_lib.tools.compare.result import Comparison
+from dbx_lib.tools.compare.same_data import (
+    SameData,
+    Scored,
+    ScoringJobs,
+    find_most_data,
+    share_classes,
+)
+
+_FILES = _PAGE, _SUMMARY = "comparison.html", "comparison.json"
+
+
+def check_metric(metric: str, trained: TrainedModel) -> None:
+    """Before anything is scored."""
+    if metric not in (known := trained.task.metric_names()):
+        raise InputError(f"The run has no metric '{metric}'. {suggest(metric, known)}")
+
+
+def value_of(metric: str, scores: dict[str, float]) -> float:
+    if metric not in scores:
+        raise InputError(
+            f"{metric} cannot be measured on this data, which has too few of the classes. Give "
+            f"another metric, such as {' or '.join([*scores][:2])}."
+        )
+    return scores[metric]
+
+
+def compare_runs(
+    names: Sequence[str],
+    find: Callable[[], list[TrainedModel]],
+    split: SplitName,
+    metric: str | None,
+    options: LaunchOptions,
+    output: str | None,
+) -> Comparison:
+    """Inside a group, only rank 0 calls `find`."""
+    folder = OutputFolder(output, _FILES, kind="comparison") if output else None
+    same: SameData
+
+    def prepare() -> ScoringJobs:
+        nonlocal same
+        runs = find()
+        classes = share_classes(names, runs)
+        check_metric(metric or runs[0].task.chief_metric, runs[0])
+        if output and folder:
+            for run in runs:
+                check_apart(run.experiment, output, only_pictures=True)
+            folder.check()
+        same = find_most_data(names, runs, classes, split, stack)
+        count, owner = len(same.pictures), names[same.owner]
+        console.say(f"Scoring {len(runs)} runs on {count:,} {split} pictures of '{owner}'.")
+        return ScoringJobs(same.jobs(split))
+
+    def report(work: ScoringJobs, evaluations: list[Evaluation]) -> Comparison:
+        comparison, page = _ranked(same, same.paired(work.jobs, evaluations), split, metric)
+        if output and folder:
+            summary = json.dumps(dataclasses.asdict(comparison), indent=2).encode()
+            folder.write({_PAGE: page, _SUMMARY: summary})
+            console.say(f"The page is {storage.join(output, _PAGE)}.")
+        return comparison
+
+    with contextlib.ExitStack() as stack:
+        return prepare_and_run(prepare, report, options)
+
+
+def _ranked(
+    same: SameData, found: Sequence[Scored], split: str, metric: str | None
+) -> tuple[Comparison, bytes]:
+    from dbx_lib.tools.compare.report import ScoredOn, ScoredRun, compare_scored
+
+    metric, scored = metric or same.runs[0].task.chief_metric, []
+    for name, run, own in zip(same.names, same.runs, found, strict=True):
+        value_of(metric, own.metrics)
+        history = read_metrics(run.checkpoint.run_dir, run.description.history)
+        scored.append(ScoredRun(name, run, own.metrics, own.records, history))
+    data = ScoredOn(
+        split=split,
+        owner=same.names[same.owner],
+        is_learned=same.is_learned,
+        classes=same.classes.names,
+        unshared=list(dict.fromkeys(name for own in same.classes.unshared for name in own)),
+    )
+    return compare_scored(scored, data, metric)

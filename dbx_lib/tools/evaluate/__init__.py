@@ -1,0 +1,1 @@
+"""`evaluate`: scores a checkpoint, and reports on each class and example."""

@@ -1,0 +1,129 @@
+"""Scores a checkpoint on validation or test data. It changes nothing of the run's."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from dbx_lib import console
+from dbx_lib.config.schema import to_plain
+from dbx_lib.data.scratch.workspace import Workspace
+from dbx_lib.driver.launching import prepare_and_run
+from dbx_lib.driver.preparation import check_apart, spark_on_demand
+from dbx_lib.driver.run_data import SplitName, open_run_split, with_groups
+from dbx_lib.errors import RunError
+from dbx_lib.inference.evaluation_job import EvaluationJob
+from dbx_lib.inference.records import Evaluation
+from dbx_lib.inference.trained import TrainedModel
+from dbx_lib.inference.tta import TtaSettings
+from dbx_lib.launch.options import LaunchOptions
+from dbx_lib.reports.outputs import OutputFolder
+from dbx_lib.reports.result import Result, Scoring, make_result
+from dbx_lib.runs import run_folder, side_run
+from dbx_lib.runs.tracker import find_link, linked_run_id
+
+_REPORT_FILES = (
+    *("metrics.json", "classes.csv", "classes.png", "worst.csv", "worst.png"),
+    *("confusion_matrix.json", "confusion_matrix.png", "report.html", "examples.csv"),
+)
+_WORST_SHOWN = 24
+
+
+def evaluate_run(
+    folder: str,
+    find: Callable[[], TrainedModel],
+    split: SplitName,
+    tta: TtaSettings,
+    options: LaunchOptions,
+    report_folder: str | None,
+    *,
+    mlflow: bool,
+) -> Result:
+    """Inside a group, only rank 0 calls `find`."""
+    workspace = Workspace(run_folder.data_folder(folder))
+    is_reported = bool(report_folder or mlflow)
+
+    def prepare() -> EvaluationJob:
+        trained = find()
+        tta.check_fits(trained.task.target)
+        if report_folder:
+            check_apart(trained.experiment, report_folder, only_pictures=True)
+            _output(report_folder).check()
+        with spark_on_demand() as workspace.parallelizer:
+            data = open_run_split(trained, split, workspace)
+            if is_reported:
+                data = with_groups(data, trained.experiment, split, workspace)
+        console.say(f"Evaluating {trained.checkpoint.name} on {len(data)} {split} examples.")
+        return EvaluationJob(
+            trained=trained,
+            split=data,
+            tta=tta,
+            worst=_WORST_SHOWN * is_reported,
+            keeps_records=is_reported,
+            sums_curves=is_reported,
+        )
+
+    def report(job: EvaluationJob, outcome: tuple[Evaluation, list[str]]) -> Result:
+        (found, digests), trained = outcome, job.trained
+        scoring = _scoring(job, found, split)
+        files = _report(job, found, scoring, report_folder, mlflow) if is_reported else {}
+        progress = replace(trained.progress, metrics=found.metrics)
+        run_id = linked_run_id(folder, trained.description.history)
+        result = make_result(folder, run_id, progress, digests, finished=True)
+        best = zip(trained.class_names, scoring.thresholds(found.sums), strict=False)
+        thresholds = {name: own[0] for name, own in best if own} or None
+        result = replace(result, checkpoint=trained.checkpoint.name, thresholds=thresholds)
+        return result.explained(scoring)._showing(())._showing_page(files.get("report.html"))
+
+    try:
+        return prepare_and_run(prepare, report, options)
+    finally:
+        workspace.discard_new_snapshots()
+
+
+def _output(folder: str) -> OutputFolder:
+    return OutputFolder(folder, _REPORT_FILES, kind="evaluation")
+
+
+def _scoring(job: EvaluationJob, found: Evaluation, split: str) -> Scoring:
+    experiment, names = job.trained.experiment, job.trained.class_names
+    absent = np.flatnonzero(found.sums["class_counts"][1] == 0)
+    validation = job.trained.description.data.get("validation_data")
+    return Scoring(
+        experiment=experiment,
+        class_names=names,
+        split=split,
+        is_learned=job.split.is_learned,
+        repeats_validation=split == "test" and job.split.fingerprint == validation,
+        resizes_masks=job.tta.resizes_masks(experiment),
+        absent=[names[n] for n in absent if n != job.split.target.ignore_label],
+    )
+
+
+def _report(
+    job: EvaluationJob, found: Evaluation, scoring: Scoring, folder: str | None, to_mlflow: bool
+) -> dict[str, bytes]:
+    from dbx_lib.tools.evaluate.report import report_files
+
+    trained, experiment, split = job.trained, job.trained.experiment, scoring.split
+    about = {"checkpoint": trained.checkpoint.name, "split": split, **to_plain(job.tta)}
+    about["is_training_data"], run_dir = scoring.is_learned, trained.checkpoint.run_dir
+    files = report_files(found, scoring, run_dir, about)
+    if folder:
+        _output(folder).write(files)
+        console.say(f"The report is in {folder}.")
+    if to_mlflow:
+        link = find_link(run_dir, trained.description.history)
+        metrics = [(name, value, trained.progress.step) for name, value in found.metrics.items()]
+        try:
+            with side_run.opened(
+                experiment.mlflow, experiment.name, f"{split} report", link
+            ) as run:
+                run.log(parameters=about, metrics=metrics, files=files)
+        except Exception as error:
+            raise RunError(
+                f"MLflow did not take the report of {found.metrics}: {error}. Check "
+                "mlflow.tracking_uri, or write it to an output folder."
+            ) from None
+        console.say(f"The report is in the MLflow run {run.id}.")
+    return files

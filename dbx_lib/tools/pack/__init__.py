@@ -1,0 +1,1 @@
+"""`pack`: rewrites an experiment's data as evenly sized, shuffled shards."""

@@ -1,0 +1,1 @@
+"""`predict` and `embed`: one pipeline from pictures to a table."""
