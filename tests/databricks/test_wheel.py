@@ -45,7 +45,7 @@ def test_it_has_the_templates_of_the_pages(installed_wheel):
         }
         for root in (installed_wheel, ROOT)
     )
-    assert shipped == own > {"base.html", "page.css"}
+    assert shipped == own and {file.name for file in own} > {"base.html", "page.css", "report.html"}
 
 
 def test_it_brings_no_second_spark_mlflow_or_tensorflow(installed_wheel):
