@@ -1,3 +1,4 @@
+import os
 import uuid
 
 import fsspec
@@ -111,3 +112,13 @@ def test_removing_a_folder_spares_what_its_links_point_to(tmp_path):
     (tmp_path / "run/link").symlink_to(tmp_path / "real")
     storage.remove(f"{tmp_path}/run")
     assert (tmp_path / "real/a.png").exists() and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_a_list_of_names_is_normalised_and_keeps_its_line_numbers(tmp_path, encoding):
+    (path := tmp_path / "names.txt").write_bytes(" a b \r\n\t\r\ncafe\u0301\n".encode(encoding))
+    assert storage.read_names(str(path), "list") == {1: "a b", 3: "caf\u00e9"}
+
+
+def test_a_name_that_is_not_utf_8_is_escaped_for_storing():
+    assert storage.storable("é/" + os.fsdecode(b"caf\xe9")) == "é/caf\\udce9"

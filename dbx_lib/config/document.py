@@ -1,6 +1,5 @@
 """Reads a YAML file into plain values, then applies `--set` overrides and `${env:...}`."""
 
-import codecs
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +9,7 @@ import yaml
 
 from dbx_lib import storage
 from dbx_lib.compat.yaml import MAX_CHARACTERS, StrictLoader
-from dbx_lib.errors import InputError, StoreError
+from dbx_lib.errors import InputError
 
 _VARIABLE = re.compile(r"\$\{env:\s*(\w+)\s*(?:,([^}]*))?\}")
 _PLACEHOLDER = re.compile(r"__dbx_lib_variable_(\d+)__")
@@ -20,7 +19,7 @@ _SPACE_ADVICE = {
     "\u00a0": " Replace its no-break spaces, which come with text pasted from a web page.",
 }
 BARE_WORD = "<name or type>"  # the key of a bare word that an override has made a mapping
-MAX_BYTES = 4 * 2**20
+_MAX_BYTES = 4 * 2**20
 
 
 class ShellText(str):
@@ -71,25 +70,17 @@ def map_text(value: Any, change: Any) -> Any:
 
 def read_document(path: str) -> dict[str, Any]:
     try:
-        content = storage.read_bytes(path, limit=MAX_BYTES)
-        is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = content.decode("utf-16" if is_wide else "utf-8").lstrip("\ufeff")
+        text = storage.read_text(path, "file", limit=_MAX_BYTES)
         document = _parse(text)
     except OverflowError:
         raise InputError(
-            f"{path} is over {MAX_BYTES >> 20} MiB, too large for an experiment. Check the path."
-        ) from None
-    except StoreError:
-        raise
-    except OSError as error:
-        raise InputError(
-            f"Cannot read {path}: {error.strerror or error}. Check the path."
+            f"{path} is over {_MAX_BYTES >> 20} MiB, too large for an experiment. Check the path."
         ) from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         advice = "".join(fix for pattern, fix in _SPACE_ADVICE.items() if re.search(pattern, text))
         raise InputError(f"{path}{line} is not valid YAML: {error.problem}.{advice}") from None
-    except (yaml.YAMLError, UnicodeError) as error:
+    except yaml.YAMLError as error:
         raise InputError(f"{path} is not YAML text saved as UTF-8: {error}") from None
     if not isinstance(document, dict):
         raise InputError(f"{path} must hold `key: value` lines, such as `epochs: 10`.")

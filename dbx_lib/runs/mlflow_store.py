@@ -14,7 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from dbx_lib import console, extras
+from dbx_lib import console, extras, storage
 from dbx_lib.compat.mlflow import (
     active_experiment_id,
     databricks_user,
@@ -56,8 +56,8 @@ def _is_allowed(name: str) -> bool:
 
 
 def as_value(value: Any) -> str:
-    """For a parameter or a tag. A file's name may hold bytes that are not UTF-8."""
-    return redact(str(value)).encode(errors="backslashreplace").decode()[:_LONGEST_VALUE]
+    """For a parameter or a tag."""
+    return storage.storable(redact(str(value)))[:_LONGEST_VALUE]
 
 
 PARENT_TAG = "mlflow.parentRunId"

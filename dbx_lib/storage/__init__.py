@@ -19,8 +19,9 @@ from dbx_lib.storage.listing import (
     walk_files,
 )
 from dbx_lib.storage.paths import absolute, is_absolute, is_own_disk, join, local_path
-from dbx_lib.storage.reading import open_reader, read_bytes, read_range, read_text
+from dbx_lib.storage.reading import open_reader, read_bytes, read_range
 from dbx_lib.storage.stores import SETTING_VARIABLES, current_settings
+from dbx_lib.storage.text import read_names, read_text, storable
 from dbx_lib.storage.writing import (
     create_file,
     discard,

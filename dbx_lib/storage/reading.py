@@ -3,12 +3,10 @@
 import contextlib
 import io
 import itertools
-import json
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from dbx_lib.errors import InputError, StoreError
 from dbx_lib.storage.listing import PinnedPath, check_status, check_unchanged
 from dbx_lib.storage.paths import join, local_path
 from dbx_lib.storage.stores import LOCAL, with_retries
@@ -38,20 +36,6 @@ def read_bytes(path: str, *, limit: int | None = None) -> bytes:
     if limit is not None and len(content) > limit:
         raise OverflowError(path)
     return content
-
-
-def read_text(path: str, what: str) -> str:
-    """UTF-8, 16 or 32. `what` the file is, is for messages."""
-    try:
-        content = read_bytes(path)
-        return content.decode(json.detect_encoding(content))
-    except StoreError:
-        raise
-    except OSError as error:
-        reason = error.strerror or "it is missing"
-        raise InputError(f"Cannot read the {what} {path}: {reason}. Check the path.") from None
-    except UnicodeError:
-        raise InputError(f"The {what} {path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def read_range(path: str, start: int, stop: int) -> bytes:

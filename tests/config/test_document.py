@@ -24,6 +24,10 @@ def test_a_long_file_is_read_to_its_end_as_editors_save_it(read, mark, encoding,
     assert read((mark + newline.join(lines)).encode(encoding)) == {"name": "café", "epochs": 3}
 
 
+def test_a_path_keeps_the_spelling_of_its_accents(read):
+    assert read("a: cafe\u0301\nb: caf\u00e9") == {"a": "cafe\u0301", "b": "caf\u00e9"}
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

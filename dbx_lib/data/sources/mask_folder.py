@@ -168,10 +168,8 @@ def _read_list(
     path: str, images: Stems, folder: str, suffix: str = ""
 ) -> tuple[Collection[str], list[str]]:
     """The stems that it names, and a message for each line that names none."""
-    text = storage.read_text(path, "list")
     stems, missing = [], []
-    for number, line in enumerate(unicodedata.normalize("NFC", text).splitlines(), 1):
-        line = line.strip()
+    for number, line in storage.read_names(path, "list").items():
         if stem := _listed_stem(line, images, _bare(suffix)):
             stems.append(stem)
         elif not _NO_NAME.fullmatch(line):
