@@ -6,7 +6,7 @@ import re
 from dbx_lib import storage
 from dbx_lib.errors import InputError
 from dbx_lib.tools.init import folders
-from dbx_lib.tools.init.findings import Findings, Keys
+from dbx_lib.tools.init.findings import Keys, LayoutFindings
 from dbx_lib.tools.init.folders import IMAGES, MASKS
 from dbx_lib.tools.init.listings import listed
 from dbx_lib.tools.init.masks import looks_like_masks
@@ -29,7 +29,7 @@ def refuse_anomalies(path: str) -> None:
             )
 
 
-def read_classes(path: str, findings: Findings) -> Keys:
+def read_classes(path: str, findings: LayoutFindings) -> Keys:
     names = folders.subfolders(path)
     source = {"type": "image_folder", "path": path}
     if not names:
@@ -49,7 +49,7 @@ def read_classes(path: str, findings: Findings) -> Keys:
     return source
 
 
-def note_split_lists(path: str, findings: Findings) -> None:
+def note_split_lists(path: str, findings: LayoutFindings) -> None:
     if lists := folders.find(path, _SPLIT_LISTS):
         findings.assume(f"The split in {lists} is not used, so scores differ from published ones.")
 

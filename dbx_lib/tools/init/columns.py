@@ -7,7 +7,7 @@ from enum import IntEnum
 
 from dbx_lib.data.formats.sheet import Sheet
 from dbx_lib.data.labels.cells import plain
-from dbx_lib.tools.init.findings import Findings, Keys
+from dbx_lib.tools.init.findings import Keys, LayoutFindings
 from dbx_lib.tools.init.folders import SPLITS, words
 from dbx_lib.tools.init.quoting import list_names
 
@@ -115,7 +115,7 @@ def _separator(title: str, cells: Sequence[str]) -> str | None:
     return None
 
 
-def explain_labels(keys: Keys, columns: Columns, findings: Findings) -> None:
+def explain_labels(keys: Keys, columns: Columns, findings: LayoutFindings) -> None:
     titles, pictures = keys["label_column"], columns[keys["image_column"]]
     if isinstance(titles, list):
         findings.assume(f"Each of the columns {list_names(titles)} is a class, with yes or no.")
@@ -139,7 +139,7 @@ def explain_labels(keys: Keys, columns: Columns, findings: Findings) -> None:
         findings.assume("A picture with several rows has all of their labels.")
 
 
-def find_groups(columns: Columns, pictures: Sequence[str], findings: Findings) -> None:
+def find_groups(columns: Columns, pictures: Sequence[str], findings: LayoutFindings) -> None:
     titles = (t for name in _GROUPS for t in filter(_is_group, columns) if name in t.lower())
     for title in titles:
         if not 1 < (count := len(set(columns[title]))) < len(set(pictures)):

@@ -9,7 +9,7 @@ Colour = tuple[int, ...]
 
 
 @dataclass(kw_only=True)
-class Findings:
+class LayoutFindings:
     notes: list[str] = field(default_factory=list)  # assumptions and questions, for the user
     is_multilabel: bool = False
     class_names: tuple[str, ...] | None = None  # where the source itself has none

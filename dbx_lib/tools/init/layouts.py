@@ -9,7 +9,7 @@ from dbx_lib import storage
 from dbx_lib.errors import InputError
 from dbx_lib.tools.init import annotations, classes, containers, folders, pairs, sheets
 from dbx_lib.tools.init.columns import Evidence
-from dbx_lib.tools.init.findings import Findings, Keys, Sources
+from dbx_lib.tools.init.findings import Keys, LayoutFindings, Sources
 from dbx_lib.tools.init.masks import read_palette
 
 # What a sheet needs in order to overrule folders that can be read without it.
@@ -17,23 +17,25 @@ _TO_OVERRULE = {"image_folder": Evidence.HINT, "mask_folder": Evidence.MASKS}
 _MOST_BESIDE = 8  # folders without pictures, beside the one that has them all
 
 
-def guess_sources(path: str, masks: str | None, findings: Findings | None = None) -> list[Sources]:
+def guess_sources(
+    path: str, masks: str | None, findings: LayoutFindings | None = None
+) -> list[Sources]:
     """The readings of `path` that are worth trying, the likeliest first."""
     if not storage.exists(path):
         raise InputError(f"{path} does not exist. Give the data's folder or file, or a source.")
-    findings = findings or Findings()
+    findings = findings or LayoutFindings()
     if masks:
         findings.palette = read_palette(posixpath.dirname(masks))
         return [pairs.pair_folders(path, masks, None, findings)]
     return containers.with_usual_fields(_lay_out(path, findings))
 
 
-def _lay_out(path: str, findings: Findings) -> Sources:
+def _lay_out(path: str, findings: LayoutFindings) -> Sources:
     """Weighs what the folders say against what sheets say."""
     if not storage.is_folder(path):
         return _file(path, findings)
     findings.palette = read_palette(path) or findings.palette
-    of_sheets = Findings(notes=list(findings.notes), palette=findings.palette)
+    of_sheets = LayoutFindings(notes=list(findings.notes), palette=findings.palette)
     try:
         found = _without_sheets(path, findings)
     except InputError:
@@ -54,7 +56,7 @@ def _lay_out(path: str, findings: Findings) -> Sources:
     return found
 
 
-def _without_sheets(path: str, findings: Findings) -> Sources:
+def _without_sheets(path: str, findings: LayoutFindings) -> Sources:
     if not storage.is_folder(path):
         return _file(path, findings)
     findings.palette = read_palette(path) or findings.palette
@@ -69,13 +71,13 @@ def _without_sheets(path: str, findings: Findings) -> Sources:
         raise
 
 
-def _note_unused_sheets(path: str, findings: Findings) -> None:
+def _note_unused_sheets(path: str, findings: LayoutFindings) -> None:
     for name in storage.list_names(path):
         if name.lower().endswith(sheets.SUFFIXES) and not (findings.palette or name[0] == "."):
             findings.assume(f"The folders give the labels, so {name} is not used.")
 
 
-def _by_folders(path: str, findings: Findings) -> Sources:
+def _by_folders(path: str, findings: LayoutFindings) -> Sources:
     classes.refuse_anomalies(path)
     if found := pairs.find_pairs(path, findings) or annotations.find_annotations(path):
         return found
@@ -113,7 +115,7 @@ def _wrapped(path: str) -> str | None:
     return None if is_class and not (is_named or is_labelled) else inner[0]
 
 
-def _by_split(parts: dict[str, str], findings: Findings) -> Sources:
+def _by_split(parts: dict[str, str], findings: LayoutFindings) -> Sources:
     # Sheets are left to the folder above, which reads all splits by the same columns.
     found = _without_sheets(parts.pop("train_data"), findings)
     train = found["train_data"]
@@ -129,7 +131,7 @@ def _other_split(path: str, train: Keys) -> Keys | None:
     if train["type"] == "image_folder":
         return classes.read_other_split(path, train["path"])
     try:
-        source = _lay_out(path, Findings())["train_data"]
+        source = _lay_out(path, LayoutFindings())["train_data"]
     except InputError:
         return None
     # DRIVE's test split may have only its folder `mask`, which holds no labels.
@@ -138,7 +140,7 @@ def _other_split(path: str, train: Keys) -> Keys | None:
     return None if has_other_masks or source["type"] == "image_folder" else source
 
 
-def _file(path: str, findings: Findings) -> Sources:
+def _file(path: str, findings: LayoutFindings) -> Sources:
     if path.lower().endswith(".json"):
         return {"train_data": annotations.coco_source(path)}
     if path.lower().endswith(sheets.SUFFIXES):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from dbx_lib import storage
 from dbx_lib.errors import InputError
-from dbx_lib.tools.init.findings import Findings, Keys, Sources
+from dbx_lib.tools.init.findings import Keys, LayoutFindings, Sources
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ def listed(root: str, rows: Sequence[Sequence[str]]) -> Keys:
 
 
 @contextlib.contextmanager
-def saved_listings(sources: Sources, prefix: str, findings: Findings) -> Iterator[None]:
+def saved_listings(sources: Sources, prefix: str, findings: LayoutFindings) -> Iterator[None]:
     """Gives each listing a file, whose path starts with `prefix`. A failure removes them again."""
     with contextlib.ExitStack() as undo:
         for key, source in sources.items():

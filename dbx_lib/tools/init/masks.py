@@ -13,7 +13,7 @@ from dbx_lib.data.formats.sheet import read_sheet
 from dbx_lib.data.sources.base import Source
 from dbx_lib.errors import InputError
 from dbx_lib.tools.init import folders
-from dbx_lib.tools.init.findings import Colour, Findings, Keys
+from dbx_lib.tools.init.findings import Colour, Keys, LayoutFindings
 
 _MOST_COLOURS = 64
 _MOST_PEEKED = 20
@@ -67,7 +67,7 @@ def _has_colour(image: Image.Image) -> bool:
     return bool(spread > (32 if image.format == "JPEG" else 0))
 
 
-def propose_mask_keys(sample: Source, findings: Findings) -> Keys:
+def propose_mask_keys(sample: Source, findings: LayoutFindings) -> Keys:
     """Nothing for masks that store their classes plainly, or that are too blurred to tell."""
     few = range(0, len(sample), len(sample) // _MOST_PEEKED + 1)
     has_colour = is_jpeg = False
@@ -83,7 +83,7 @@ def propose_mask_keys(sample: Source, findings: Findings) -> Keys:
     return {}
 
 
-def _colour_keys(sample: Source, findings: Findings) -> Keys:
+def _colour_keys(sample: Source, findings: LayoutFindings) -> Keys:
     seen, is_blurred = Counter[Colour](), False
     for image in _opened(sample, range(len(sample))):
         colours = image.convert("RGB").getcolors(4 * _MOST_COLOURS)

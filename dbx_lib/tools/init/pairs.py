@@ -7,7 +7,7 @@ from dbx_lib import storage
 from dbx_lib.data.sources.mask_folder import guess_suffixes
 from dbx_lib.errors import InputError
 from dbx_lib.tools.init import folders
-from dbx_lib.tools.init.findings import Findings, Keys, Sources
+from dbx_lib.tools.init.findings import Keys, LayoutFindings, Sources
 from dbx_lib.tools.init.folders import IMAGES, MASKS, SPLITS, stem
 from dbx_lib.tools.init.listings import listed
 
@@ -26,7 +26,7 @@ _CITYSCAPES_NAMES = (
 )
 
 
-def find_pairs(root: str, findings: Findings) -> Sources:
+def find_pairs(root: str, findings: LayoutFindings) -> Sources:
     if not (found := _two_folders(root)):
         return _beside_splits(root, findings)
     findings.assume(f"The masks are those in {found[1]}. If they are not, give --masks DIR.")
@@ -39,7 +39,7 @@ def _two_folders(root: str) -> tuple[str, str] | None:
     return (images, masks) if images and masks else None
 
 
-def _beside_splits(root: str, findings: Findings) -> Sources:
+def _beside_splits(root: str, findings: LayoutFindings) -> Sources:
     """Such as `train` and `trainannot`."""
     found: Sources = {}
     for key, part in folders.by_split(root).items():
@@ -65,7 +65,7 @@ def _source(images: str, masks: str) -> Keys:
     return {"type": "mask_folder", "images": images, "masks": masks} | suffixes
 
 
-def pair_folders(images: str, masks: str, root: str | None, findings: Findings) -> Sources:
+def pair_folders(images: str, masks: str, root: str | None, findings: LayoutFindings) -> Sources:
     inner, inner_masks = folders.by_split(images), folders.by_split(masks)
     if inner and inner_masks:
         found = {key: _source(inner[key], inner_masks[key]) for key in inner if key in inner_masks}
@@ -81,7 +81,7 @@ def pair_folders(images: str, masks: str, root: str | None, findings: Findings) 
     return {"train_data": source}
 
 
-def _as_cityscapes(found: Sources, findings: Findings) -> Sources:
+def _as_cityscapes(found: Sources, findings: LayoutFindings) -> Sources:
     findings.class_names = _CITYSCAPES_NAMES
     findings.assume("This is Cityscapes. Its 19 usual classes are learned, and other ids ignored.")
     label_map = dict.fromkeys(range(34), 255) | {id_: n for n, id_ in enumerate(_CITYSCAPES_IDS)}
@@ -114,7 +114,7 @@ def _homes(folder: str, depth: int, most: int | None = None) -> Iterator[tuple[s
         yield from [found] if (found := _two_folders(inner)) else _homes(inner, depth - 1, most)
 
 
-def find_nested(root: str, findings: Findings) -> Sources:
+def find_nested(root: str, findings: LayoutFindings) -> Sources:
     """A pair of folders for each region or example, which one `mask_folder` cannot read."""
     if not any(_homes(root, 2, _MOST_PROBED)):
         return {}

@@ -12,7 +12,7 @@ from dbx_lib.data.sources.files import PictureFinder
 from dbx_lib.errors import InputError
 from dbx_lib.tools.init import columns, folders
 from dbx_lib.tools.init.columns import Choice, Evidence
-from dbx_lib.tools.init.findings import Findings, Keys, Sources
+from dbx_lib.tools.init.findings import Keys, LayoutFindings, Sources
 from dbx_lib.tools.init.folders import IMAGES, MASKS, SPLITS, is_picture, split_of, words
 from dbx_lib.tools.init.listings import Listing
 from dbx_lib.tools.init.quoting import as_argument
@@ -44,7 +44,9 @@ class _Reading:
         return keys | {"image_column": self.image_column} | labels
 
 
-def find_sheets(folder: str, findings: Findings, least: Evidence = Evidence.REPEATS) -> Sources:
+def find_sheets(
+    folder: str, findings: LayoutFindings, least: Evidence = Evidence.REPEATS
+) -> Sources:
     """Nothing, unless a sheet names pictures, and has labels with at least this evidence."""
     inner = [n for n in folders.subfolders(folder) if n.lower() in _HOMES or split_of(n)]
     names = [
@@ -57,7 +59,7 @@ def find_sheets(folder: str, findings: Findings, least: Evidence = Evidence.REPE
     return _read_all(keys, folder, findings, least)
 
 
-def read_given_sheet(path: str, findings: Findings) -> Sources:
+def read_given_sheet(path: str, findings: LayoutFindings) -> Sources:
     """With `train.csv` come the sheets beside it whose names differ only in the split."""
     folder, name = posixpath.split(path)
     is_train = split_of(name) == "train_data"
@@ -79,7 +81,7 @@ def _rest(name: str) -> set[str]:
 
 
 def _read_all(
-    keys: dict[str, str | None], folder: str, findings: Findings, least: Evidence
+    keys: dict[str, str | None], folder: str, findings: LayoutFindings, least: Evidence
 ) -> Sources:
     finders = functools.cache(lambda root: PictureFinder(root, "root"))
     readings: dict[str | None, list[_Reading]] = {}
@@ -140,7 +142,7 @@ def _choose(rivals: list[_Reading], labels: Keys | None = None) -> _Reading:
     return best[0]
 
 
-def _divide(train: _Reading, found: Sources, findings: Findings) -> Sources:
+def _divide(train: _Reading, found: Sources, findings: LayoutFindings) -> Sources:
     """By a column of splits, or by the pictures' folders. A source reads all of a sheet's rows."""
     cells, homes = train.cells, [name.partition("/")[0] for name in train.pictures]
     split = columns.split_column(cells) or columns.split_column({"": homes})
@@ -161,7 +163,7 @@ def _divide(train: _Reading, found: Sources, findings: Findings) -> Sources:
     return {key: found[key] for key in SPLITS if key in found}
 
 
-def note_groups(source: Keys, findings: Findings) -> None:
+def note_groups(source: Keys, findings: LayoutFindings) -> None:
     """For a sheet whose columns the user has named."""
     image = source.get("image_column", "image")
     cells = columns.columns_of(read_sheet(source["path"], [image]))

@@ -22,7 +22,7 @@ from dbx_lib.driver import preparation
 from dbx_lib.errors import InputError
 from dbx_lib.redaction import redact_setting
 from dbx_lib.tasks import Multilabel
-from dbx_lib.tools.init.findings import Findings, Keys, Sources
+from dbx_lib.tools.init.findings import Keys, LayoutFindings, Sources
 from dbx_lib.tools.init.layouts import guess_sources
 from dbx_lib.tools.init.listings import saved_listings
 from dbx_lib.tools.init.masks import propose_mask_keys
@@ -42,7 +42,7 @@ def draft_experiment(
     has_gpu: bool,
 ) -> Draft:
     """Sheets that the experiment needs are written beside `output`."""
-    findings = Findings()
+    findings = LayoutFindings()
     if data.lstrip().startswith("{") and not storage.exists(data):
         source = document.expand_variables(document.parse_value(data, data))
         anchored = to_plain(convert(source, AnySource, "data"))
@@ -66,7 +66,7 @@ def draft_experiment(
 
 
 def _first_that_reads(
-    guesses: list[Sources], findings: Findings, workspace: Workspace, advice: str
+    guesses: list[Sources], findings: LayoutFindings, workspace: Workspace, advice: str
 ) -> tuple[Sources, Facts]:
     errors = []
     for sources in guesses:
@@ -91,7 +91,7 @@ def _first_that_reads(
     raise InputError(f"{telling}{advice}")
 
 
-def _mask_keys(keys: Keys, findings: Findings, workspace: Workspace) -> Keys:
+def _mask_keys(keys: Keys, findings: LayoutFindings, workspace: Workspace) -> Keys:
     settings = convert(keys, AnySource, "data")
     is_coded = keys.keys() & {"colors", "snap", "label_map", "label_offset"}
     is_copied = settings.object_keys and "path" not in keys  # each look would take a snapshot
@@ -106,7 +106,9 @@ def _mask_keys(keys: Keys, findings: Findings, workspace: Workspace) -> Keys:
         source.release()
 
 
-def _study(keys: Keys, task: Multilabel | None, workspace: Workspace, findings: Findings) -> Facts:
+def _study(
+    keys: Keys, task: Multilabel | None, workspace: Workspace, findings: LayoutFindings
+) -> Facts:
     settings = convert(keys, AnySource, "data")
     whole, decoder = preparation.open_source(settings, task, workspace)
     is_tiled = wants_tiles(whole, decoder, findings)

@@ -9,7 +9,7 @@ from typing import Any
 from dbx_lib.data.labels.coding import list_values
 from dbx_lib.redaction import redact
 from dbx_lib.specs import LabelKind, Size
-from dbx_lib.tools.init.findings import Findings, Keys, Sources
+from dbx_lib.tools.init.findings import Keys, LayoutFindings, Sources
 from dbx_lib.tools.init.pictures import TILE_SIDE
 from dbx_lib.tools.init.quoting import comment, flow, list_names, printable
 from dbx_lib.tools.init.rules import Choice, Plan, Problem, make_plan
@@ -53,7 +53,7 @@ def number_classes(values: Collection[int], *, has_masks: bool) -> tuple[int, di
     return kept[-1] + offset + 1, {"label_offset": offset} if offset else {}
 
 
-def _code_classes(given: Keys, facts: Facts, findings: Findings) -> tuple[int, Keys]:
+def _code_classes(given: Keys, facts: Facts, findings: LayoutFindings) -> tuple[int, Keys]:
     has_masks = facts.kind == "mask"
     values = range(len(given["colors"])) if given.get("colors") else facts.values
     if {"label_map", "label_offset"} & set(given):
@@ -73,7 +73,7 @@ def _code_classes(given: Keys, facts: Facts, findings: Findings) -> tuple[int, K
 
 
 def _ask_about_void(
-    given: Keys, values: Collection[int], count: int, coding: Keys, findings: Findings
+    given: Keys, values: Collection[int], count: int, coding: Keys, findings: LayoutFindings
 ) -> None:
     colours = given.get("colors")
     last = f"last colour, {flow(colours[-1])}," if colours else f"highest value, {max(values)},"
@@ -89,7 +89,7 @@ def _ask_about_void(
         )
 
 
-def _hold_out(sources: Sources, pictures: int, findings: Findings) -> tuple[float, list[str]]:
+def _hold_out(sources: Sources, pictures: int, findings: LayoutFindings) -> tuple[float, list[str]]:
     """The share of the examples, and the lines that ask for it."""
     if "validation_data" in sources:
         return 0, []
@@ -105,7 +105,7 @@ def _hold_out(sources: Sources, pictures: int, findings: Findings) -> tuple[floa
     return fraction, lines
 
 
-def _image_size(facts: Facts, plan: Plan, findings: Findings) -> tuple[list[str], Keys]:
+def _image_size(facts: Facts, plan: Plan, findings: LayoutFindings) -> tuple[list[str], Keys]:
     """Its lines, and the keys that the model needs with them."""
     if facts.is_tiled:
         why = "\n# Each picture is cut into examples of this size."
@@ -140,7 +140,7 @@ def _explained(choice: Choice) -> str:
 
 
 def write_starter(
-    name: str, sources: Sources, facts: Facts, findings: Findings, *, has_gpu: bool
+    name: str, sources: Sources, facts: Facts, findings: LayoutFindings, *, has_gpu: bool
 ) -> Draft:
     has_masks, has_sets = facts.kind == "mask", facts.kind == "set"
     count, coding = _code_classes(sources["train_data"], facts, findings)
