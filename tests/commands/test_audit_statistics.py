@@ -1,8 +1,10 @@
+import sys
 import tracemalloc
 
 import numpy as np
 import pytest
 
+import dbx_lib
 from dbx_lib.tools.audit.labels import judge_classes, judge_sets
 from dbx_lib.tools.audit.neighbours import normalise, study_neighbours
 
@@ -84,6 +86,23 @@ def test_what_cannot_be_learned_from_others_gets_no_score(sizes, groups, unjudge
     assert not found.are_wrong.any()
 
 
+def test_groups_whose_classes_take_turns_are_all_judged():
+    vectors, labels = clusters([30] * 5)
+    groups = 5 * (np.arange(150) % 3) + labels
+    found = judge(vectors, labels, groups=groups)
+    assert not np.isnan(found.scores).any() and not found.are_wrong.any()
+
+
+def test_a_wrong_label_of_a_whole_group_does_not_vouch_for_itself():
+    vectors, labels = clusters([60, 60])
+    vectors, labels = np.repeat(vectors, 4, axis=0), np.repeat(labels, 4)
+    labels[:4] = 1
+    groups = np.arange(480) // 4
+    found = judge(vectors, labels, groups=groups)
+    assert np.flatnonzero(found.are_wrong).tolist() == [0, 1, 2, 3]
+    assert np.ptp(found.scores.reshape(120, 4), axis=1).max() < 1e-6  # each from one fold's model
+
+
 def test_a_missing_and_a_spare_label_of_a_set_are_found():
     random = np.random.default_rng(0)
     truth = random.integers(2, size=(200, 3))
@@ -121,12 +140,25 @@ def test_one_picture_many_times(count):
     assert (len(found.twins.examples), len(found.outliers)) == (count * (count > 1), 0)
 
 
-def test_memory_does_not_grow_with_the_square():
-    peaks = []
-    for count in (3000, 9000):
-        vectors, _ = clusters([count])
-        tracemalloc.start()
-        study(vectors)
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    assert peaks[1] < 2 * peaks[0]
+def test_remoteness_is_the_cosine_distance_as_a_share_of_the_usual_one():
+    vectors, _ = clusters([30, 30])
+    nearest = np.sort(1 - vectors @ vectors.T, axis=1)[:, 1:11]
+    expected = nearest.mean(axis=1) / np.median(nearest[:, -1])
+    np.testing.assert_allclose(study(vectors).remoteness, expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("count", [3000, 9000])
+def test_memory_does_not_grow_with_the_square(count):
+    vectors, _ = clusters([count])
+    study(vectors[:20])  # so that no import is counted
+    tracemalloc.start()
+    study(vectors, sides=np.arange(count) % 3)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1000 * count
+
+
+def test_a_missing_scikit_learn_is_named_also_for_masks(experiment, monkeypatch):
+    monkeypatch.setitem(sys.modules, "sklearn", None)
+    with pytest.raises(dbx_lib.InputError, match=r"scikit-learn is not .* dbx-lib\[local\]"):
+        dbx_lib.audit(experiment, "audit")

@@ -28,8 +28,11 @@ from dbx_lib.tools.audit.examples import SIDE_NAMES, TRAIN, Examples, open_examp
 from dbx_lib.tools.audit.labels import FEWEST, Verdicts, judge_classes, judge_sets
 from dbx_lib.tools.audit.masks import judge_masks
 from dbx_lib.tools.audit.neighbours import Neighbourhood, normalise, study_neighbours
-from dbx_lib.tools.audit.report import Audit, Entry, Findings, Pair
+from dbx_lib.tools.audit.report import Audit, AuditFindings, Entry, Pair
 from dbx_lib.tools.predict.embedding import backbone_features, run_embedding
+
+_MOST_LEAKED = 0.25  # the share of the training examples beyond which the split is at fault
+_LEAST_AGREEMENT = 0.7  # with the labels, below which the audit doubts itself
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +59,8 @@ def audit_data(
     trained: TrainedModel | None,
     options: LaunchOptions,
 ) -> Audit:
+    """Write the audit's files to `folder`. Masks are ranked only if a `trained` run is given."""
+    extras.require("sklearn")
     if not experiment.task.target.per_pixel:
         extras.require("cleanlab")
     preparation.check_apart(experiment, folder)
@@ -81,11 +86,11 @@ def audit_data(
         near = study_neighbours(embeddings.vectors, sides, embeddings.copies, embeddings.sketches)
         labels, verdicts, samples = None, None, dict[int, Sample]()
         if trained:
-            labels, verdicts, samples = judge_masks(examples, trained, options, report.MASKS)
+            labels, verdicts, samples = judge_masks(examples, trained, options, report.SHOWN_MASKS)
         elif not experiment.task.target.per_pixel:
             labels, verdicts = _judge(examples, embeddings, near)
         entries = _entries(examples, names, labels, verdicts, embeddings.errors)
-        findings = Findings(
+        findings = AuditFindings(
             entries=entries,
             class_names=names,
             pairs=[*_pairs(embeddings, near)],
@@ -156,7 +161,10 @@ def _embed(
 def _judge(
     examples: Examples, embeddings: _Embeddings, near: Neighbourhood
 ) -> tuple[np.ndarray, Verdicts]:
-    """Twins share a fold, or a wrong label that was copied would vouch for itself."""
+    """Twins share a fold, or a wrong label that was copied would vouch for itself.
+
+    Where the experiment has `validation_groups`, its groups do instead.
+    """
     labels, rows, groups = examples.labels(), embeddings.rows, near.twins.families
     if examples.groups is not None:
         groups = np.pad(examples.groups, (0, len(examples) - len(examples.groups)))[rows]
@@ -180,8 +188,8 @@ def _entries(
         return NAME_SEPARATOR.join(names[number] for number in classes)
 
     def entry(row: int) -> Entry:
-        found = Entry(examples.names[row], SIDE_NAMES[examples.sides[row]], error=errors.get(row))
-        found = found._replace(id=examples.ids[row])
+        side = SIDE_NAMES[examples.sides[row]]
+        found = Entry(examples.names[row], side, error=errors.get(row), id=examples.ids[row])
         if labels is None or verdicts is None:
             return found
         if np.isnan(score := float(verdicts.scores[row])):
@@ -204,7 +212,8 @@ def _pairs(embeddings: _Embeddings, near: Neighbourhood) -> Iterator[Pair]:
 
 def _doubt_split(sides: np.ndarray, near: Neighbourhood) -> Iterator[str]:
     own, other = sides[near.twins.examples], sides[near.twins.twins]
-    if (share := np.sum((own == TRAIN) & (other != TRAIN)) / max(1, np.sum(sides == TRAIN))) > 0.25:
+    share = np.sum((own == TRAIN) & (other != TRAIN)) / max(1, np.sum(sides == TRAIN))
+    if share > _MOST_LEAKED:
         yield (
             f"{share:.0%} of the training examples have a twin in another split. Rather than leave "
             "them out, split the data anew, such as with validation_groups."
@@ -235,7 +244,7 @@ def _notes(examples: Examples, verdicts: Verdicts | None, embeddings: _Embedding
                 f"fewer than {FEWEST} training examples, or all of them in one group."
             )
         )
-    if verdicts.agreement is not None and verdicts.agreement < 0.7:
+    if verdicts.agreement is not None and verdicts.agreement < _LEAST_AGREEMENT:
         yield (
             f"The audit's model agrees with only {verdicts.agreement:.0%} of the labels. Either "
             "many are wrong, or the backbone cannot tell these classes apart. Look at the "

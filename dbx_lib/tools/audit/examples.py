@@ -24,6 +24,8 @@ from dbx_lib.specs import IGNORED
 SIDE_NAMES, TRAIN, VALIDATION = ("train", "validation", "test"), 0, 1
 # The search for neighbours takes time by the square, and each example has a probability a class.
 MAX_EXAMPLES, MAX_PROBABILITIES = 500_000, 200_000_000
+_PREVIEW_SIDE = 256
+_SCENE_SIDE = 4096  # a larger picture is not read whole for its preview
 
 
 class Part(NamedTuple):
@@ -44,7 +46,7 @@ class Examples:
     names: list[str]
     ids: list[str]  # empty texts where the data states none
     gaps: list[str]  # the parts of the data that `skip_unreadable` passes over
-    sides: np.ndarray
+    sides: np.ndarray  # each example's split, as a place in `SIDE_NAMES`
     groups: np.ndarray | None  # of the training data's rows, by `validation_groups`
     left_out: list[str]  # what the experiment leaves out already
 
@@ -126,18 +128,17 @@ def _labels_of(split: Split) -> np.ndarray:
     return rows
 
 
-_SIDE, _SCENE_SIDE = 256, 4096
-
-
 def read_preview(examples: Examples, row: int) -> np.ndarray:
+    """The example's picture, small and in RGB."""
     part, place = examples.locate(row)
     pictures = part._replace(positions=part.positions[place : place + 1]).pictures
     (record,), decoder = pictures.source.read([0]), pictures.decoder
     if (file := open_windows(record.image, record.image_name)) and max(file.size) > _SCENE_SIDE:
-        scene, step = Scene(file, record.image_name, decoder.scaling), max(file.size) // _SIDE
+        scene = Scene(file, record.image_name, decoder.scaling)
+        step = max(file.size) // _PREVIEW_SIDE
         rows = (scene[top : top + 1][:, ::step] for top in range(0, file.size[0], step))
         return as_rgb(np.concatenate([*rows]))
     pixels = np.asarray(decoder.pixels(decoder.stored(record)).values)
-    shrinking = max(1, max(pixels.shape[:2]) / _SIDE)
+    shrinking = max(1, max(pixels.shape[:2]) / _PREVIEW_SIDE)
     height, width = (max(1, round(side / shrinking)) for side in pixels.shape[:2])
     return np.asarray(resize(as_rgb(pixels), (height, width)))

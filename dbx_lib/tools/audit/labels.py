@@ -5,22 +5,26 @@ say in what is left out of training. cleanlab turns its probabilities into score
 """
 
 import warnings
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from dbx_lib.data.first_holdout import first_hold_out
 from dbx_lib.specs import IGNORED
+
+if TYPE_CHECKING:
+    from sklearn.linear_model import LogisticRegression
 
 FOLDS = 5
 FEWEST = 5  # training examples of a class, below which its labels are not judged
 _PENALTIES = (0.1, 0.3, 1, 3, 10, 30, 100)  # scikit-learn's C, the strongest first
-_TRIED_EXAMPLES, _SLACK = 2000, 1.1
+_TRIED_EXAMPLES = 2000  # enough to choose a penalty by
+_SLACK = 1.1  # a loss within this factor of the best is nearly as good
 # cleanlab doubts some examples that are only hard, and spares some that are plainly wrong. So the
 # suggestion must lead the label, in log odds, by the model's usual lead, or if cleanlab doubts it
 # by this share of that. The usual lead shrinks as more labels are wrong.
 _LEAST_LEAD = 0.7
+
+_Fold = tuple[np.ndarray, np.ndarray]  # the places to learn from, and those to judge
 
 
 class Verdicts(NamedTuple):
@@ -77,25 +81,25 @@ def judge_sets(
     return found._replace(agreement=float(np.mean(agreements)) if agreements else None)
 
 
-def _folds(labels: np.ndarray, groups: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Places to learn from, and to judge."""
-    from sklearn.model_selection import StratifiedKFold
+def _folds(labels: np.ndarray, groups: np.ndarray) -> list[_Fold]:
+    """No group is split, so a single group gives no folds."""
+    # StratifiedGroupKFold would serve both cases, but it takes seconds for every 10,000 groups,
+    # and `judge_sets` needs folds for each class.
+    from sklearn.model_selection import GroupKFold, StratifiedKFold
 
     _, firsts, numbers = np.unique(groups, return_index=True, return_inverse=True)
     if len(firsts) > len(groups) / 2 and np.bincount(labels[firsts]).max() >= FOLDS:
         # Most groups are single examples, so each class can be spread evenly.
+        splitter = StratifiedKFold(FOLDS, shuffle=True, random_state=0)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of a class with fewer groups than folds
-            dealt = [
-                *StratifiedKFold(FOLDS, shuffle=True, random_state=0).split(firsts, labels[firsts])
-            ]
-        for _, held in dealt:
-            is_held = np.isin(numbers, held)
-            yield np.flatnonzero(~is_held), np.flatnonzero(is_held)
-    elif (count := min(FOLDS, len(firsts))) > 1:
-        for fold in range(count):
-            is_held = first_hold_out(len(labels), 1 / count, fold, numbers)
-            yield np.flatnonzero(~is_held), np.flatnonzero(is_held)
+            are_held = [np.isin(numbers, own) for _, own in splitter.split(firsts, labels[firsts])]
+        return [(np.flatnonzero(~is_held), np.flatnonzero(is_held)) for is_held in are_held]
+    if len(firsts) < 2:
+        return []
+    # GroupKFold deals equal groups in turn, so classes that take turns could get a fold each.
+    shuffled = np.random.RandomState(0).permutation(len(firsts))[numbers]
+    return list(GroupKFold(min(FOLDS, len(firsts))).split(labels, groups=shuffled))
 
 
 def _out_of_fold(
@@ -126,10 +130,7 @@ def _out_of_fold(
 
 
 def _choose_penalty(
-    vectors: np.ndarray,
-    rows: np.ndarray,
-    labels: np.ndarray,
-    folds: list[tuple[np.ndarray, np.ndarray]],
+    vectors: np.ndarray, rows: np.ndarray, labels: np.ndarray, folds: list[_Fold]
 ) -> float:
     """The strongest that predicts nearly as well as the best, since it learns fewer mistakes."""
     losses, tried = np.zeros(len(_PENALTIES)), 0
@@ -146,14 +147,16 @@ def _choose_penalty(
     return _PENALTIES[int(np.argmax(losses <= _SLACK * losses.min()))]
 
 
-def _probe() -> Any:
+def _probe() -> "LogisticRegression":
     from sklearn.linear_model import LogisticRegression
 
     # Balanced, or every example of a rare class would look wrong.
     return LogisticRegression(class_weight="balanced", warm_start=True, max_iter=200)
 
 
-def _fit(model: Any, penalty: float, vectors: np.ndarray, labels: np.ndarray) -> Any:
+def _fit(
+    model: "LogisticRegression", penalty: float, vectors: np.ndarray, labels: np.ndarray
+) -> "LogisticRegression":
     from sklearn.exceptions import ConvergenceWarning
 
     with warnings.catch_warnings():

@@ -75,6 +75,7 @@ class _ScoringJob:
 def judge_masks(
     examples: Examples, trained: TrainedModel, options: LaunchOptions, shown: int
 ) -> MaskVerdicts:
+    """The `shown` most suspect masks of each source come back as samples to draw."""
     splits = [
         replace(with_pictures(part.split, part.positions, overlap=0), skip_unreadable=True)
         for part in examples.parts

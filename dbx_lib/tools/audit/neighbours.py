@@ -13,9 +13,11 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 NEAR = 0.2  # docs/results.md has the trials behind it
-_NEIGHBOURS, _LEAST_USUAL, _BLOCK_CELLS = 10, 1e-5, 2**23
-_SKETCH_FACTOR, _LEAST_USUAL_SKETCH = 10, 1e-6
+_NEIGHBOURS = 10
+_SKETCH_FACTOR = 10  # sketches must be this many times closer than embeddings to make twins
+_LEAST_USUAL, _LEAST_USUAL_SKETCH = 1e-5, 1e-6  # for data in which most pictures are the same
 _FENCE = 3  # times the spread between the quartiles, above the upper one
+_LEAST_SPREAD = 0.05
 
 
 class Twins(NamedTuple):
@@ -54,35 +56,51 @@ def study_neighbours(
     places, distances = _search(vectors, sides)
     distances /= max(float(np.median(distances[:, -2])), _LEAST_USUAL)
     remoteness = distances[:, :-1].mean(axis=1)
-    unlike = 1 - np.stack([np.einsum("ij,ij->i", sketches, sketches[own]) for own in places.T], 1)
-    unlike *= _SKETCH_FACTOR / max(float(np.median(unlike[:, :-1])), _LEAST_USUAL_SKETCH)
-    unlike[copies[places] == copies[:, None]] = 0
-    distances = np.where(np.isfinite(distances), np.minimum(distances, unlike.clip(0)), np.inf)
-    is_near, rows = distances <= NEAR, np.arange(count)
-    owners = np.broadcast_to(rows[:, None], places.shape)
-    links = np.ones(is_near.sum(), bool), (owners[is_near], places[is_near])
-    families = connected_components(sparse.coo_matrix(links, (count, count)), directed=False)[1]
-    chosen = np.where(is_near[:, -1], -1, 0)
-    found = np.flatnonzero(is_near[rows, chosen])
-    twins = Twins(found, places[rows, chosen][found], distances[rows, chosen][found], families)
-    lower, upper = np.percentile(remoteness, [25, 75])
-    outliers = np.flatnonzero(remoteness > upper + _FENCE * max(upper - lower, 0.05))
-    return Neighbourhood(twins, remoteness, outliers[np.argsort(-remoteness[outliers])])
+    by_pixels = _pixel_distances(places, copies, sketches)
+    distances = np.where(np.isfinite(distances), np.minimum(distances, by_pixels), np.inf)
+    return Neighbourhood(_find_twins(places, distances), remoteness, _find_outliers(remoteness))
 
 
 def _search(vectors: np.ndarray, sides: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The nearest in order, and last the nearest on another side, which they might crowd out."""
+    """The nearest in order, and last the nearest on another side, which they might crowd out.
+
+    Both arrays have a row for each example. With only one side, the last distance is infinite.
+    """
+    from sklearn.neighbors import NearestNeighbors
+
     count, wanted = len(vectors), min(_NEIGHBOURS, len(vectors) - 1)
-    places = np.empty((count, wanted + 1), np.int64)
-    distances = np.empty((count, wanted + 1), np.float32)
-    for start in range(0, count, step := max(1, _BLOCK_CELLS // count)):
-        rows = slice(start, start + step)
-        block = vectors[rows] @ vectors.T
-        np.fill_diagonal(block[:, rows], -np.inf)
-        nearest = np.argpartition(block, -wanted, axis=1)[:, -wanted:]
-        order = np.argsort(-np.take_along_axis(block, nearest, 1), axis=1, kind="stable")
-        places[rows, :-1] = np.take_along_axis(nearest, order, 1)
-        distances[rows, :-1] = 1 - np.take_along_axis(block, places[rows, :-1], 1)
-        block[sides[rows, None] == sides] = -np.inf
-        places[rows, -1], distances[rows, -1] = block.argmax(axis=1), 1 - block.max(axis=1)
-    return places, distances.clip(0)
+    places = np.zeros((count, wanted + 1), np.int64)
+    lengths = np.full((count, wanted + 1), np.inf, np.float32)
+    # Euclidean, because scikit-learn's cosine search copies all the vectors for each block of rows.
+    search = NearestNeighbors(algorithm="brute", metric="euclidean")
+    lengths[:, :-1], places[:, :-1] = search.fit(vectors).kneighbors(n_neighbors=wanted)
+    for side in np.unique(sides):
+        own, others = np.flatnonzero(sides == side), np.flatnonzero(sides != side)
+        if len(others):
+            length, nearest = search.fit(vectors[others]).kneighbors(vectors[own], n_neighbors=1)
+            lengths[own, -1], places[own, -1] = length[:, 0], others[nearest[:, 0]]
+    return places, lengths**2 / 2  # between unit vectors, this is the cosine distance
+
+
+def _pixel_distances(places: np.ndarray, copies: np.ndarray, sketches: np.ndarray) -> np.ndarray:
+    """To the neighbours at `places`, by their sketches, on the scale of the embeddings."""
+    likeness = [np.einsum("ij,ij->i", sketches, sketches[column]) for column in places.T]
+    distances = 1 - np.stack(likeness, axis=1)
+    distances *= _SKETCH_FACTOR / max(float(np.median(distances[:, :-1])), _LEAST_USUAL_SKETCH)
+    distances[copies[places] == copies[:, None]] = 0
+    return distances.clip(0)
+
+
+def _find_twins(places: np.ndarray, distances: np.ndarray) -> Twins:
+    is_near, count = distances <= NEAR, len(places)
+    links = np.ones(is_near.sum(), bool), (np.nonzero(is_near)[0], places[is_near])
+    families = connected_components(sparse.coo_matrix(links, (count, count)), directed=False)[1]
+    examples = np.flatnonzero(is_near[:, -1] | is_near[:, 0])
+    columns = np.where(is_near[examples, -1], -1, 0)
+    return Twins(examples, places[examples, columns], distances[examples, columns], families)
+
+
+def _find_outliers(remoteness: np.ndarray) -> np.ndarray:
+    lower, upper = np.percentile(remoteness, [25, 75])
+    outliers = np.flatnonzero(remoteness > upper + _FENCE * max(upper - lower, _LEAST_SPREAD))
+    return outliers[np.argsort(-remoteness[outliers])]

@@ -2,9 +2,9 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,15 +13,20 @@ from dbx_lib.inference.records import Sample
 from dbx_lib.reports import mask_errors, page
 from dbx_lib.reports.outputs import csv_rows
 from dbx_lib.reports.page import NotebookResult
+from dbx_lib.tools.audit.examples import SIDE_NAMES, TRAIN
 
 FILES = LABELS, DUPLICATES, OUTLIERS, LEAVE_OUT, PAGE = (
     *("labels.csv", "duplicates.csv", "outliers.csv", "leave_out.csv", "audit.html"),
 )
-MASKS, _LABELS, _PAIRS, _OUTLIERS, _SWAPS, _SIDE = 18, 60, 18, 12, 10, 192
-_TRAIN = "train"
+# How much of each list the page shows.
+SHOWN_MASKS, _SHOWN_LABELS, _SHOWN_PAIRS, _SHOWN_OUTLIERS, _SHOWN_SWAPS = 18, 60, 18, 12, 10
+_THUMBNAIL_SIDE = 192
+_TRAIN = SIDE_NAMES[TRAIN]
 
 
 class Entry(NamedTuple):
+    """One example, and the verdict on its label."""
+
     file: str
     split: str
     label: str = ""
@@ -33,6 +38,8 @@ class Entry(NamedTuple):
 
 
 class Pair(NamedTuple):
+    """Two examples that show the same picture."""
+
     one: int  # places among the entries
     twin: int
     distance: float
@@ -40,7 +47,9 @@ class Pair(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Findings:
+class AuditFindings:
+    """All that the files are written from. `Audit` is the summary that the caller gets."""
+
     entries: list[Entry]
     class_names: list[str]
     pairs: list[Pair]  # one for each example that has a twin
@@ -82,9 +91,8 @@ class Findings:
         reasons = dict.fromkeys(self.left_out, "left out already")
         for entry in map(self.entries.__getitem__, self.ranking):
             if entry.is_wrong and entry.split == _TRAIN:
-                reasons[entry.file] = f"labelled {entry.label or 'nothing'}, but looks like " + (
-                    entry.suggested or "nothing"
-                )
+                label, suggested = entry.label or "nothing", entry.suggested or "nothing"
+                reasons[entry.file] = f"labelled {label}, but looks like {suggested}"
         for pair in filter(self.crosses, self.pairs):
             if (one := self.entries[pair.one]).split == _TRAIN:
                 twin = self.entries[pair.twin]
@@ -124,7 +132,7 @@ class Audit(NotebookResult):
         return "\n".join(lines)
 
 
-def summarise(findings: Findings, folder: str, files: Mapping[str, bytes]) -> Audit:
+def summarise(findings: AuditFindings, folder: str, files: Mapping[str, bytes]) -> Audit:
     return Audit(
         page=storage.join(folder, PAGE),
         labels=storage.join(folder, LABELS) if LABELS in files else None,
@@ -139,47 +147,55 @@ def summarise(findings: Findings, folder: str, files: Mapping[str, bytes]) -> Au
     )._showing_page(files[PAGE])
 
 
-def report_files(findings: Findings, picture: Callable[[int], np.ndarray]) -> dict[str, bytes]:
+def report_files(findings: AuditFindings, picture: Callable[[int], np.ndarray]) -> dict[str, bytes]:
     """`picture` gives the pixels of the entry at a place."""
-    entries = findings.entries
-    sheets: dict[str, list[Any]] = {
-        LABELS: [["file", "label", "suggested", "score", "split", "probably_wrong", "error"]],
-        DUPLICATES: [["file", "split", "label", "twin", "twin_split", "twin_label"]],
-        OUTLIERS: [["file", "split", "label", "distance"]],
-        LEAVE_OUT: [["file", "reason"], *findings.advised.items()],
+    files = {LABELS: csv_rows(_label_rows(findings))} if findings.is_ranked else {}
+    return files | {
+        DUPLICATES: csv_rows(_duplicate_rows(findings)),
+        OUTLIERS: csv_rows(_outlier_rows(findings)),
+        LEAVE_OUT: csv_rows([("file", "reason"), *findings.advised.items()]),
+        PAGE: _page(findings, picture),
     }
-    has_ids = any(entry.id not in ("", entry.file) for entry in entries)
-    sheets[LABELS][0] += ["id"] * has_ids
-    for one in map(entries.__getitem__, findings.ranking):
+
+
+def _label_rows(findings: AuditFindings) -> Iterator[Sequence[object]]:
+    """The most suspect first. The column `id` is there only if it says more than `file`."""
+    has_ids = any(entry.id not in ("", entry.file) for entry in findings.entries)
+    titles = ["file", "label", "suggested", "score", "split", "probably_wrong", "error"]
+    yield titles + ["id"] * has_ids
+    for one in map(findings.entries.__getitem__, findings.ranking):
         is_wrong = None if findings.has_masks or one.score is None else int(one.is_wrong)
-        sheets[LABELS].append(
-            [one.file, *one[2:5], one.split, is_wrong, one.error, *[one.id] * has_ids]
-        )
-    sheets[LABELS] += ([*[None] * 6, problem, *[None] * has_ids] for problem in findings.gaps)
-    sheets[DUPLICATES][0] += ["distance", "same_pixels"]
+        row = [one.file, one.label, one.suggested, one.score, one.split, is_wrong, one.error]
+        yield [*row, one.id] if has_ids else row
+    for problem in findings.gaps:
+        yield [*[None] * 6, problem, *[None] * has_ids]
+
+
+def _duplicate_rows(findings: AuditFindings) -> Iterator[Sequence[object]]:
+    yield ["file", "split", "label", "twin", "twin_split", "twin_label", "distance", "same_pixels"]
     for pair in findings.distinct_pairs:
-        both = (cell for place in pair[:2] for cell in _identity(findings, place))
-        sheets[DUPLICATES].append([*both, pair.distance, int(pair.is_exact)])
-    sheets[OUTLIERS] += ([*_identity(findings, n), far] for n, far in findings.outliers.items())
-    if not findings.is_ranked:
-        del sheets[LABELS]
-    return {name: csv_rows(rows) for name, rows in sheets.items()} | {
-        PAGE: _page(findings, picture)
-    }
+        one, twin = _identity(findings, pair.one), _identity(findings, pair.twin)
+        yield [*one, *twin, pair.distance, int(pair.is_exact)]
 
 
-def _identity(findings: Findings, place: int) -> list[str]:
+def _outlier_rows(findings: AuditFindings) -> Iterator[Sequence[object]]:
+    yield ["file", "split", "label", "distance"]
+    for place, distance in findings.outliers.items():
+        yield [*_identity(findings, place), distance]
+
+
+def _identity(findings: AuditFindings, place: int) -> list[str]:
     """A mask's `label` is only where the run disagrees, so it does not describe the picture."""
     entry = findings.entries[place]
     return [entry.file, entry.split, "" if findings.has_masks else entry.label]
 
 
-def _page(findings: Findings, picture: Callable[[int], np.ndarray]) -> bytes:
+def _page(findings: AuditFindings, picture: Callable[[int], np.ndarray]) -> bytes:
     entries = findings.entries
 
     @functools.cache
     def shown(place: int) -> str:
-        return page.thumbnail(picture(place), _SIDE)
+        return page.thumbnail(picture(place), _THUMBNAIL_SIDE)
 
     def about(place: int) -> str:
         return ", ".join(filter(None, _identity(findings, place)[1:]))
@@ -201,7 +217,9 @@ def _page(findings: Findings, picture: Callable[[int], np.ndarray]) -> bytes:
         return page.Card([shown(pair.one), shown(pair.twin)], likeness, lines)
 
     wrong = [place for place in findings.ranking if entries[place].is_wrong]
-    masks = [n for n in findings.ranking if n in findings.samples and entries[n].score][:MASKS]
+    masks = [n for n in findings.ranking if n in findings.samples and entries[n].score]
+    masks = masks[:SHOWN_MASKS]
+    swaps = Counter((entries[place].label, entries[place].suggested) for place in wrong)
     across = [pair for pair in findings.distinct_pairs if findings.crosses(pair)]
     within = findings.distinct_pairs[len(across) :]
     return page.render(
@@ -209,15 +227,15 @@ def _page(findings: Findings, picture: Callable[[int], np.ndarray]) -> bytes:
         findings=findings,
         splits=Counter(entry.split for entry in entries),
         wrong=Counter(entries[place].split for place in wrong),
-        swaps=Counter(entries[place][2:4] for place in wrong).most_common(_SWAPS),
-        labels=list(map(label_card, wrong[:_LABELS])),
+        swaps=swaps.most_common(_SHOWN_SWAPS),
+        labels=list(map(label_card, wrong[:_SHOWN_LABELS])),
         masks=list(map(mask_card, masks)),
         mask_titles=mask_errors.TITLES,
         legend=mask_errors.mask_legend([findings.samples[n] for n in masks], findings.class_names),
-        across=(len(across), list(map(pair_card, across[:_PAIRS]))),
-        within=(len(within), list(map(pair_card, within[:_PAIRS]))),
+        across=(len(across), list(map(pair_card, across[:_SHOWN_PAIRS]))),
+        within=(len(within), list(map(pair_card, within[:_SHOWN_PAIRS]))),
         outliers=[
             page.Card([shown(place)], entries[place].file, [about(place), f"distance {far:.2f}"])
-            for place, far in [*findings.outliers.items()][:_OUTLIERS]
+            for place, far in [*findings.outliers.items()][:_SHOWN_OUTLIERS]
         ],
     )
