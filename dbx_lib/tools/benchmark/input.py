@@ -5,7 +5,6 @@ import statistics
 import textwrap
 import time
 from dataclasses import dataclass, replace
-from typing import Any
 
 import yaml
 from matplotlib.figure import Figure
@@ -21,23 +20,22 @@ from dbx_lib.driver.training_data import open_training_part
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import Experiment
 from dbx_lib.launch.options import LaunchOptions
-from dbx_lib.reports.page import NotebookResult
 from dbx_lib.runs.side_run import Point
-from dbx_lib.tools.benchmark.jobs import LoadingJob
+from dbx_lib.tools.benchmark.jobs import LoadingJob, LoadingTimes, RankTimes, SweepTrial
 from dbx_lib.tools.benchmark.pipe import find_pipe, open_pipe
-from dbx_lib.tools.benchmark.publishing import output_folder, publish
+from dbx_lib.tools.benchmark.report import BenchmarkReport, output_folder, publish
 
 _RATES = {"images_per_second": "Images per second", "megabytes_per_second": "Stored MB per second"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class InputReport(NotebookResult):
+class InputReport(BenchmarkReport):
     source: str
     workers: int
-    loader: dict[str, Any]  # the settings that were measured: after a sweep, the best
+    loader: dict[str, int | str]  # the settings that were measured: after a sweep, the best
     index_seconds: float
-    ranks: list[dict[str, Any]]  # each has `import_seconds`, `build_seconds` and `epochs`
-    sweep: list[dict[str, Any]]  # each `key` and `value` that was tried, with each round's rate
+    ranks: list[RankTimes]
+    sweep: list[SweepTrial]
     mlflow_run_id: str | None = None
 
     def totals(self) -> list[dict[str, float]]:
@@ -55,7 +53,7 @@ class InputReport(NotebookResult):
 
     def __str__(self) -> str:
         """After a sweep all but the settings is a comment, so that the whole text is YAML."""
-        owners = [(rank["rank"], rank["epochs"]) for rank in self.ranks]
+        owners = [(str(rank["rank"]), rank["epochs"]) for rank in self.ranks]
         owners += [("all", self.totals())] if self.workers > 1 else []
         rows = [
             [
@@ -85,6 +83,7 @@ class InputReport(NotebookResult):
         return f"{comments}\n\n{yaml.safe_dump({'loader': self.loader}, sort_keys=False)}".rstrip()
 
     def _tried(self) -> list[tuple[str, float, float, float]]:
+        """Each setting of the sweep, with its median, least and greatest rate."""
         found = []
         for trial in self.sweep:
             value, rates = trial["value"], trial["images_per_second"]
@@ -93,10 +92,12 @@ class InputReport(NotebookResult):
         return found
 
     def metrics(self) -> list[Point]:
-        points: list[Point] = [("index_seconds", self.index_seconds, 0)]
+        points: list[Point] = [
+            ("index_seconds", self.index_seconds, 0),
+            ("import_seconds", max(rank["import_seconds"] for rank in self.ranks), 0),
+            ("build_seconds", max(rank["build_seconds"] for rank in self.ranks), 0),
+        ]
         owners = {"": self.totals()} | {f"rank_{r['rank']}_": r["epochs"] for r in self.ranks}
-        for key in ("import_seconds", "build_seconds"):
-            points.append((key, max(rank[key] for rank in self.ranks), 0))
         for prefix, epochs in owners.items():
             for key in (*_RATES, "seconds", "first_batch_seconds"):
                 points += [(prefix + key, epoch[key], int(epoch["epoch"])) for epoch in epochs]
@@ -157,18 +158,18 @@ def time_input(
             shuffle=request.shuffle,
             sweep=request.sweep,
         )
-        results = launch(job, options)
-    settings = results[0]["settings"]
+        results: list[LoadingTimes] = launch(job, options)
+    settings = results[0].settings
     report = InputReport(
         source=loaded.train_data.type,
         workers=len(results),
         loader={key: value for key, value in to_plain(settings).items() if value is not None},
         index_seconds=indexed,
-        ranks=[result["timing"] for result in results],
-        sweep=results[0]["trials"],
+        ranks=[result.times for result in results],
+        sweep=results[0].sweep,
     )
     measured = replace(loaded, loader=settings)
-    return publish(report, "input", report.chart(), report.metrics(), measured, folder)
+    return publish(report, "input", measured, folder, workers=report.workers)
 
 
 def _open_if_pipe(

@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeVar
 
 import numpy as np
 
@@ -29,15 +29,47 @@ from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.launch import devices
 from dbx_lib.launch.heartbeat import heartbeat
 from dbx_lib.launch.membership import current_worker
-from dbx_lib.specs import Batch
 from dbx_lib.tools.benchmark.pipe import Pipe, PipeLoader
 
 if TYPE_CHECKING:
     from dbx_lib.launch.worker import Worker
-
+    from dbx_lib.training.objective import Tensors
 
 _SWEEP_ROUNDS, _SWEEP_STEPS = 3, 30
 _LEAST_GAIN = 1.05  # any less is noise
+_ROUND_SECONDS, _LEAST_STEPS, _MOST_STEPS = 2.0, 3, 200  # of a round whose steps are not given
+_INPUT_DEPTHS = 4  # the loader alone reads at least this many times what it keeps ready
+
+_Value = TypeVar("_Value")
+_Step = Callable[[list["Tensors"]], object]
+
+
+class RankTimes(TypedDict):
+    rank: int
+    import_seconds: float
+    build_seconds: float
+    epochs: list[dict[str, float]]
+
+
+class SweepTrial(TypedDict):
+    key: str  # of `loader`
+    value: int | str | None
+    images_per_second: list[float]  # of each round, ascending
+
+
+class LoadingTimes(NamedTuple):
+    times: RankTimes
+    settings: LoaderSettings  # that were timed: after a sweep, the best
+    sweep: list[SweepTrial]
+
+
+def _open_loader(split: Split, experiment: Experiment, kind: type[Loader] = Loader) -> Loader:
+    """With its cache, as in training. Every rank must call it."""
+    from dbx_lib.inference.evaluator import make_loader
+
+    worker = current_worker()
+    loader = make_loader(split, experiment, worker, SkipLog(), kind)
+    return replace(loader, cache=open_cache(experiment.loader, split, worker.rank, worker.gather))
 
 
 class _Unshuffled(Loader):
@@ -48,6 +80,8 @@ class _Unshuffled(Loader):
 
 @dataclass(frozen=True, kw_only=True)
 class LoadingJob:
+    """Reads the training batches with no model. A sweep first looks for the quickest settings."""
+
     experiment: Experiment
     split: Split
     epochs: int
@@ -56,7 +90,7 @@ class LoadingJob:
     sweep: bool
 
     @heartbeat.watching()
-    def __call__(self) -> dict[str, Any]:
+    def __call__(self) -> LoadingTimes:
         worker = current_worker()
         settings, trials = self._sweep() if self.sweep else (self.experiment.loader, [])
         began = time.perf_counter()
@@ -64,22 +98,18 @@ class LoadingJob:
         passes = Passes(loader)
         built = time.perf_counter() - began
         epochs = [self._epoch(passes, epoch, self.max_steps) for epoch in range(self.epochs)]
-        timing = {
-            "rank": worker.rank,
-            "import_seconds": devices.import_seconds(),
-            "build_seconds": built,
-            "epochs": [{"epoch": number, **epoch} for number, epoch in enumerate(epochs, 1)],
-        }
-        return {"timing": timing, "settings": settings, "trials": trials}
+        times = RankTimes(
+            rank=worker.rank,
+            import_seconds=devices.import_seconds(),
+            build_seconds=built,
+            epochs=[{"epoch": number, **epoch} for number, epoch in enumerate(epochs, 1)],
+        )
+        return LoadingTimes(times, settings, trials)
 
     def _loader(self, settings: LoaderSettings) -> Loader:
-        from dbx_lib.inference.evaluator import make_loader
-
-        worker, experiment = current_worker(), replace(self.experiment, loader=settings)
         kind = Loader if self.shuffle else _Unshuffled
         kind = PipeLoader if isinstance(self.split.source, Pipe) else kind
-        loader = make_loader(self.split, experiment, worker, SkipLog(), kind)
-        return replace(loader, cache=open_cache(settings, self.split, worker.rank, worker.gather))
+        return _open_loader(self.split, replace(self.experiment, loader=settings), kind)
 
     def _epoch(self, passes: Passes, epoch: int, steps: int | None) -> dict[str, float]:
         from dbx_lib.training.feed import TensorMaker
@@ -110,7 +140,7 @@ class LoadingJob:
             "megabytes_per_second": float(images * size / 1e6 / seconds),
         }
 
-    def _sweep(self) -> tuple[LoaderSettings, list[dict[str, Any]]]:
+    def _sweep(self) -> tuple[LoaderSettings, list[SweepTrial]]:
         """One key at a time. The cache comes last, since it would hide what the others do."""
         import tensorflow as tf
 
@@ -128,7 +158,7 @@ class LoadingJob:
             "prefetch_to_gpu": [False, True] if has_gpu else [],
             "cache": [None, "memory", "disk"] if self.experiment.epochs > 1 else [],
         }
-        best, trials = replace(self.experiment.loader, cache=None), []
+        best, trials = replace(self.experiment.loader, cache=None), list[SweepTrial]()
         self._try(best)  # the first reading also fills the system's own file cache
         for key, values in ((key, values) for key, values in choices.items() if values):
             rates: dict[Any, list[float]] = {value: [] for value in (getattr(best, key), *values)}
@@ -137,7 +167,7 @@ class LoadingJob:
             medians = {value: statistics.median(found) for value, found in rates.items()}
             best = replace(best, **{key: pick(medians)})
             trials += [
-                {"key": key, "value": value, "images_per_second": sorted(found)}
+                SweepTrial(key=key, value=value, images_per_second=sorted(found))
                 for value, found in rates.items()
             ]
         return best, trials
@@ -161,39 +191,44 @@ def _without_start(epoch: dict[str, float], batch_size: int) -> float:
     return (epoch["seconds"] - epoch["first_batch_seconds"]) * epoch["images"] / rest
 
 
-def pick(rates: dict[Any, float]) -> Any:
+def pick(rates: dict[_Value, float]) -> _Value:
     """The first, which is the present setting, unless another is clearly quicker."""
     present, quickest = next(iter(rates)), max(rates, key=rates.__getitem__)
     return quickest if rates[quickest] > _LEAST_GAIN * rates[present] else present
 
 
-_ROUND_SECONDS, _LEAST_STEPS, _MOST_STEPS = 2.0, 3, 200
-_INPUT_DEPTHS = 4
+class SteppingTimes(NamedTuple):
+    seconds: dict[str, list[float]]  # of a step in each round, by what was timed
+    build_seconds: float
+    peak_megabytes: float
 
 
 @dataclass(frozen=True, kw_only=True)
 class SteppingJob:
+    """Times four things in turn, so that their differences show what limits a step.
+
+    `input` is the loader alone, `computing` the step on noise with no sums between workers,
+    `synthetic` the whole step on noise, and `real` the whole step on the loader's batches.
+    """
+
     experiment: Experiment
     split: Split
     steps: int | None  # in a round
     rounds: int
 
     @heartbeat.watching()
-    def __call__(self) -> dict[str, Any]:
-        from dbx_lib.inference.evaluator import make_loader
+    def __call__(self) -> SteppingTimes:
         from dbx_lib.training.feed import feed
 
         worker, experiment = current_worker(), self.experiment
-        cache = open_cache(experiment.loader, self.split, worker.rank, worker.gather)
-        loader = replace(make_loader(self.split, experiment, worker, SkipLog()), cache=cache)
-        per_call = experiment.steps_per_call
+        loader, per_call = _open_loader(self.split, experiment), experiment.steps_per_call
         with contextlib.closing(feed(loader, range(1))) as first:
             noise = itertools.repeat(_with_noise(next(first)))
         began = time.perf_counter()
         together, alone = self._steps(worker, loader.slots[0], [next(noise)] * per_call)
         built = time.perf_counter() - began
 
-        def timed(step: Callable[[list[Any]], Any], batches: Iterator[Any], calls: int) -> float:
+        def timed(step: _Step, batches: Iterator["Tensors"], calls: int) -> float:
             worker.gather(None)
             began = time.perf_counter()
             for _ in range(calls):
@@ -204,7 +239,12 @@ class SteppingJob:
 
         fitting = round(_ROUND_SECONDS / timed(together, noise, 1))
         calls = -(-(self.steps or min(max(fitting, _LEAST_STEPS), _MOST_STEPS)) // per_call)
-        kinds = {"input": len, "computing": alone, "synthetic": together, "real": together}
+        kinds: dict[str, _Step] = {
+            "input": len,
+            "computing": alone,
+            "synthetic": together,
+            "real": together,
+        }
         seconds: dict[str, list[float]] = {kind: [] for kind in kinds}
         # Alone, the loader needs enough batches to outlast those that it has begun.
         reads = max(calls, _INPUT_DEPTHS * (experiment.loader.prefetch_batches + 2))
@@ -222,9 +262,9 @@ class SteppingJob:
                 )
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         megabytes = peak * (1 if sys.platform == "darwin" else 1024) / 1e6
-        return {"seconds": seconds, "build_seconds": built, "peak_megabytes": megabytes}
+        return SteppingTimes(seconds, built, megabytes)
 
-    def _steps(self, worker: "Worker", slot: int, batches: list[Any]) -> list[Any]:
+    def _steps(self, worker: "Worker", slot: int, batches: list["Tensors"]) -> tuple[_Step, _Step]:
         """The real step, and the same graph with its sums left out. Both have run once."""
         from dbx_lib.launch.worker import Worker
         from dbx_lib.training.memory_trial import choose_passes
@@ -239,12 +279,12 @@ class SteppingJob:
             passes = choose_passes(experiment, self.split, trainee, member)
             experiment = replace(experiment, accumulation_steps=passes)
 
-        def traced(group: Worker) -> Callable[[list[Any]], None]:
+        def traced(group: Worker) -> _Step:
             step = TrainingStep(
                 model, updater, objective, member, experiment, slot, is_auto=is_auto
             )
 
-            def call(batches: list[Any]) -> None:
+            def call(batches: list["Tensors"]) -> None:
                 member.all_reduce = group.all_reduce
                 # A rate of 0, so that noise cannot make the weights overflow.
                 step(batches, step=0, rates=[0.0] * len(batches), votes=[0.0])
@@ -254,10 +294,10 @@ class SteppingJob:
             return call
 
         together = traced(worker)
-        return [together, traced(alone) if worker.size > 1 else together]
+        return together, traced(alone) if worker.size > 1 else together
 
 
-def _with_noise(batch: Batch[Any]) -> Batch[Any]:
+def _with_noise(batch: "Tensors") -> "Tensors":
     import tensorflow as tf
 
     noise = tf.random.uniform(batch.images.shape, 0, 256)
@@ -266,6 +306,8 @@ def _with_noise(batch: Batch[Any]) -> Batch[Any]:
 
 @dataclass(frozen=True, kw_only=True)
 class LatencyJob:
+    """Times predictions, from stored bytes in memory to answers."""
+
     trained: TrainedModel
     predict_options: PredictOptions
     records: list[Record]  # fetched

@@ -4,7 +4,7 @@ import io
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -24,9 +24,9 @@ from dbx_lib.inference.predictor import PredictOptions
 from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.inference.tta import TtaSettings
 from dbx_lib.launch.options import LaunchOptions
-from dbx_lib.reports.page import NotebookResult
+from dbx_lib.runs.side_run import Point
 from dbx_lib.tools.benchmark.jobs import LatencyJob
-from dbx_lib.tools.benchmark.publishing import output_folder, publish
+from dbx_lib.tools.benchmark.report import BenchmarkReport, output_folder, publish
 
 _MOST_PICTURES = 100
 
@@ -50,7 +50,7 @@ def summarise_calls(batch_size: int, seconds: Sequence[float]) -> dict[str, floa
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictReport(NotebookResult):
+class PredictReport(BenchmarkReport):
     checkpoint: str
     pictures: str
     calls: int
@@ -64,6 +64,15 @@ class PredictReport(NotebookResult):
         ]
         titles = ["batch", "images/s", "median (ms)", "99th percentile (ms)"]
         return f"{self.calls} calls after the warm-up, on {self.pictures}\n\n{table(titles, rows)}"
+
+    def metrics(self) -> list[Point]:
+        """MLflow's step is the batch size."""
+        return [
+            (key, value, int(batch["batch_size"]))
+            for batch in self.batches
+            for key, value in batch.items()
+            if key != "batch_size"
+        ]
 
     def chart(self) -> Figure:
         figure = Figure(figsize=(10, 4), layout="constrained")
@@ -84,15 +93,18 @@ class PredictReport(NotebookResult):
 
 def time_predictions(
     trained: TrainedModel,
-    input: Any,
+    input: object,
     output: str | os.PathLike[str],
     request: LatencyRequest,
     tta: TtaSettings,
     options: LaunchOptions,
 ) -> PredictReport:
+    """`input` is whatever `predict` takes, or None for noise."""
     tta.check_fits(trained.task.target)
     folder = output_folder(output, "predict", trained.experiment)
-    records, decoder = _noise(trained) if input is None else _first(input, trained, folder.path)
+    records, decoder = (
+        _noise(trained) if input is None else _first_pictures(input, trained, folder.path)
+    )
     job = LatencyJob(
         trained=trained,
         predict_options=PredictOptions(tta=tta),
@@ -107,13 +119,7 @@ def time_predictions(
         calls=request.calls,
         batches=[summarise_calls(size, found) for size, found in seconds.items()],
     )
-    metrics = [
-        (key, value, int(batch["batch_size"]))
-        for batch in report.batches
-        for key, value in batch.items()
-        if key != "batch_size"
-    ]
-    return publish(report, "predict", report.chart(), metrics, trained.experiment, folder)
+    return publish(report, "predict", trained.experiment, folder, workers=1)
 
 
 def _noise(trained: TrainedModel) -> tuple[list[Record], Decoder]:
@@ -126,7 +132,9 @@ def _noise(trained: TrainedModel) -> tuple[list[Record], Decoder]:
     return [record], picture_decoder(trained.scaling)
 
 
-def _first(input: Any, trained: TrainedModel, folder: str) -> tuple[list[Record], Decoder]:
+def _first_pictures(
+    input: object, trained: TrainedModel, folder: str
+) -> tuple[list[Record], Decoder]:
     with temporary_workspace(storage.join(folder, "_work")) as workspace:
         pictures = open_pictures(input, workspace, trained.scaling)
 

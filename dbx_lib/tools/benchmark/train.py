@@ -15,9 +15,9 @@ from dbx_lib.driver.launching import check_worker_count, launch
 from dbx_lib.driver.training_data import open_training_part
 from dbx_lib.experiment.definition import Experiment
 from dbx_lib.launch.options import LaunchOptions
-from dbx_lib.reports.page import NotebookResult
-from dbx_lib.tools.benchmark.jobs import SteppingJob
-from dbx_lib.tools.benchmark.publishing import output_folder, publish
+from dbx_lib.runs.side_run import Point
+from dbx_lib.tools.benchmark.jobs import SteppingJob, SteppingTimes
+from dbx_lib.tools.benchmark.report import BenchmarkReport, output_folder, publish
 
 Limit = Literal["input", "computing", "communication"]
 
@@ -53,7 +53,7 @@ def find_limit(seconds: Mapping[str, float], workers: int) -> Limit:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainReport(NotebookResult):
+class TrainReport(BenchmarkReport):
     workers: int
     limit: Limit
     images_per_second: dict[str, float]  # `input`, `computing`, `synthetic` and `real`: medians
@@ -82,6 +82,10 @@ class TrainReport(NotebookResult):
         ]
         return "\n".join(lines + [f"MLflow run:  {self.mlflow_run_id}"] * bool(self.mlflow_run_id))
 
+    def metrics(self) -> list[Point]:
+        rates = self.images_per_second.items()
+        return [(f"{kind}_images_per_second", rate, 0) for kind, rate in rates]
+
     def chart(self) -> Figure:
         figure = Figure(figsize=(9, 3.5), layout="constrained")
         axis, kinds = figure.subplots(), list(self.step_seconds)[::-1]
@@ -107,17 +111,16 @@ def time_steps(
         job = SteppingJob(
             experiment=preparation.for_ranks(loaded), split=split, steps=steps, rounds=rounds
         )
-        results = launch(job, options)
-    medians = {kind: statistics.median(found) for kind, found in results[0]["seconds"].items()}
+        results: list[SteppingTimes] = launch(job, options)
+    medians = {kind: statistics.median(found) for kind, found in results[0].seconds.items()}
     parts = split_step(medians, len(results))
     report = TrainReport(
         workers=len(results),
         limit=find_limit(medians, len(results)),
         images_per_second={kind: loaded.global_batch_size / s for kind, s in medians.items()},
-        step_seconds=results[0]["seconds"],
+        step_seconds=results[0].seconds,
         shares={part: seconds / sum(parts.values()) for part, seconds in parts.items()},
-        build_seconds=max(result["build_seconds"] for result in results),
-        peak_megabytes=[result["peak_megabytes"] for result in results],
+        build_seconds=max(result.build_seconds for result in results),
+        peak_megabytes=[result.peak_megabytes for result in results],
     )
-    metrics = [(f"{k}_images_per_second", rate, 0) for k, rate in report.images_per_second.items()]
-    return publish(report, "train", report.chart(), metrics, loaded, folder)
+    return publish(report, "train", loaded, folder, workers=report.workers)

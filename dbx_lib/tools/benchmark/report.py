@@ -1,10 +1,10 @@
-"""Sends a benchmark's figures to a folder and to an MLflow run of their own."""
+"""What the benchmarks' reports share. Each goes to a folder, and to an MLflow run of its own."""
 
+import abc
 import dataclasses
 import json
 import os
-from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from matplotlib.figure import Figure
 
@@ -15,9 +15,22 @@ from dbx_lib.errors import InputError, first_line
 from dbx_lib.experiment.definition import Experiment, to_record
 from dbx_lib.reports.drawing import as_png
 from dbx_lib.reports.outputs import OutputFolder
+from dbx_lib.reports.page import NotebookResult
 from dbx_lib.runs import side_run
 
-Report = TypeVar("Report", bound=Any)
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BenchmarkReport(NotebookResult, abc.ABC):
+    """Its fields are the figures, and the last of them is `mlflow_run_id`."""
+
+    @abc.abstractmethod
+    def chart(self) -> Figure: ...
+
+    @abc.abstractmethod
+    def metrics(self) -> list[side_run.Point]: ...
+
+
+Report = TypeVar("Report", bound=BenchmarkReport)
 
 
 def output_folder(
@@ -30,21 +43,16 @@ def output_folder(
 
 
 def publish(
-    report: Report,
-    kind: str,
-    chart: Figure,
-    metrics: Sequence[side_run.Point],
-    experiment: Experiment,
-    folder: OutputFolder,
+    report: Report, kind: str, experiment: Experiment, folder: OutputFolder, *, workers: int
 ) -> Report:
-    """`report` is a dataclass, and comes back with its `mlflow_run_id`."""
-    files = {f"{kind}.png": as_png(chart), f"{kind}.json": _as_json(report)}
-    parameters = flatten(to_record(experiment)) | {"workers": getattr(report, "workers", 1)}
+    """The report comes back with its `mlflow_run_id`, unless MLflow could not be reached."""
+    files = {f"{kind}.png": as_png(report.chart()), f"{kind}.json": _as_json(report)}
+    parameters = flatten(to_record(experiment)) | {"workers": workers}
     try:
         with side_run.opened(experiment.mlflow, experiment.name, f"benchmark {kind}") as run:
-            report = dataclasses.replace(report, mlflow_run_id=run.id)
+            report = dataclasses.replace(report, mlflow_run_id=run.id)  # type: ignore[call-arg]
             files[f"{kind}.json"] = _as_json(report)
-            run.log(parameters=parameters, metrics=metrics, files=files)
+            run.log(parameters=parameters, metrics=report.metrics(), files=files)
     except Exception as error:  # the figures are still worth having
         console.warn(f"MLflow did not take the figures: {first_line(error)}")
     try:
@@ -55,5 +63,5 @@ def publish(
     return report._showing([files[f"{kind}.png"]])
 
 
-def _as_json(report: Any) -> bytes:
+def _as_json(report: BenchmarkReport) -> bytes:
     return json.dumps(dataclasses.asdict(report), indent=2).encode()
