@@ -6,7 +6,7 @@ The digits are the UCI optical recognition set, by E. Alpaydin and C. Kaynak.
 import io
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Literal, TypedDict
+from typing import Literal, TypedDict
 
 import numpy as np
 from PIL import Image
@@ -24,7 +24,7 @@ _WRITERS = 16  # a Volume takes long over each file
 class SampleData(TypedDict):
     """The keys of an experiment that read the pictures."""
 
-    task: dict[str, Any]
+    task: dict[str, str | int]
     image_size: int
     train_data: dict[str, str]
     validation_data: dict[str, str]
@@ -39,15 +39,19 @@ def write_digits(folder: str, task: TaskType, examples: int) -> SampleData:
         with storage.writing_to(root), ThreadPoolExecutor(_WRITERS) as pool:
             list(pool.map(lambda file: _save(root, *file), _files(task, counts)))
             storage.write_bytes(storage.join(root, _DONE), b"")
+    has_classes = task == "classification"
+    return SampleData(
+        task={"type": task} if has_classes else {"type": task, "num_classes": len(MASK_CLASSES)},
+        image_size=_CELL if has_classes else 2 * _CELL,
+        train_data=_source(storage.join(root, "train"), task),
+        validation_data=_source(storage.join(root, "validation"), task),
+    )
+
+
+def _source(folder: str, task: TaskType) -> dict[str, str]:
     if task == "classification":
-        keys: Any = {"task": {"type": task}, "image_size": _CELL}
-        source = {"type": "image_folder", "path": "{}"}
-    else:
-        keys = {"task": {"type": task, "num_classes": len(MASK_CLASSES)}, "image_size": 2 * _CELL}
-        source = {"type": "mask_folder", "images": "{}/images", "masks": "{}/masks"}
-    for split in counts:
-        keys[f"{split}_data"] = {k: v.format(storage.join(root, split)) for k, v in source.items()}
-    return keys
+        return {"type": "image_folder", "path": folder}
+    return {"type": "mask_folder", "images": f"{folder}/images", "masks": f"{folder}/masks"}
 
 
 def _save(root: str, name: str, pixels: np.ndarray) -> None:

@@ -9,7 +9,7 @@ import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import metadata
-from typing import Any
+from typing import TypedDict
 
 from dbx_lib import extras
 from dbx_lib.compat import patching
@@ -32,6 +32,8 @@ _OTHER_NAMES = {
     "tensorflow": ("tensorflow-cpu", "tensorflow-aarch64", "tf-nightly"),
     "mlflow": ("mlflow-skinny",),
 }
+# One step of SGD at 0.1 on (w - target)^2, from 0, with the targets 1 and 3. Alone: 0.2 and 0.6.
+_AVERAGED = 0.4
 
 
 def find_versions() -> dict[str, str | None]:
@@ -97,8 +99,12 @@ def _numbers(version: str) -> list[int]:
     return [int(part) for part in re.findall(r"\d+", version)[:3]]
 
 
-# One step of SGD at 0.1 on (w - target)^2, from 0, with the targets 1 and 3. Alone: 0.2 and 0.6.
-_AVERAGED = 0.4
+class RankStep(TypedDict):
+    """Where a rank took the trial step, and what came of it."""
+
+    host: str
+    gpu: str | None
+    weight: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,7 +116,7 @@ class Diagnosis(NotebookResult):
     gpus: list[str]  # of this machine
     launchers: dict[str, str | None]  # what each lacks; None if it is usable
     launcher: str | None  # the one that was tried
-    ranks: list[dict[str, Any]]  # each has `host`, `gpu` and `weight`
+    ranks: list[RankStep]
 
     def __str__(self) -> str:
         lines = ["Versions"]
@@ -132,7 +138,7 @@ def diagnose_setup(options: LaunchOptions) -> Diagnosis:
     versions, gpus = find_versions(), find_gpus()
     errors, warnings = judge(versions, os.environ)
     expects_gpus = bool(gpus) and not asks_for_cpu()
-    name, ranks = None, []
+    name, ranks = None, list[RankStep]()
     try:
         with open_launcher(options) as (name, opened), contextlib.ExitStack() as stack:
             if len(gpus) == 1 and (name == "local" or opened.context is None):
@@ -171,7 +177,7 @@ def _missing_requirement(name: str) -> str | None:
     return None if name == "local" or spark.has_java() else "Spark needs Java 17"
 
 
-def _take_a_step() -> dict[str, Any]:
+def _take_a_step() -> RankStep:
     import keras
     import numpy as np
     import tensorflow as tf

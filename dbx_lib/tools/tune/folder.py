@@ -9,16 +9,19 @@ from dbx_lib.errors import InputError
 from dbx_lib.experiment.changes import list_differences
 from dbx_lib.experiment.definition import Experiment, load_experiment, to_record
 from dbx_lib.runs.records import MlflowLink, RunDescription, StoredRecord
-from dbx_lib.tools.tune.space import Space
+from dbx_lib.tools.tune.space import Point, Space
 
+# These may change while a search goes on.
 _FREE_KEYS = ("name", "test_data", "checkpoint", "reports", "mlflow")
+
+TrialStatus = Literal["running", "finished", "pruned", "failed"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
     number: int
-    point: dict[str, Any]
-    status: Literal["running", "finished", "pruned", "failed"] = "running"
+    point: Point
+    status: TrialStatus = "running"
     scores: list[tuple[int, float]] = field(default_factory=list)  # by epoch, the best so far
     error: str | None = None
     mlflow_run_id: str | None = None
@@ -62,6 +65,8 @@ def stored_search(path: str) -> RunDescription | None:
 
 
 class SearchFolder:
+    """Reads the trials so far, and refuses a folder that holds anything but this search."""
+
     def __init__(self, path: str, experiment: Experiment, space: Space) -> None:
         self.path = path
         self._search = _SearchRecord(

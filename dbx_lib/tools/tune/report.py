@@ -1,7 +1,7 @@
 """What `tune` returns."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 from matplotlib.figure import Figure
 
@@ -9,6 +9,17 @@ from dbx_lib.console import table
 from dbx_lib.reports.drawing import as_png, as_text
 from dbx_lib.reports.page import NotebookResult
 from dbx_lib.reports.result import Status
+from dbx_lib.tools.tune.folder import TrialStatus
+
+
+class TrialSummary(TypedDict):
+    number: int
+    status: TrialStatus
+    settings: dict[str, Any]  # by dotted key, of those that were searched
+    value: float | None  # the best that `monitor` reached
+    epochs: int
+    run_dir: str
+    error: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,22 +28,16 @@ class Search(NotebookResult):
     mlflow_run_id: str
     status: Status
     monitor: str
-    # Each has `number`, `status`, `settings`, `value`, `epochs`, `run_dir` and `error`.
-    trials: list[dict[str, Any]]
-    best: dict[str, Any] | None  # one of them
+    trials: list[TrialSummary]
+    best: TrialSummary | None  # one of them
     best_experiment: str | None  # the path of its experiment file
 
     def __str__(self) -> str:
-        def short(value: Any) -> str:
-            return (
-                "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
-            )
-
         keys = list(self.trials[0]["settings"]) if self.trials else []
         rows = [
             [
-                *(trial[key] for key in ("number", "status", "epochs")),
-                *map(short, [trial["value"], *(trial["settings"][key] for key in keys)]),
+                *(trial["number"], trial["status"], trial["epochs"]),
+                *map(_short, [trial["value"], *(trial["settings"][key] for key in keys)]),
             ]
             for trial in self.trials
         ]
@@ -64,3 +69,9 @@ class Search(NotebookResult):
         axes[0].set_ylabel(self.monitor)
         figure.suptitle("Trials, with pruned ones in grey")
         return [as_png(figure)]
+
+
+def _short(value: object) -> str:
+    if value is None:
+        return ""
+    return f"{value:.4g}" if isinstance(value, float) else str(value)

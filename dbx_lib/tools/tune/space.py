@@ -6,15 +6,17 @@ import re
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dbx_lib import extras
-from dbx_lib.config import document
-from dbx_lib.config.document import map_text
+from dbx_lib.config.document import map_text, parse_value
 from dbx_lib.config.schema import Positive, Settings, convert, to_plain
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import HOLD_OUT_KEYS
 from dbx_lib.redaction import redact_setting
+
+if TYPE_CHECKING:
+    from optuna.distributions import BaseDistribution
 
 _EXAMPLE = "optimizer.learning_rate={low: 1e-4, high: 1e-1, log: true}"
 _RANDOM_TRIALS = 5
@@ -40,21 +42,23 @@ class StoredRange(Range):
 
 
 Space = dict[str, list[Any] | StoredRange]  # by dotted key, its choices or its range
+# By dotted key, a number. A choice is its place in the list, so that it may be any value.
+Point = dict[str, Any]
 
 
-def as_overrides(settings: Mapping[str, Any]) -> list[str]:
+def as_overrides(settings: Mapping[str, object]) -> list[str]:
     return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items()]
 
 
 def read_space(
-    search: Mapping[str, Any] | Sequence[str], load: Callable[[list[str]], Any]
+    search: Mapping[str, Any] | Sequence[str], load: Callable[[list[str]], object]
 ) -> Space:
     """`load` applies overrides to the experiment: that shows which keys exist and are whole."""
     given = dict(to_plain(search)) if isinstance(search, Mapping) else dict(map(_parse, search))
     if not given:
         raise InputError(f"There is nothing to search. Add a key, such as --search '{_EXAMPLE}'.")
 
-    def refusal(key: str, value: Any) -> InputError | None:
+    def refusal(key: str, value: object) -> InputError | None:
         try:
             load(as_overrides({key: value}))
         except InputError as error:
@@ -88,7 +92,7 @@ def _parse(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not equals:
         raise InputError(f"Cannot search '{text}'. Write it as '{_EXAMPLE}'.")
-    return key.strip(), document.map_text(document.parse_value(value, text), _as_number)
+    return key.strip(), map_text(parse_value(value, text), _as_number)
 
 
 def _as_number(text: str) -> str | float:
@@ -102,14 +106,14 @@ def _refuse_object(value: object) -> None:
     )
 
 
-def settings_of(space: Space, point: Mapping[str, Any]) -> dict[str, Any]:
-    """In a point, a choice is its place in the list, so that it may be any value."""
+def settings_of(space: Space, point: Point) -> dict[str, Any]:
+    """The experiment's values at that point, by dotted key."""
     return {k: own[v] if isinstance(own := space[k], list) else v for k, v in point.items()}
 
 
 def suggest_point(
-    space: Space, earlier: Sequence[tuple[dict[str, Any], float | None]], seed: int
-) -> dict[str, Any] | None:
+    space: Space, earlier: Sequence[tuple[Point, float | None]], seed: int
+) -> Point | None:
     """From the earlier points and their scores alone, so a search that was killed goes on alike.
 
     A failed trial has no score, and counts as the worst. None if every combination has been tried.
@@ -120,7 +124,7 @@ def suggest_point(
     level = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     try:
-        kinds = {key: _distribution(values, optuna.distributions) for key, values in space.items()}
+        kinds = {key: _distribution(values) for key, values in space.items()}
         tried = [point for point, _ in earlier]
         if len(tried) >= math.prod(map(_count, space.values())):
             return None
@@ -143,13 +147,15 @@ def suggest_point(
         optuna.logging.set_verbosity(level)
 
 
-def _distribution(values: list[Any] | StoredRange, kinds: Any) -> Any:
+def _distribution(values: list[Any] | StoredRange) -> "BaseDistribution":
+    from optuna import distributions
+
     if isinstance(values, list):
-        return kinds.CategoricalDistribution(list(range(len(values))))
+        return distributions.CategoricalDistribution(list(range(len(values))))
     if values.whole:
         step = int(values.step or 1)
-        return kinds.IntDistribution(int(values.low), int(values.high), values.log, step)
-    return kinds.FloatDistribution(values.low, values.high, values.log, values.step)
+        return distributions.IntDistribution(int(values.low), int(values.high), values.log, step)
+    return distributions.FloatDistribution(values.low, values.high, values.log, values.step)
 
 
 def _count(values: list[Any] | StoredRange) -> float:

@@ -1,4 +1,4 @@
-"""Searches an experiment's keys. Each trial is an ordinary run, in a folder of its own."""
+"""One search from top to bottom. Each trial is an ordinary run, in a folder of its own."""
 
 import itertools
 import statistics
@@ -22,10 +22,11 @@ from dbx_lib.runs import side_run
 from dbx_lib.runs.mlflow_store import PARENT_TAG
 from dbx_lib.runs.records import EDITION
 from dbx_lib.tools.tune.folder import SearchFolder, Trial, stored_search
-from dbx_lib.tools.tune.report import Search
+from dbx_lib.tools.tune.report import Search, TrialSummary
 from dbx_lib.tools.tune.space import Space, as_overrides, read_space, settings_of, suggest_point
 
-_LEAST_TO_COMPARE = 3
+_LEAST_TO_COMPARE = 3  # earlier trials that have reached an epoch, before any is pruned there
+_BEST_FILE = "best.yaml"
 
 
 class _DataChangedError(InputError):
@@ -53,8 +54,9 @@ def run_search(
     """`load_as` gives the experiment in an edition, with more overrides."""
     stored = stored_search(path)
     given = load_as(stored.edition if stored else EDITION, [])
-    base: Any = with_version_pinned(given, stored)  # or the alias could move between trials
-    pins = [] if base is given else [f"model.weights={base.model.weights}"]
+    base = with_version_pinned(given, stored)  # or the alias could move between trials
+    weights = getattr(base.model, "weights", None)
+    pins = [] if base is given else [f"model.weights={weights}"]
 
     def load(more: Sequence[str]) -> Experiment:
         return load_as(base.edition, [*pins, *more])
@@ -66,7 +68,7 @@ def run_search(
     suggest_point(space, [], base.seed)  # a missing Optuna is reported before anything is written
     with side_run.continued(base.mlflow, base.name, "search", folder.link) as parent:
         folder.begin(parent.link)
-        runner = _Runner(load, space, folder, parent, options, limits, prune_after)
+        runner = _Runner(base, load, space, folder, parent, options, limits, prune_after)
         result = runner.conclude(is_paused=not runner.run(trials))
         parent.status = "KILLED" if result.status == "paused" else "FINISHED"
     return result
@@ -74,7 +76,8 @@ def run_search(
 
 @dataclass(frozen=True)
 class _Runner:
-    load: Callable[[Sequence[str]], Experiment]
+    base: Experiment
+    load: Callable[[Sequence[str]], Experiment]  # `base` with these overrides
     space: Space
     folder: SearchFolder
     parent: side_run.RunHandle
@@ -84,11 +87,11 @@ class _Runner:
 
     def run(self, count: int) -> bool:
         """False if a signal has paused the search."""
-        trials, base = self.folder.trials, self.load([])
+        trials = self.folder.trials
         for number in range(count):
             if number == len(trials):
                 earlier = [(trial.point, trial.score) for trial in trials]
-                if (point := suggest_point(self.space, earlier, base.seed)) is None:
+                if (point := suggest_point(self.space, earlier, self.base.seed)) is None:
                     console.say(f"All {number} combinations have been tried.")
                     break
                 self.folder.note(Trial(number=number, point=point))
@@ -134,51 +137,61 @@ class _Runner:
                 )
 
     def conclude(self, *, is_paused: bool) -> Search:
-        trials, base = self.folder.trials, self.load([])
-        rows = [
-            {
-                "number": trial.number,
-                "status": trial.status,
-                "settings": settings_of(self.space, trial.point),
-                "value": None if trial.score is None else score_of(trial.score, base),
-                "epochs": trial.scores[-1][0] if trial.scores else 0,
-                "run_dir": self.folder.run_dir(trial.number),
-                "error": trial.error,
-            }
-            for trial in trials
-        ]
+        """Write the best trial's experiment, and give MLflow the summary."""
+        trials = self.folder.trials
         finished = [trial for trial in trials if trial.status == "finished"]
         if not finished and not is_paused:
             self.folder.forget_failures()
             raise RunError(f"No trial has finished. The first failed with: {trials[0].error}")
-        best: Any = finished and rows[max(finished, key=lambda trial: trial.score or 0).number]
-        files, best_path = {}, None
-        if best:
-            record = to_record(self.load(as_overrides(best["settings"])))
-            for step in record["augment"]:  # the file begins a new run, in today's edition
-                step.pop("fast", None)
-            title = f"# The settings of trial {best['number']}, the best of {len(trials)}.\n"
-            text = title + yaml.safe_dump(record, sort_keys=False, allow_unicode=True)
-            files = {"best.yaml": text.encode()}
+        rows = list(map(self._summarise, trials))
+        best, files, best_path = None, {}, None
+        if finished:
+            best = rows[max(finished, key=lambda trial: trial.score or 0).number]
+            files = {_BEST_FILE: self._experiment_file(best)}
             home = OutputFolder(self.folder.path, files, kind="search").write_or_beside(files)
-            best_path = storage.join(home, "best.yaml")
-        self._log(rows, best, base.monitor, files)
+            best_path = storage.join(home, _BEST_FILE)
+        self._log(rows, best, files)
         return Search(
             run_dir=self.folder.path,
             mlflow_run_id=self.parent.id,
             status="paused" if is_paused else "finished",
-            monitor=base.monitor,
+            monitor=self.base.monitor,
             trials=rows,
-            best=best or None,
+            best=best,
             best_experiment=best_path,
         )
 
-    def _log(self, rows: list[Any], best: Any, monitor: str, files: dict[str, bytes]) -> None:
-        parent = self.parent
+    def _summarise(self, trial: Trial) -> TrialSummary:
+        return TrialSummary(
+            number=trial.number,
+            status=trial.status,
+            settings=settings_of(self.space, trial.point),
+            value=None if trial.score is None else score_of(trial.score, self.base),
+            epochs=trial.scores[-1][0] if trial.scores else 0,
+            run_dir=self.folder.run_dir(trial.number),
+            error=trial.error,
+        )
+
+    def _experiment_file(self, best: TrialSummary) -> bytes:
+        record = to_record(self.load(as_overrides(best["settings"])))
+        for step in record["augment"]:  # the file begins a new run, in today's edition
+            step.pop("fast", None)
+        count = len(self.folder.trials)
+        title = f"# The settings of trial {best['number']}, the best of {count}.\n"
+        return (title + yaml.safe_dump(record, sort_keys=False, allow_unicode=True)).encode()
+
+    def _log(
+        self, rows: list[TrialSummary], best: TrialSummary | None, files: dict[str, bytes]
+    ) -> None:
+        parent, monitor = self.parent, self.base.monitor
         try:
             logged = {point.step for point in parent.client.get_metric_history(parent.id, monitor)}
-            new = [row for row in rows if row["value"] is not None and row["number"] not in logged]
-            parent.log(metrics=[(monitor, row["value"], row["number"]) for row in new], files=files)
+            metrics = [
+                (monitor, row["value"], row["number"])
+                for row in rows
+                if row["value"] is not None and row["number"] not in logged
+            ]
+            parent.log(metrics=metrics, files=files)
             tags = {"trial": best["number"]} | best["settings"] if best else {}
             for key, value in tags.items():
                 parent.tag(f"best.{key}", value)
