@@ -4,9 +4,9 @@ import argparse
 import ast
 import dataclasses
 import functools
+import importlib
 import inspect
 import io
-import re
 import tokenize
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,7 +16,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 import yaml
 
 import dbx_lib
-from dbx_lib.cli.arguments import make_parser
+from dbx_lib.cli.arguments import make_parser, section_entries
 from dbx_lib.config.schema import Must, Settings, to_plain
 from dbx_lib.launch.worker import Worker
 
@@ -168,17 +168,25 @@ def _docstring(value: Any) -> list[str]:
         if title == "Example":
             lines += ["```python", body, "```", ""]
         elif title in ("Args", "Raises", "Attributes"):
-            entries = (e.split(": ", 1) for e in re.sub(r"\n +", " ", body).splitlines())
             titles = [{"Args": "Argument", "Attributes": "Attribute"}.get(title, title), "Meaning"]
-            lines += _table(
-                titles, [[f"`{n.lstrip('*').replace(', ', '`, `')}`", text] for n, text in entries]
-            )
+            rows = [[f"`{'`, `'.join(names)}`", text] for names, text in section_entries(body)]
+            lines += _table(titles, rows)
         else:
             lines += [f"**Returns:** {body}" if title == "Returns" else part, ""]
     return lines
 
 
-def _fields(result: Any) -> list[str]:
+def _result_class(function: Callable[..., object]) -> object:
+    """A name in quotes is one that the function's module imports only for type checkers."""
+    result = inspect.signature(function).return_annotation
+    source = Path(inspect.getfile(function)).read_text(encoding="utf-8")
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom) and result in (name.name for name in node.names):
+            return getattr(importlib.import_module(str(node.module)), result)
+    return result
+
+
+def _fields(result: object) -> list[str]:
     if not (isinstance(result, type) and dataclasses.is_dataclass(result)):
         return []
     names = ", ".join(f"`{field.name}`" for field in dataclasses.fields(result))
@@ -194,7 +202,7 @@ def python_page() -> list[str]:
             lines += [f"## {module.__name__}.{name}", ""]
             if inspect.isfunction(value):
                 lines += [f"`{name}{_signature(value)}`", "", *_docstring(value)]
-                lines += _fields(inspect.signature(value).return_annotation)
+                lines += _fields(_result_class(value))
             elif issubclass(value, Settings):
                 where = "Its arguments are the keys in the [experiment reference](experiment.md)."
                 lines += [f"{_about(value)} {where}", ""]

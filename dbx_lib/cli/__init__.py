@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 import yaml
 
-import dbx_lib
+from dbx_lib.api import COMMANDS
 from dbx_lib.cli.arguments import make_parser
 from dbx_lib.config.document import map_text
 from dbx_lib.errors import InputError, RunError
@@ -40,13 +40,9 @@ def _stdout_to_stderr() -> Iterator[None]:
 def _call(arguments: dict[str, Any]) -> Any:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-    name = "_".join(arguments[key] for key in ("command", "kind") if key in arguments)
+    words = " ".join(arguments[key] for key in ("command", "kind") if key in arguments)
     keywords = {k: v for k, v in arguments.items() if k not in ("command", "kind", "json")}
-    if name == "demo":
-        from dbx_lib.api.demo import run_demo
-
-        return run_demo(**keywords)
-    return getattr(dbx_lib, name)(**keywords)
+    return COMMANDS[words](**keywords)
 
 
 def _describe(result: Any, command: str, as_json: bool) -> str:

@@ -80,13 +80,6 @@ class Settings:
         """Raise `InputError` if fields that are valid alone do not fit together."""
 
     @classmethod
-    def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
-        """From those of a function's arguments that are named like the fields."""
-        own = {f.name: arguments[f.name] for f in dataclasses.fields(cls) if f.name in arguments}
-        lists = (k for k, v in own.items() if isinstance(v, Iterable) and not isinstance(v, str))
-        return cls(**own | {name: tuple(own[name]) for name in lists})
-
-    @classmethod
     def adopt(cls, value: object) -> Self | None:
         """The settings that a Python object, such as a DataFrame, stands for, if any."""
         return None
@@ -146,15 +139,15 @@ def folded(word: object) -> str:
     return re.sub("[-_]", "", str(word)).lower()
 
 
-def _match(value: Any, choices: Collection[Any]) -> Any:
+def _match(value: object, choices: Collection[object]) -> object:
     return next((choice for choice in choices if folded(choice) == folded(value)), None)
 
 
-def _is_settings(hint: Any) -> bool:
+def _is_settings(hint: object) -> bool:
     return isinstance(hint, type) and issubclass(hint, Settings)
 
 
-def _convert_union(value: Any, hints: tuple[Any, ...], key: str, base: str | None) -> Any:
+def _convert_union(value: object, hints: tuple[Any, ...], key: str, base: str | None) -> object:
     unset = value is None or (isinstance(value, str) and value in ("", "null"))
     if unset and types.NoneType in hints:
         return None
@@ -176,7 +169,9 @@ def _convert_union(value: Any, hints: tuple[Any, ...], key: str, base: str | Non
     return convert(value, (fitting or options)[0], key, base)
 
 
-def _convert_tuple(value: Any, hints: tuple[Any, ...], key: str, base: str | None) -> Any:
+def _convert_tuple(
+    value: object, hints: tuple[object, ...], key: str, base: str | None
+) -> tuple[object, ...]:
     if not isinstance(value, list | tuple):
         raise InputError(f"{key} must be a list in square brackets, not {value!r}.")
     if hints[-1] is Ellipsis:
@@ -186,7 +181,7 @@ def _convert_tuple(value: Any, hints: tuple[Any, ...], key: str, base: str | Non
     return tuple(convert(value[i], hint, f"{key}.{i}", base) for i, hint in enumerate(hints))
 
 
-def _convert_scalar(value: Any, hint: type, key: str) -> Any:
+def _convert_scalar(value: object, hint: type, key: str) -> bool | str | float:
     if hint is bool:
         if str(value).lower() in ("true", "false"):
             return str(value).lower() == "true"
@@ -262,7 +257,7 @@ def _dotted(key: str, name: str) -> str:
     return f"{key}.{name}" if key else name
 
 
-def _convert_settings(value: Any, classes: list[Any], key: str, base: str | None) -> Any:
+def _convert_settings(value: Any, classes: list[Any], key: str, base: str | None) -> object:
     if isinstance(value, tuple(classes)):
         return value
     if adopted := next(filter(None, (cls.adopt(value) for cls in classes)), None):
@@ -316,9 +311,9 @@ def flatten(plain: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 MAX_PICTURE_PIXELS = 2**30
 
 
-def _fits(size: Any) -> bool:
+def _fits(size: int | tuple[int, int]) -> bool:
     height, width = size if isinstance(size, tuple) else (size, size)
-    return bool(height * width <= MAX_PICTURE_PIXELS)
+    return height * width <= MAX_PICTURE_PIXELS
 
 
 _FITS = Must(f"at most {MAX_PICTURE_PIXELS:,} pixels, which is 32,768 by 32,768", _fits)

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dbx_lib.api.load_data import load
+    from dbx_lib.api import load
     from dbx_lib.data.sources import (
         Arrays,
         Coco,
@@ -39,7 +39,7 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     # `load` asks for this process's rank, so it lives above this package and is only named here.
-    home = "dbx_lib.api.load_data" if name == "load" else f"{__name__}.sources"
+    home = "dbx_lib.api" if name == "load" else f"{__name__}.sources"
     return getattr(importlib.import_module(home), name)
 
 

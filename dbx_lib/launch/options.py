@@ -1,9 +1,8 @@
 """Where and how to run. None of this is part of the experiment, so a resume may change it."""
 
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from dbx_lib.config.schema import Positive, Settings, Workers, convert
 from dbx_lib.launch import devices, membership, spark
@@ -22,9 +21,20 @@ class LaunchOptions(Settings):
     network_interface: str | None = None  # the interface on which the ranks talk, such as `eth0`
 
     @classmethod
-    def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
+    def checked(
+        cls,
+        workers: int | None,
+        launcher: LauncherName,
+        stall_timeout_seconds: float | None,
+        network_interface: str | None,
+    ) -> Self:
         """Commands that launch begin here, so an unusable GPU is refused before data is read."""
-        options = super().from_arguments(arguments)
+        options = cls(
+            workers=workers,
+            launcher=launcher,
+            stall_timeout_seconds=stall_timeout_seconds,
+            network_interface=network_interface,
+        )
         if not membership.in_group() and (options.launcher == "local" or not spark.has_cluster()):
             devices.check_own_gpu()
         return options

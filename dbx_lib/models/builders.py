@@ -1,7 +1,7 @@
 """Builds whichever model the settings describe."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from dbx_lib import extras
 from dbx_lib.config.functions import find_function
@@ -18,7 +18,7 @@ from dbx_lib.models.weights.fetch import fetch_weights
 if TYPE_CHECKING:
     import keras
 
-Builder = Callable[..., Any]
+Builder = Callable[..., "keras.Model"]
 Shape = Sequence[int | None]
 
 
@@ -35,7 +35,7 @@ def build_model(
 
 def build_with_maps(
     settings: AnyModel, input_shape: Shape, num_classes: int, pretrained: Weights | None
-) -> tuple["keras.Model", list[Any]]:
+) -> tuple["keras.Model", list["keras.KerasTensor"]]:
     """Also returns the symbolic feature maps of its backbone, if that is known."""
     import keras
 
@@ -66,13 +66,13 @@ def build_with_maps(
     return model, [feature_map for _, feature_map in features]
 
 
-def _build(hint: Any, input_shape: Shape, num_classes: int, **keys: Any) -> "keras.Model":
+def _build(hint: object, input_shape: Shape, num_classes: int, **keys: object) -> "keras.Model":
     extras.require("tensorflow")
     settings = convert(keys, hint, "")
     return build_model(settings, input_shape, num_classes, fetch_weights(settings))
 
 
-def classifier(input_shape: Shape, num_classes: int, *, name: str, **keys: Any) -> "keras.Model":
+def classifier(input_shape: Shape, num_classes: int, *, name: str, **keys: object) -> "keras.Model":
     """Build a classifier on any of our backbones, or on any network of `keras.applications`.
 
     Example:
@@ -93,7 +93,7 @@ def classifier(input_shape: Shape, num_classes: int, *, name: str, **keys: Any) 
     return _build(Classifier | Application, input_shape, num_classes, name=name, **keys)
 
 
-def segmenter(input_shape: Shape, num_classes: int, *, name: str, **keys: Any) -> "keras.Model":
+def segmenter(input_shape: Shape, num_classes: int, *, name: str, **keys: object) -> "keras.Model":
     """Build a segmentation model from any head and any backbone.
 
     Example:
@@ -147,8 +147,17 @@ def resnet(
     Raises:
         InputError: An argument is wrong, or the weights cannot be fetched or do not fit.
     """
-    keys = dict(locals())
-    return _build(Classifier, name=keys.pop("backbone"), **keys)
+    return _build(
+        Classifier,
+        input_shape,
+        num_classes,
+        name=backbone,
+        weights=weights,
+        freeze_backbone=freeze_backbone,
+        output_stride=output_stride,
+        stem=stem,
+        width=width,
+    )
 
 
 def pspnet(
@@ -202,5 +211,24 @@ def pspnet(
     Raises:
         InputError: An argument is wrong, or the weights cannot be fetched or do not fit.
     """
-    bins = tuple(bins)
-    return _build(PSPNet, name="pspnet", **locals())
+    return _build(
+        PSPNet,
+        input_shape,
+        num_classes,
+        name="pspnet",
+        backbone=backbone,
+        weights=weights,
+        freeze_backbone=freeze_backbone,
+        output_stride=output_stride,
+        stem=stem,
+        width=width,
+        bins=tuple(bins),
+        head_channels=head_channels,
+        kernel_size=kernel_size,
+        activation=activation,
+        dropout=dropout,
+        auxiliary_head=auxiliary_head,
+        initializer=initializer,
+        batch_norm_momentum=batch_norm_momentum,
+        stochastic_depth=stochastic_depth,
+    )

@@ -178,7 +178,7 @@ def test_a_run_without_a_record_of_its_pictures_is_traced_in_a_grown_folder(on, 
     source = photos(tmp_path / "a", range(40))
     first = on(source, model=RESNET, validation_fraction=0.25)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("dbx_lib.api.train.edition_of", lambda _: 1)
+        patch.setattr("dbx_lib.runs.checkpoints.edition_of", lambda _: 1)
         dbx_lib.train(first, "first")
     unseen = numbers(scored("first"))
     photos(tmp_path / "a", range(40, 60))

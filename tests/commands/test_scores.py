@@ -91,7 +91,7 @@ def test_a_thin_class_counts_in_training_and_evaluation_but_an_old_run_validates
     resized = dbx_lib.evaluate("run", full_resolution=False)
     assert resized.metrics["val_miou"] == 1 and "resized to image_size" in str(resized)
 
-    monkeypatch.setattr("dbx_lib.api.train.edition_of", lambda folder: 1)
+    monkeypatch.setattr("dbx_lib.runs.checkpoints.edition_of", lambda folder: 1)
     old = dbx_lib.train(load_experiment(experiment, edition=1), "old")
     assert old.best["value"] == 1 and "resized to image_size" in str(old)
     assert dbx_lib.evaluate("old").metrics["val_miou"] == 0.65625

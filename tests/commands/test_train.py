@@ -11,7 +11,7 @@ import yaml
 from PIL import Image
 
 import dbx_lib
-from dbx_lib.api.demo import run_demo
+from dbx_lib.api import run_demo
 from tests import runs, stack
 from tests.pictures import numbered_scene, write_mask_folder
 

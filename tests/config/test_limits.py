@@ -2,12 +2,14 @@
 
 import importlib
 import inspect
+import pkgutil
 import re
 from typing import Annotated, get_args, get_origin, get_type_hints
 
 import pytest
 
 import dbx_lib
+import dbx_lib.tools
 from dbx_lib.config.schema import Settings, convert
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import load_experiment
@@ -68,13 +70,15 @@ def huge_values(hint):
 
 
 def numbers():
+    # A function imports its tool, and so the tool's settings, only when it is called.
+    for module in pkgutil.walk_packages(dbx_lib.tools.__path__, "dbx_lib.tools."):
+        importlib.import_module(module.name)
     for cls in settings_classes():
         for name, hint in get_type_hints(cls, include_extras=True).items():
             yield from ((cls, name, hint, value) for value in huge_values(hint))
 
 
 def test_every_number_in_the_settings_has_a_limit_or_is_known_to_need_none():
-    importlib.import_module("dbx_lib.cli")
     unlimited = set()
     for _, name, hint, value in numbers():
         try:
