@@ -8,8 +8,14 @@ import subprocess
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
+from socketserver import TCPServer
 from types import SimpleNamespace
-from typing import Any, Protocol, TextIO
+from typing import TYPE_CHECKING, Any, Protocol, TextIO
+
+if TYPE_CHECKING:
+    from pyspark import SparkContext
+
+_Mapper = Callable[[int, Iterator[int]], Iterator[object]]  # runs a Spark task, by its index
 
 _launch = threading.local()
 
@@ -39,7 +45,7 @@ def has_mpi() -> bool:
 
 
 @contextlib.contextmanager
-def running_as(job: Job, context: Any, address: str = "") -> Iterator[None]:
+def running_as(job: Job, context: "SparkContext", address: str = "") -> Iterator[None]:
     """Around `horovod.spark.run`, whose tasks are then `job`, and which ends when that does.
 
     By itself it leaves the caller's job group, keeps our signal handlers and its port, and has
@@ -49,13 +55,15 @@ def running_as(job: Job, context: Any, address: str = "") -> Iterator[None]:
     from horovod.runner.http.http_server import RendezvousServer
 
     _install_hooks()
-    servers, failures = list[Any](), list[Exception]()
+    servers, failures = list[RendezvousServer](), list[Exception]()
 
-    def make_server(*arguments: Any) -> Any:
+    def make_server(*arguments: object) -> RendezvousServer:
         servers.append(RendezvousServer(*arguments))
         return servers[-1]
 
-    def in_thread(target: Callable[..., Any], args: tuple[Any, ...] = (), **_: Any) -> Any:
+    def in_thread(
+        target: Callable[..., object], args: tuple[object, ...] = (), **_: object
+    ) -> threading.Thread:
         def work() -> None:
             _launch.parts = parts  # it may start a thread that calls on a lost host
             try:
@@ -95,18 +103,20 @@ def running_as(job: Job, context: Any, address: str = "") -> Iterator[None]:
                 server._httpd.server_close()
 
 
-def _find_port(address: str, make_server: Callable[[tuple[str, int]], Any]) -> tuple[Any, int]:
+def _find_port(
+    address: str, make_server: Callable[[tuple[str, int]], TCPServer]
+) -> tuple[TCPServer, int]:
     server = make_server((address, 0))
     return server, server.socket.getsockname()[1]
 
 
-def _make_mapper(address: str, *arguments: Any) -> Callable[..., Iterator[Any]]:
+def _make_mapper(address: str, *arguments: object) -> _Mapper:
     from horovod.spark import runner
 
     return functools.partial(_run_task, address, runner._make_mapper.usual(*arguments))
 
 
-def _run_task(address: str, mapper: Callable[..., Any], index: int, rows: Any) -> Iterator[Any]:
+def _run_task(address: str, mapper: _Mapper, index: int, rows: Iterator[int]) -> Iterator[object]:
     """In Spark's Python worker, where each task starts a server of its own."""
     _install_hooks()
     _launch.parts = {"find_port": functools.partial(_find_port, address)}
@@ -117,7 +127,7 @@ def _run_task(address: str, mapper: Callable[..., Any], index: int, rows: Any) -
 
 
 def _run_mpirun(
-    cancelled: threading.Event, command: str, env: dict[str, str], stdout: TextIO, **_: Any
+    cancelled: threading.Event, command: str, env: dict[str, str], stdout: TextIO, **_: object
 ) -> int:
     """Horovod would go through `multiprocessing`, which runs the user's script a second time."""
     with tempfile.TemporaryFile("w+", errors="replace") as log:
@@ -145,16 +155,16 @@ class _Hook:
     It stays in place: a launch that has lost a host may end long after the next one has begun.
     """
 
-    def __init__(self, name: str, usual: Any) -> None:
+    def __init__(self, name: str, usual: object) -> None:
         self._name, self.usual = name, usual
 
     def _part(self) -> Any:
         return getattr(_launch, "parts", {}).get(self._name, self.usual)
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+    def __call__(self, *arguments: object, **keywords: object) -> object:
         return self._part()(*arguments, **keywords)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._part(), name)
 
 

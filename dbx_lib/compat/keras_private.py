@@ -3,49 +3,60 @@
 import importlib
 import sys
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import keras
+    import numpy as np
+    import tensorflow as tf
 
 
-def sublayers(layer: Any, *, recursive: bool = False) -> list[Any]:
+def sublayers(layer: "keras.Layer", *, recursive: bool = False) -> "list[keras.Layer]":
     """`Model.layers` is this call; a plain layer has no public way to list its own."""
     return layer._flatten_layers(include_self=False, recursive=recursive)
 
 
-def calls_by_depth(graph: Any) -> dict[int, list[Any]]:
+def calls_by_depth(graph: "keras.Function") -> "dict[int, list[keras.Operation]]":
     """A functional model's layers, once for each time that it calls them. Depth 0 is the end."""
     return {depth: [n.operation for n in nodes] for depth, nodes in graph._nodes_by_depth.items()}
 
 
-def preprocess_input_of(application: Callable[..., Any]) -> Callable[[Any], Any]:
+def preprocess_input_of(
+    application: "Callable[..., keras.Model]",
+) -> "Callable[[np.ndarray], np.ndarray]":
     """A network's constructor does not name its public module, only the one in `keras.src`."""
     return sys.modules[application.__module__].preprocess_input
 
 
-def replace_moments(batch_norm: Any, moments: Callable[[Any, Any], Any]) -> None:
+def replace_moments(
+    batch_norm: "keras.Layer",
+    moments: "Callable[[tf.Tensor, tf.Tensor | None], tuple[tf.Tensor, tf.Tensor]]",
+) -> None:
     """In training, the layer then takes its mean and variance from `moments(inputs, mask)`."""
     batch_norm._moments = moments
 
 
-def restore_moments(batch_norm: Any) -> None:
+def restore_moments(batch_norm: "keras.Layer") -> None:
     del vars(batch_norm)["_moments"]
 
 
-def has_replaced_moments(batch_norm: Any) -> bool:
+def has_replaced_moments(batch_norm: "keras.Layer") -> bool:
     return "_moments" in vars(batch_norm)
 
 
-def random_functions() -> Any:
+def random_functions() -> ModuleType:
     """The module in which every layer, and `keras.random`, looks up a function for each draw."""
     return importlib.import_module("keras.src.backend.tensorflow.random")
 
 
-def learning_rate_variable(optimizer: Any) -> Any:
+def learning_rate_variable(optimizer: "keras.Optimizer | None") -> "keras.Variable | None":
     """None for a schedule, which the public `learning_rate` would compute at every look."""
     rate = getattr(getattr(optimizer, "inner_optimizer", optimizer), "_learning_rate", None)
     return rate if hasattr(rate, "assign") else None
 
 
-def report_metrics_without_batches(model: Any) -> None:
+def report_metrics_without_batches(model: "keras.Model") -> None:
     """On Keras 3.5 and later, an `evaluate` that got no batch would not return the metrics."""
     if stock := getattr(model, "_get_metrics_result_or_logs", None):
         model._get_metrics_result_or_logs = lambda logs: (
@@ -53,7 +64,7 @@ def report_metrics_without_batches(model: Any) -> None:
         )
 
 
-def settle_direction(callback: Any) -> None:
+def settle_direction(callback: "keras.callbacks.Callback") -> None:
     """Keras would ask the model's compiled metrics, and forget `best` when it first does."""
     if hasattr(callback, "_set_monitor_op") and getattr(callback, "monitor_op", 0) is None:
         if callback.mode == "auto":
@@ -61,7 +72,9 @@ def settle_direction(callback: Any) -> None:
         callback._set_monitor_op()
 
 
-def nearest_sources(outputs: list[Any], choices: list[Any]) -> list[Any]:
+def nearest_sources(
+    outputs: "list[keras.KerasTensor]", choices: "list[keras.KerasTensor]"
+) -> "list[keras.KerasTensor]":
     """Those of the symbolic `choices` that reach `outputs` without passing another of them."""
     stops, seen, pending = {id(choice) for choice in choices}, set(), list(outputs)
     while pending:
@@ -72,7 +85,9 @@ def nearest_sources(outputs: list[Any], choices: list[Any]) -> list[Any]:
     return [choice for choice in choices if id(choice) in seen]
 
 
-def model_between(sources: list[Any], outputs: list[Any]) -> Any:
+def model_between(
+    sources: "list[keras.KerasTensor]", outputs: "list[keras.KerasTensor]"
+) -> "keras.Model":
     """Keras 3.2 to 3.16 take an input in `sources` from its model, which then cannot be saved."""
     import keras
 

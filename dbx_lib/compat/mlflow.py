@@ -2,9 +2,12 @@
 
 import contextlib
 import logging.config
-from typing import Any
+from typing import TYPE_CHECKING
 
 from dbx_lib.compat import patching
+
+if TYPE_CHECKING:
+    from mlflow.store.artifact.artifact_repo import ArtifactRepository
 
 
 def keep_log_handlers() -> contextlib.AbstractContextManager[None]:
@@ -29,7 +32,7 @@ def databricks_user(tracking_uri: str) -> str:
     return str(reply.json()["userName"])
 
 
-def served_artifacts(artifact_uri: str, tracking_uri: str) -> Any:
+def served_artifacts(artifact_uri: str, tracking_uri: str) -> "ArtifactRepository":
     """MLflow 2 resolves `mlflow-artifacts:` against its global setting, and not the client's."""
     from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
     from mlflow.store.artifact.mlflow_artifacts_repo import MlflowArtifactsRepository

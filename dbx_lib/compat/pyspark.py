@@ -1,33 +1,37 @@
 """PySpark's private parts. All of them are needed from 3.5.0 to 4.3."""
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from py4j.java_gateway import JavaObject
+    from pyspark import SparkContext
 
 
-def active_context() -> Any:
+def active_context() -> "SparkContext | None":
     """The running SparkContext, or None. The public `getOrCreate` would start one."""
     context_class = getattr(sys.modules.get("pyspark"), "SparkContext", None)
     return getattr(context_class, "_active_spark_context", None)
 
 
-def task_slots(context: Any) -> int:
+def task_slots(context: "SparkContext") -> int:
     """How many tasks can run at once. Only the JVM's scheduler counts GPUs as well as cores."""
     scheduler = context._jsc.sc()
     profile = scheduler.resourceProfileManager().defaultResourceProfile()
     return int(scheduler.maxNumConcurrentTasks(profile))
 
 
-def count_executors(context: Any) -> int:
+def count_executors(context: "SparkContext") -> int:
     """0 in local mode. The public status tracker has no such call in Python."""
     return int(context._jsc.sc().getExecutorIds().size())
 
 
-def copy_local_properties(context: Any) -> Any:
+def copy_local_properties(context: "SparkContext") -> "JavaObject":
     """All of this thread's. The public `InheritableThread` cannot serve a thread of Horovod's."""
     return context._jsc.sc().getLocalProperties().clone()
 
 
-def set_local_properties(context: Any, properties: Any) -> None:
+def set_local_properties(context: "SparkContext", properties: "JavaObject") -> None:
     context._jsc.sc().setLocalProperties(properties.clone())
 
 

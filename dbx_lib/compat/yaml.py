@@ -1,12 +1,12 @@
 """A loader that overrides PyYAML's undocumented steps, as they are from 6.0 to 6.0.5."""
 
 import contextlib
-from typing import Any
+from collections.abc import Hashable
 
 import yaml
 
 MAX_DEPTH = 50
-MAX_VALUES = 1_000_000  # with each alias counted as what it stands for
+_MAX_VALUES = 1_000_000  # with each alias counted as what it stands for
 MAX_CHARACTERS = 2**24  # likewise
 
 
@@ -19,7 +19,7 @@ class StrictLoader(yaml.SafeLoader):
         self._extents: dict[int, tuple[int, int]] = {}  # by node: values, and levels of nesting
         self._characters: dict[int, int] = {}
 
-    def compose_node(self, parent: Any, index: Any) -> Any:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         event = self.peek_event()
 
         def refuse(problem: str) -> yaml.YAMLError:
@@ -29,7 +29,8 @@ class StrictLoader(yaml.SafeLoader):
         if self._depth > MAX_DEPTH:
             raise refuse(too_deep)
         self._depth += 1
-        node: Any = super().compose_node(parent, index)
+        node = super().compose_node(parent, index)
+        assert node is not None
         self._depth -= 1
         if not isinstance(event, yaml.AliasEvent):
             children = [] if isinstance(node, yaml.ScalarNode) else node.value
@@ -45,13 +46,15 @@ class StrictLoader(yaml.SafeLoader):
         values, levels = self._extents[id(node)]
         if levels > MAX_DEPTH:
             raise refuse(too_deep)
-        if values > MAX_VALUES:
-            raise refuse(f"it expands to more than {MAX_VALUES:,} values")
+        if values > _MAX_VALUES:
+            raise refuse(f"it expands to more than {_MAX_VALUES:,} values")
         if self._characters[id(node)] > MAX_CHARACTERS:
             raise refuse(f"it expands to more than {MAX_CHARACTERS:,} characters")
         return node
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+    def construct_mapping(
+        self, node: yaml.MappingNode, deep: bool = False
+    ) -> dict[Hashable, object]:
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
@@ -65,7 +68,7 @@ class StrictLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _number(loader: StrictLoader, node: yaml.ScalarNode) -> Any:
+def _number(loader: StrictLoader, node: yaml.ScalarNode) -> int | float | str:
     """Text such as 007, 1.10 or 2024_01_05 may be a name, so it stays text until a key says."""
     for kind in (int, float):
         with contextlib.suppress(ValueError):

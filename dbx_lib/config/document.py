@@ -26,7 +26,7 @@ class ShellText(str):
     """Text from the command line or the environment: its paths start at the working folder."""
 
 
-def _parse(text: str) -> Any:
+def _parse(text: str) -> object:
     # The braces and comma of a variable would end a value inside YAML's own braces.
     variables: list[str] = []
 
@@ -57,7 +57,7 @@ def _limited(change: Callable[[str], str]) -> Callable[[str], str]:
     return limited
 
 
-def map_text(value: Any, change: Any) -> Any:
+def map_text(value: object, change: Callable[[str], object]) -> Any:
     """Copy nested plain values, with `change` applied to each string value."""
     if isinstance(value, str):
         return change(value)
@@ -117,7 +117,7 @@ def apply_overrides(document: dict[str, Any], overrides: Sequence[str]) -> None:
         node[_key(node, last, override)] = value
 
 
-def _key(node: Any, name: str, override: str) -> str | int:
+def _key(node: object, name: str, override: str) -> str | int:
     if isinstance(node, dict):
         return int(name) if name.isdecimal() and int(name) in node else name
     if isinstance(node, list) and name.isdecimal() and int(name) < len(node):
@@ -125,7 +125,7 @@ def _key(node: Any, name: str, override: str) -> str | int:
     raise InputError(f"Cannot apply '{override}': {node!r} has no '{name}'. Set the whole value.")
 
 
-def expand_variables(document: Any) -> Any:
+def expand_variables(document: object) -> Any:
     return map_text(document, _limited(_expand))
 
 

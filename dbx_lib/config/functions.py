@@ -21,6 +21,14 @@ from dbx_lib.config.document import ShellText
 from dbx_lib.config.schema import Anchor, anchor_path, suggest
 from dbx_lib.errors import InputError
 
+PYTHON = "{}.{}".format(*sys.version_info)  # only within one does the bytecode stay the same
+
+_INSTALLED = ("site-packages", "dist-packages", sysconfig.get_path("stdlib"), "/databricks/")
+_LIBRARIES = ("dbx_lib", "keras", "tensorflow")  # which may be upgraded under a run
+# These vary with the layout of the lines, or with where a name was imported.
+_IDLE_OPERATIONS = ("NOP", "EXTENDED_ARG", "PUSH_NULL")
+_DESCRIPTIVE_NAMES = ("__doc__", "__module__", "__qualname__", "__firstlineno__")
+
 
 def _anchor(reference: str, base: str | None) -> str:
     file, _, function = reference.rpartition(":")
@@ -68,23 +76,14 @@ def _run_file(path: str) -> types.ModuleType:
     return module
 
 
-# Recognises a user's function by what it does, wherever its file has moved to. The digest is of the
-# bytecode, and of the user's other functions, classes and values that it names. So comments,
-# layout, local names and the rest of the file do not count, and a function needs no source file.
-# What it reads at run time, from a file or the environment, is not seen.
+def code_digest(function: Callable[..., object]) -> str:
+    """Of the bytecode, and of the user's other functions, classes and values that it names.
 
-PYTHON = "{}.{}".format(*sys.version_info)  # only within one does the bytecode stay the same
-
-_INSTALLED = ("site-packages", "dist-packages", sysconfig.get_path("stdlib"), "/databricks/")
-_LIBRARIES = ("dbx_lib", "keras", "tensorflow")  # which may be upgraded under a run
-# These vary with the layout of the lines, or with where a name was imported.
-_IDLE = ("NOP", "EXTENDED_ARG", "PUSH_NULL")
-_LABELS = ("__doc__", "__module__", "__qualname__", "__firstlineno__")
-
-
-def code_digest(function: Any) -> str:
+    So comments, layout, local names and the rest of the file do not count, and a function needs no
+    source file. What it reads at run time, from a file or the environment, is not seen.
+    """
     package = str(getattr(function, "__module__", "")).partition(".")[0]
-    return hashlib.sha256(repr(_Walk(package).value(function)).encode()).hexdigest()
+    return hashlib.sha256(repr(_CodeWalk(package).value(function)).encode()).hexdigest()
 
 
 def source_digest(function: Any) -> str | None:
@@ -102,12 +101,12 @@ def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _codes(constant)
 
 
-class _Walk:
+class _CodeWalk:
     """Turns what a function reaches into plain values. `package` is the user's, if installed."""
 
     def __init__(self, package: str) -> None:
         self._package = package
-        self._seen: dict[int, tuple[int, Any]] = {}  # each is held, so that its id stays its own
+        self._seen: dict[int, tuple[int, object]] = {}  # each is held, so that its id stays its own
 
     def _is_own(self, module: str | None) -> bool:
         package = (module or "__main__").partition(".")[0]
@@ -122,7 +121,7 @@ class _Walk:
         place = spec and (spec.origin or next(iter(spec.submodule_search_locations or ()), ""))
         return not (place and any(part in place for part in _INSTALLED))
 
-    def value(self, value: Any, names: tuple[str, ...] = ()) -> Any:
+    def value(self, value: object, names: tuple[str, ...] = ()) -> object:
         """`names` are those that the code may look up in a module."""
         if isinstance(value, os.PathLike) or (isinstance(value, str) and os.path.isabs(value)):
             return "a path"  # which moves with the code
@@ -140,7 +139,7 @@ class _Walk:
         self._seen[key] = len(self._seen), value
         return self._compound(value, names)
 
-    def _compound(self, value: Any, names: tuple[str, ...]) -> Any:
+    def _compound(self, value: Any, names: tuple[str, ...]) -> object:
         if isinstance(value, list):
             return self.value(tuple(value))
         if isinstance(value, dict):
@@ -166,7 +165,7 @@ class _Walk:
             return self.value(value.__wrapped__ if inspect.isdatadescriptor(wrapped) else wrapped)
         return value.__name__ if inspect.isroutine(value) else self._instance(value)
 
-    def _class(self, kind: type) -> Any:
+    def _class(self, kind: type) -> object:
         if not self._is_own(kind.__module__):
             return kind.__name__
         members = {
@@ -176,7 +175,7 @@ class _Walk:
         }
         return self.value((kind.__bases__, tuple(sorted(members.items()))))
 
-    def _instance(self, value: Any) -> Any:
+    def _instance(self, value: Any) -> object:
         settings = {}
         if hasattr(type(value), "get_config"):  # only numbers are alike in every Keras
             with contextlib.suppress(Exception):
@@ -186,7 +185,7 @@ class _Walk:
             settings = getattr(value, "__dict__", {})
         return self.value((type(value), tuple(sorted(settings.items()))))
 
-    def _function(self, function: types.FunctionType) -> Any:
+    def _function(self, function: types.FunctionType) -> object:
         codes, reached = list(_codes(function.__code__)), []
         names = tuple(dict.fromkeys(name for code in codes for name in code.co_names))
         for step in (step for code in codes for step in dis.get_instructions(code)):
@@ -201,17 +200,19 @@ class _Walk:
         defaults = self.value((function.__defaults__, function.__kwdefaults__))
         return self._steps(function.__code__), defaults, [self.value(x, names) for x in reached]
 
-    def _steps(self, code: types.CodeType) -> list[Any]:
+    def _steps(self, code: types.CodeType) -> list[object]:
         every = list(dis.get_instructions(code))
-        steps = [step for step in every if step.opname not in _IDLE]
+        steps = [step for step in every if step.opname not in _IDLE_OPERATIONS]
         labels = [
-            n for n, s in enumerate(steps) if s.opname == "STORE_NAME" and s.argval in _LABELS
+            n
+            for n, s in enumerate(steps)
+            if s.opname == "STORE_NAME" and s.argval in _DESCRIPTIVE_NAMES
         ]
         steps = [step for n, step in enumerate(steps) if n not in labels and n + 1 not in labels]
-        offsets, found = [step.offset for step in steps], list[Any]()
+        offsets, found = [step.offset for step in steps], list[object]()
         variables: dict[str, int] = {name: n for n, name in enumerate(code.co_varnames)}
         for step in steps:
-            argument: Any = step.argval if step.opcode in dis.hasname else step.arg
+            argument: object = step.argval if step.opcode in dis.hasname else step.arg
             if step.opcode in dis.hasjrel:
                 argument = int(np.searchsorted(offsets, step.argval))
             elif step.opcode in dis.hasfree:

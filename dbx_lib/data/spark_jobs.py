@@ -3,12 +3,16 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from dbx_lib import console, storage
 from dbx_lib.compat.pyspark import is_missing_module
 from dbx_lib.data.threads import delayed, pool_of
 from dbx_lib.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from pyspark import RDD, SparkContext
+    from pyspark.sql import SparkSession
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -24,17 +28,17 @@ def is_large(*, count: int, size: int) -> bool:
 
 
 @dataclass(frozen=True)
-class OnExecutor:
+class OnExecutor(Generic[R]):
     """Wraps a function: it sees the driver's stores, and returns our errors for `run_job`."""
 
-    function: Callable[..., Any]
+    function: Callable[..., R]
     variables: dict[str, str]
 
     @classmethod
-    def of(cls, function: Callable[..., Any]) -> "OnExecutor":
+    def of(cls, function: Callable[..., R]) -> "OnExecutor[R]":
         return cls(function, storage.current_settings())
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: object) -> R | Exception:
         os.environ.update(self.variables)
         try:
             return self.function(*arguments)
@@ -46,19 +50,19 @@ class OnExecutor:
                 "written to must be where every executor can reach them, such as a Volume."
             )
 
-    def pairs(self, *arguments: Any, error_key: int) -> Iterator[tuple[int, Any]]:
+    def pairs(self, *arguments: object, error_key: int) -> Iterator[tuple[Any, object]]:
         """For a generator of keys and values. An error ends it, as the value of `error_key`."""
         pairs, advance = self(*arguments), OnExecutor(lambda pairs: next(pairs, None), {})
         while (pair := advance(pairs)) is not None:
             yield (error_key, pair) if isinstance(pair, Exception) else pair
 
 
-def as_tasks(context: Any, items: Sequence[Any]) -> Any:
+def as_tasks(context: "SparkContext", items: Sequence[T]) -> "RDD[T]":
     """An RDD with a few tasks for each core, each of neighbouring items."""
     return context.parallelize(items, min(len(items), 4 * context.defaultParallelism))
 
 
-def run_job(action: Callable[[], list[Any]]) -> list[Any]:
+def run_job(action: Callable[[], Sequence[R | Exception]]) -> list[R]:
     """The results of a Spark action over `OnExecutor`, or its first error."""
     try:
         results = action()
@@ -67,22 +71,24 @@ def run_job(action: Callable[[], list[Any]]) -> list[Any]:
             message = "The executors lack dbx-lib. Install it on the whole cluster."
             raise RunError(message) from None
         raise
+    values = []
     for result in results:
         if isinstance(result, Exception):
             raise result
-    return results
+        values.append(result)
+    return values
 
 
 @dataclass(frozen=True)
 class Parallelizer:
     # Gives the SparkSession: with True at any cost, with False only where Spark is set up.
-    find_spark: Callable[[bool], Any] = lambda required: None
+    find_spark: Callable[[bool], "SparkSession | None"] = lambda required: None
 
-    def context(self, work: str, *, large: bool) -> Any:
+    def context(self, work: str, *, large: bool) -> "SparkContext | None":
         """The SparkContext to do `work` on, or None for this process."""
         session = self.find_spark(False) if large else None
         try:
-            context = session and session.sparkContext
+            context = session.sparkContext if session else None
         except Exception:  # Spark Connect and shared clusters have none
             return None
         if context:

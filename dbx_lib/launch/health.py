@@ -9,7 +9,7 @@ from dbx_lib.launch.messages import Beat, Raised
 # Importing TensorFlow and tracing a graph may take longer than a short stall time-out.
 START_SECONDS = 300.0
 # When a rank dies its peers' collectives fail too, and their errors may arrive first.
-BLAME_SECONDS = 1.0
+_BLAME_SECONDS = 1.0
 _AFTER_RETURN_SECONDS = 20.0
 # A rank beats five times a second. Its peers may give up on a silent one before the driver does.
 _SILENT_SECONDS = 10.0
@@ -35,7 +35,7 @@ def diagnose(ranks: Sequence[RankState], *, now: float, stall_seconds: float) ->
                 number,
             )
     if failed := [(rank.raised, rank.ended_at) for rank in ranks if rank.raised]:
-        if now - min(ended for _, ended in failed) < BLAME_SECONDS:
+        if now - min(ended for _, ended in failed) < _BLAME_SECONDS:
             return None
         cause, failed_at = min(failed, key=lambda failure: (failure[0].kind == "peer", failure[1]))
         for number, rank in enumerate(ranks if cause.kind == "peer" else ()):

@@ -5,12 +5,13 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 Listener = Callable[[Any], None]
 
 
-def ignore(report: Any) -> None:
+def ignore(report: object) -> None:
     pass
 
 
@@ -67,16 +68,14 @@ class Heartbeat:
 heartbeat = Heartbeat()  # a process is one rank
 
 
-# Turns the first SIGTERM or Ctrl-C into a request to stop. The second one interrupts.
-
-
 @contextlib.contextmanager
 def stop_on_signals(stop: threading.Event) -> Iterator[None]:
+    """Turn SIGTERM and the first Ctrl-C into a request to stop. A further Ctrl-C interrupts."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
 
-    def handle(number: int, frame: Any) -> None:
+    def handle(number: int, frame: FrameType | None) -> None:
         # Schedulers repeat SIGTERM, to the process and to its group; only a person insists.
         if stop.is_set() and number == signal.SIGINT:
             raise KeyboardInterrupt

@@ -2,7 +2,7 @@
 
 import traceback
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from dbx_lib import errors
 from dbx_lib.compat.tensorflow import is_peer_failure
@@ -66,7 +66,7 @@ class Output:
 
 @dataclass(frozen=True)
 class Report:
-    message: Any
+    message: object
 
 
 @dataclass(frozen=True)
@@ -97,3 +97,6 @@ class Raised:
             text = f"Rank {self.rank} was cut off from its peers:\n{self.traceback}"
             return errors.WorkerLostError(text.rstrip(), self.rank)
         return errors.WorkerError(f"Rank {self.rank} failed:\n{self.traceback}".rstrip(), self.rank)
+
+
+RankMessage = Hello | Beat | Output | Report | Returned | Raised

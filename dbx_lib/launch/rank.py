@@ -18,7 +18,7 @@ import traceback
 from collections.abc import Sequence
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import psutil
 
@@ -28,9 +28,11 @@ from dbx_lib.launch.heartbeat import heartbeat
 from dbx_lib.launch.messages import (
     Assignment,
     Beat,
+    Command,
     Hello,
     Output,
     Raised,
+    RankMessage,
     Rendezvous,
     Report,
     Returned,
@@ -40,13 +42,14 @@ if TYPE_CHECKING:
     from dbx_lib.launch.worker import Worker
 
 
-# A rank's connection to its driver. The rank lives only as long as the connection does.
-
-BEAT_SECONDS = 0.2
+_BEAT_SECONDS = 0.2
 _CONNECT_SECONDS = 20
+_PR_SET_PDEATHSIG = 1
 
 
 class DriverConnection:
+    """A rank's connection to its driver. The rank lives only as long as the connection does."""
+
     def __init__(self, rendezvous: Rendezvous) -> None:
         try:
             connection = socket.create_connection(rendezvous.address, _CONNECT_SECONDS)
@@ -73,7 +76,7 @@ class DriverConnection:
         self.is_forked = True
         self._connection.close()
 
-    def send(self, message: Any) -> None:
+    def send(self, message: RankMessage) -> None:
         try:
             with self._sending:
                 self._connection.send(message)
@@ -81,7 +84,7 @@ class DriverConnection:
             if not self.may_exit.is_set():
                 os._exit(1)
 
-    def receive(self) -> Any:
+    def receive(self) -> Assignment | Command:
         try:
             return self._connection.recv()
         except (EOFError, OSError):
@@ -116,7 +119,7 @@ class DriverConnection:
                 return
             if command == "stop":
                 heartbeat.stop.set()
-            time.sleep(BEAT_SECONDS)
+            time.sleep(_BEAT_SECONDS)
 
 
 def _frame_of(thread: int) -> FrameType | None:
@@ -130,7 +133,7 @@ def _frame_of(thread: int) -> FrameType | None:
             gc.enable()
 
 
-class ForwardedText(io.TextIOBase):
+class _ForwardedText(io.TextIOBase):
     """Stands in for stdout or stderr, so that a rank's lines reach the user on every launcher."""
 
     encoding = "utf-8"
@@ -164,9 +167,6 @@ def _last_drawing(line: str) -> str:
     return re.split(r"\r(?!$)", line)[-1].replace("\b", "")
 
 
-_PR_SET_PDEATHSIG = 1
-
-
 def serve_in_horovod(rendezvous: Rendezvous) -> None:
     place = membership.horovod_place()
     if place is None or (socket.gethostname(), os.getpid()) == rendezvous.driver:
@@ -182,7 +182,7 @@ def serve(rendezvous: Rendezvous, rank: int, gpus: Sequence[str]) -> None:
     faulthandler.enable(2, all_threads=False)
     _kill_children_on_exit()
     driver = DriverConnection(rendezvous)
-    streams = ForwardedText(driver, 1), ForwardedText(driver, 2)
+    streams = _ForwardedText(driver, 1), _ForwardedText(driver, 2)
     outcome: Returned | Raised
     beating = False
     try:
@@ -240,7 +240,8 @@ def _register(
         gloo_address=(network.resolve(host) or "") if has_gloo else None,
     )
     driver.send(hello)
-    assignment: Assignment = driver.receive()
+    assignment = driver.receive()
+    assert isinstance(assignment, Assignment)
     if interface:  # HorovodRunner's MPI has not heard of it, and refuses both variables at once
         os.environ.pop("OMPI_MCA_btl_tcp_if_exclude", None)
         os.environ.update(OMPI_MCA_btl_tcp_if_include=interface)

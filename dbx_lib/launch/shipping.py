@@ -10,7 +10,7 @@ import pickle
 import sys
 import sysconfig
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import cloudpickle
@@ -23,18 +23,18 @@ _SPARK_TYPES = ("SparkSession", "SparkContext", "DataFrame", "RDD", "JavaObject"
 
 
 class _Pickler(cloudpickle.CloudPickler):
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> object:
         if isinstance(value, types.CodeType):  # newer cloudpickle drops a traceback's file names
             return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
 
 
-def _dumps(value: Any) -> bytes:
+def _dumps(value: object) -> bytes:
     _Pickler(file := io.BytesIO()).dump(value)
     return file.getvalue()
 
 
-def pack(function: Any) -> bytes:
+def pack(function: object) -> bytes:
     with own_modules_by_value():
         try:
             return _dumps(function)
@@ -56,7 +56,7 @@ def pack(function: Any) -> bytes:
     )
 
 
-def unpack(payload: bytes) -> Any:
+def unpack(payload: bytes) -> Callable[[], Any]:
     try:
         return pickle.loads(payload)
     except ImportError as error:
@@ -70,7 +70,7 @@ def unpack(payload: bytes) -> Any:
         ) from error
 
 
-def pack_result(result: Any) -> bytes:
+def pack_result(result: object) -> bytes:
     try:
         return bytes(cloudpickle.dumps(result))
     except Exception as error:
@@ -93,7 +93,7 @@ def own_modules_by_value() -> Iterator[None]:
             cloudpickle.unregister_pickle_by_value(module)
 
 
-def _is_own(name: str, module: Any) -> bool:
+def _is_own(name: str, module: object) -> bool:
     """Whether this is the user's source file, and not part of an installed package."""
     if type(module) is not types.ModuleType or name.split(".")[0] in _ON_EVERY_RANK:
         return False
@@ -103,7 +103,7 @@ def _is_own(name: str, module: Any) -> bool:
     return not any(place in os.path.abspath(file) for place in _INSTALLED)
 
 
-def _find_culprit(value: Any, seen: set[int]) -> tuple[list[str], Any]:
+def _find_culprit(value: object, seen: set[int]) -> tuple[list[str], object]:
     """The chain of variable names that leads to what cannot be pickled, and that thing."""
     seen.add(id(value))
     if type(value).__name__ not in _SPARK_TYPES:
@@ -118,7 +118,7 @@ def _find_culprit(value: Any, seen: set[int]) -> tuple[list[str], Any]:
     return [], value
 
 
-def _parts(value: Any) -> Mapping[Any, Any]:
+def _parts(value: object) -> Mapping[Any, object]:
     if isinstance(value, functools.partial):
         return {**dict(enumerate([value.func, *value.args])), **value.keywords}
     if inspect.ismethod(value):

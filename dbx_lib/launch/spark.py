@@ -9,13 +9,17 @@ import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from dbx_lib import extras
 from dbx_lib.compat import patching
 from dbx_lib.compat.pyspark import active_context, start_detached_jvm
 from dbx_lib.errors import InputError, first_line
 from dbx_lib.launch.network import LOOPBACK
+
+if TYPE_CHECKING:
+    from pyspark import SparkContext
+    from pyspark.sql import SparkSession
 
 OR_LOCAL = "Or use the launcher local."
 
@@ -29,8 +33,8 @@ def has_java() -> bool:
     return shutil.which(f"{home}/bin/java" if home else "java") is not None
 
 
-def is_local(context: Any) -> bool:
-    return _is_local_master(context.master)
+def is_local(context: "SparkContext") -> bool:
+    return _is_local_master(str(context.master))
 
 
 def _is_local_master(master: str) -> bool:
@@ -57,12 +61,12 @@ def has_cluster() -> bool:
     return has_configured_master() if context is None else not is_local(context)
 
 
-def driver_address(context: Any) -> str:
+def driver_address(context: "SparkContext") -> str:
     return LOOPBACK if is_local(context) else str(context.getConf().get("spark.driver.host"))
 
 
 @contextlib.contextmanager
-def spark_context(workers: int, *, otherwise: str = OR_LOCAL) -> Iterator[Any]:
+def spark_context(workers: int, *, otherwise: str = OR_LOCAL) -> Iterator["SparkContext"]:
     """A session that was already there is left running."""
     if (context := active_context()) is not None:
         yield context
@@ -82,7 +86,7 @@ def spark_context(workers: int, *, otherwise: str = OR_LOCAL) -> Iterator[Any]:
         try:
             if not is_platforms:
                 start_detached_jvm()
-                builder = builder.config(map=_loopback_settings())
+                builder = builder.config(map={**_loopback_settings()})
             session = builder.getOrCreate()
             context = session.sparkContext
         except Exception as error:
@@ -101,7 +105,7 @@ def spark_context(workers: int, *, otherwise: str = OR_LOCAL) -> Iterator[Any]:
             session.stop()
 
 
-def _loopback_settings() -> dict[str, Any]:
+def _loopback_settings() -> dict[str, str]:
     """For a local master. If the user chose it, their other settings stay. The JVM knows those."""
     from pyspark import SparkConf
 
@@ -114,7 +118,7 @@ def _loopback_settings() -> dict[str, Any]:
     return {name: value for name, value in private.items() if not given.contains(name)}
 
 
-def find_session(stack: contextlib.ExitStack | None, required: bool) -> Any:
+def find_session(stack: contextlib.ExitStack | None, required: bool) -> "SparkSession | None":
     """One is started, until `stack` closes, if it is required or a cluster is set up."""
     sessions = getattr(sys.modules.get("pyspark.sql"), "SparkSession", None)
     if session := sessions and sessions.getActiveSession():

@@ -32,6 +32,7 @@ from dbx_lib.launch.messages import (
     Hello,
     Output,
     Raised,
+    RankMessage,
     Rendezvous,
     Report,
     Returned,
@@ -39,10 +40,22 @@ from dbx_lib.launch.messages import (
 from dbx_lib.launch.options import LaunchOptions
 from dbx_lib.redaction import is_secret_name, redact
 
-# The driver's end of the ranks' connections. It hears only those who hold this launch's key.
+_FORWARDED_VARIABLES = (
+    *("DBX_LIB_", "TF_", "KERAS_", "HOROVOD_", "NCCL_", "OMP_", "MLFLOW_DISABLE_"),
+    "OMPI_MCA_btl",
+    *storage.SETTING_VARIABLES,
+)
+# These say which group a process belongs to, and only the rank's own launcher knows that.
+_OF_THE_GROUP = re.compile(
+    r"TF_CONFIG|HOROVOD_((LOCAL_|CROSS_)?(RANK|SIZE)|HOSTNAME|CONTROLLER|GLOO_RENDEZVOUS_.*)"
+)
+_LOG_TAIL_CHARACTERS = 4000
+_LOG_NOISE = re.compile(r"Extension modules:|TF-TRT|oneDNN custom operations|Unable to register cu")
 
 
 class RankServer:
+    """The driver's end of the ranks' connections. It hears only those with this launch's key."""
+
     def __init__(self, address: str, interface: str | None) -> None:
         try:
             # Behind a forwarded address, the name that executors dial is not one of ours.
@@ -59,7 +72,7 @@ class RankServer:
             driver=(socket.gethostname(), os.getpid()),
         )
         # (rank, time, message); the message is None once the rank's connection has closed.
-        self.inbox: queue.SimpleQueue[tuple[int, float, Any]] = queue.SimpleQueue()
+        self.inbox: queue.SimpleQueue[tuple[int, float, RankMessage | None]] = queue.SimpleQueue()
         self.command: Command = "go"
         self._assignment: Assignment | None = None
         self._decided = threading.Event()
@@ -108,19 +121,6 @@ class RankServer:
                     connection.send(self._assignment)
         if rank is not None:
             self.inbox.put((rank, time.monotonic(), None))
-
-
-_FORWARDED = (
-    *("DBX_LIB_", "TF_", "KERAS_", "HOROVOD_", "NCCL_", "OMP_", "MLFLOW_DISABLE_"),
-    "OMPI_MCA_btl",
-    *storage.SETTING_VARIABLES,
-)
-# These say which group a process belongs to, and only the rank's own launcher knows that.
-_OF_THE_GROUP = re.compile(
-    r"TF_CONFIG|HOROVOD_((LOCAL_|CROSS_)?(RANK|SIZE)|HOSTNAME|CONTROLLER|GLOO_RENDEZVOUS_.*)"
-)
-_LOG_TAIL = 4000
-_NOISE = re.compile(r"Extension modules:|TF-TRT|oneDNN custom operations|Unable to register cu")
 
 
 def supervise(
@@ -242,7 +242,7 @@ class _Group:
         forwarded = {
             name: value
             for name, value in os.environ.items()
-            if name.startswith(_FORWARDED)
+            if name.startswith(_FORWARDED_VARIABLES)
             and not (is_secret_name(name) or _OF_THE_GROUP.fullmatch(name))
         }
         peers = [self._hellos[rank] for rank in range(self._workers)]
@@ -263,7 +263,7 @@ class _Group:
             return self._launch_error
         summary = f"{len(self._hellos)} of {self._workers} ranks reported to the driver"
         cause = "the rest did not in time" if timed_out else "then the launcher gave up"
-        detail = redact(str(self._launch_error or ""))[:_LOG_TAIL]
+        detail = redact(str(self._launch_error or ""))[:_LOG_TAIL_CHARACTERS]
         if is_missing_module(detail + self._log.getvalue(), "dbx_lib"):
             return RunError("The executors lack dbx-lib. Install it on the whole cluster.")
         return WorkerLostError(
@@ -274,8 +274,8 @@ class _Group:
         return is_cancelled_group(str(self._launch_error))
 
     def log_tail(self) -> str:
-        lines = [line for line in self._log.getvalue().splitlines() if not _NOISE.search(line)]
-        return redact("\n".join(lines))[-_LOG_TAIL:].strip()
+        lines = [line for line in self._log.getvalue().splitlines() if not _LOG_NOISE.search(line)]
+        return redact("\n".join(lines))[-_LOG_TAIL_CHARACTERS:].strip()
 
     def end(self, *, gently: bool) -> None:
         if gently:

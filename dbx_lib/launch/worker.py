@@ -9,7 +9,7 @@ import pickle
 import weakref
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import cloudpickle
 import numpy as np
@@ -17,9 +17,13 @@ import tensorflow as tf
 
 from dbx_lib.launch.heartbeat import heartbeat
 
-# Many tensors as a few flat ones, since each message between workers has a cost of its own.
+T = TypeVar("T")
+Sum = Callable[[tf.Tensor, str], tf.Tensor]  # a back end's, of a flat tensor and its name
 
 BUCKET_ELEMENTS = 2**22
+_SMALL_ELEMENTS = 4096
+# By name, since the tensor itself would keep its graph alive.
+_last_sums: weakref.WeakKeyDictionary[tf.Graph, str] = weakref.WeakKeyDictionary()
 
 
 def plan_buckets(shapes: Sequence[tuple[str, int]], limit: int) -> list[list[int]]:
@@ -37,9 +41,12 @@ def plan_buckets(shapes: Sequence[tuple[str, int]], limit: int) -> list[list[int
 
 
 class Buckets:
-    """`split` undoes the last `join`. It keeps only shapes, so each can be in its own graph."""
+    """Many tensors as a few flat ones, since each message between workers has a cost of its own.
 
-    def join(self, tensors: Any) -> list[tf.Tensor]:
+    `split` undoes the last `join`. It keeps only shapes, so each can be in its own graph.
+    """
+
+    def join(self, tensors: object) -> list[tf.Tensor]:
         """`tensors` may be nested, and may hold `None`."""
         present = [tensor for tensor in tf.nest.flatten(tensors) if tensor is not None]
         self._is_present = tf.nest.map_structure(lambda tensor: tensor is not None, tensors)
@@ -64,13 +71,6 @@ def _size_of(tensor: tf.Tensor) -> int:
             "Reduce the unknown axes first, or fix them with tf.ensure_shape."
         )
     return int(tensor.shape.num_elements())
-
-
-Sum = Callable[[tf.Tensor, str], tf.Tensor]
-
-_SMALL_ELEMENTS = 4096
-# By name, since the tensor itself would keep its graph alive.
-_last_sums: weakref.WeakKeyDictionary[tf.Graph, str] = weakref.WeakKeyDictionary()
 
 
 def sum_key(tensor: tf.Tensor, name: str) -> int:
@@ -110,7 +110,7 @@ class Worker:
     def __repr__(self) -> str:
         return f"Worker(rank={self.rank}, size={self.size}, local_rank={self.local_rank})"
 
-    def all_reduce(self, tensors: Any, *, name: str = "sum") -> Any:
+    def all_reduce(self, tensors: object, *, name: str = "sum") -> Any:
         """Add up tensors over all ranks. It works eagerly and in a `tf.function`, but not in XLA.
 
         Example:
@@ -133,7 +133,7 @@ class Worker:
         flats = enumerate(buckets.join(own))
         return buckets.split([self._sum_in_order(flat, f"{name}.{n}") for n, flat in flats])
 
-    def broadcast(self, value: Any, *, root: int = 0) -> Any:
+    def broadcast(self, value: object, *, root: int = 0) -> Any:
         """Send one rank's Python value to all ranks. It does not work in a `tf.function`.
 
         Example:
@@ -157,7 +157,7 @@ class Worker:
                 part[:] = self.all_reduce(part, name="broadcast").numpy()
         return value if self.rank == root else pickle.loads(words.data)
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather(self, value: T) -> list[T]:
         """Collect a Python value from each rank. It does not work in a `tf.function`.
 
         Example:

@@ -1,7 +1,8 @@
 """Quicker ways for a rank to compute stock layers. Their weights and configs stay the same."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import TypeAlias
 
 import keras
 import numpy as np
@@ -12,75 +13,18 @@ from dbx_lib.models.blocks import side
 from dbx_lib.models.pyramid import PyramidFusion
 from dbx_lib.models.saving import named_layers
 
-# A 3x3 convolution in a quarter of the multiplications (Lavin and Gray, 2016), for CPUs. Tiles of
-# 6x6 inputs and the kernel go into a space where convolving is one matrix product for each of 36
-# points, and come back as 4x4 outputs. Every stage is linear, so the gradients need no code. cuDNN
-# does this by itself on a GPU; oneDNN does not.
-
-_POINTS = np.array([0, 1, -1, 0.5, -2])  # and infinity; these lose the fewest bits
-_OUTPUTS, _TAPS, _INPUTS = 4, 3, 6
-# Measured: beyond these, moving between the spaces costs more than the products save.
-_LEAST_CHANNELS, _LEAST_TILES, _LONGEST_SIDE, _LEAST_FILL = 256, 64, 64, 0.7
-
-
-def _powers(count: int) -> np.ndarray:
-    return np.vstack([np.vander(_POINTS, count, increasing=True), np.eye(count)[-1]])
-
-
-def _tile_starts(length: int, dilation: int) -> list[int]:
-    """A dilated convolution is a plain one on each interleaved grid."""
-    return [start for start in range(length) if start // dilation % _OUTPUTS == 0]
-
-
-@functools.cache
-def _axis_matrices(length: int, dilation: int) -> tuple[np.ndarray, np.ndarray]:
-    """From a side to (point, tile), and back. They hold the zero padding and the dilation."""
-    starts, places = np.array(_tile_starts(length, dilation))[:, None, None], np.arange(length)
-    reads = starts + dilation * (np.arange(_INPUTS)[:, None] - 1) == places
-    writes = starts + dilation * np.arange(_OUTPUTS)[:, None] == places
-    there = np.einsum("ip,til->ptl", np.linalg.inv(_powers(_INPUTS)), reads)
-    back = np.einsum("po,tol->lpt", _powers(_OUTPUTS), writes)
-    return there.reshape(-1, length).astype(np.float32), back.reshape(length, -1).astype(np.float32)
-
-
-def pays(x: tf.Tensor, kernel: tf.Tensor, dilations: tuple[int, ...]) -> bool:
-    if not x.shape.is_fully_defined() or tuple(kernel.shape[:2]) != (_TAPS, _TAPS):
-        return False
-    batch, height, width, _ = x.shape
-    tiles = len(_tile_starts(height, dilations[0])) * len(_tile_starts(width, dilations[1]))
-    return bool(
-        min(kernel.shape[2:]) >= _LEAST_CHANNELS
-        and batch * tiles >= _LEAST_TILES
-        and max(height, width) <= _LONGEST_SIDE
-        and height * width >= _LEAST_FILL * tiles * _OUTPUTS**2
-    )
-
-
-def convolve(x: tf.Tensor, kernel: tf.Tensor, dilations: tuple[int, ...]) -> tf.Tensor:
-    """With stride 1 and `same` padding."""
-    (batch, height, width, channels), filters = x.shape, kernel.shape[-1]
-    (rows, rows_back), (columns, columns_back) = map(_axis_matrices, (height, width), dilations)
-    tall, wide, points = len(rows) // _INPUTS, len(columns) // _INPUTS, _INPUTS**2
-
-    spread = np.kron(_powers(_TAPS), _powers(_TAPS)).astype(np.float32)
-    kernel = tf.matmul(spread, tf.reshape(kernel, [_TAPS**2, -1]))
-    x = tf.matmul(rows, tf.reshape(tf.transpose(x, [1, 2, 0, 3]), [height, -1]))
-    x = _along_middle(columns, tf.reshape(x, [len(rows), width, -1]))
-    x = tf.transpose(tf.reshape(x, [_INPUTS, tall, _INPUTS, -1]), [0, 2, 1, 3])
-    y = tf.matmul(tf.reshape(x, [points, -1, channels]), tf.reshape(kernel, [points, channels, -1]))
-    y = tf.transpose(tf.reshape(y, [_INPUTS, _INPUTS, tall, -1]), [0, 2, 1, 3])
-    y = _along_middle(columns_back, tf.reshape(y, [len(rows), _INPUTS * wide, -1]))
-    y = tf.matmul(rows_back, tf.reshape(y, [len(rows), -1]))
-    return tf.transpose(tf.reshape(y, [height, width, batch, filters]), [2, 0, 1, 3])
-
-
-def _along_middle(matrix: np.ndarray, x: tf.Tensor) -> tf.Tensor:
-    return tf.matmul(np.broadcast_to(matrix, (x.shape[0], *matrix.shape)), x)
-
+_Kernel: TypeAlias = tf.Tensor | keras.Variable
+_Call = Callable[..., tf.Tensor]
 
 # From 2.22, oneDNN on AVX2 has only naive loops, a hundred times slower, for the gradient of a
 # kernel that is dilated or larger than its input.
 _HAS_NAIVE_GRADIENTS = tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 22)
+
+# Of Winograd's convolution: where it evaluates, and the sides of a tile and of the kernel.
+_POINTS = np.array([0, 1, -1, 0.5, -2])  # and infinity; these lose the fewest bits
+_OUTPUTS, _TAPS, _INPUTS = 4, 3, 6
+# Measured: beyond these, moving between the spaces costs more than the products save.
+_LEAST_CHANNELS, _LEAST_TILES, _LONGEST_SIDE, _LEAST_FILL = 256, 64, 64, 0.7
 
 
 def use_faster_kernels(model: keras.Model, *, deterministic_xla: bool = False) -> None:
@@ -100,7 +44,9 @@ def use_faster_kernels(model: keras.Model, *, deterministic_xla: bool = False) -
             layer.convolution_op = functools.partial(_convolution, stock, dilations)
 
 
-def _flat_dense(layer: Any, stock_call: Any, inputs: tf.Tensor, **keys: Any) -> tf.Tensor:
+def _flat_dense(
+    layer: keras.layers.Dense, stock_call: _Call, inputs: tf.Tensor, **keys: object
+) -> tf.Tensor:
     """One matrix product, which takes its bias and activation in, and not one for each example."""
     if len(inputs.shape) < 3:
         return stock_call(inputs, **keys)
@@ -112,7 +58,9 @@ def _flat_dense(layer: Any, stock_call: Any, inputs: tf.Tensor, **keys: Any) -> 
     return tf.reshape(rows, [*(side(inputs, a) for a in range(len(inputs.shape) - 1)), layer.units])
 
 
-def _pool_by_slices(size: tuple[int, int], strides: tuple[int, int], inputs: tf.Tensor) -> Any:
+def _pool_by_slices(
+    size: tuple[int, int], strides: tuple[int, int], inputs: tf.Tensor
+) -> tf.Tensor:
     """Under determinism, XLA refuses the gradient of max pooling, even on a CPU."""
     rows, columns = (
         [slice(tap, tap - taps + 1 or None, stride) for tap in range(taps)]
@@ -129,7 +77,7 @@ def _is_narrow_shortcut(layer: keras.Layer) -> bool:
     return bool(is_shortcut and layer.built and layer.kernel.shape[2] < 16)
 
 
-def _subsampled_convolution(strides: tuple[int, int], x: tf.Tensor, kernel: Any) -> tf.Tensor:
+def _subsampled_convolution(strides: tuple[int, int], x: tf.Tensor, kernel: _Kernel) -> tf.Tensor:
     subsampled = x[:, :: strides[0], :: strides[1]]
     return tf.nn.conv2d(subsampled, tf.convert_to_tensor(kernel), 1, "VALID")
 
@@ -142,11 +90,13 @@ def _is_convolution_that_keeps_its_size(layer: keras.Layer) -> bool:
     return bool(is_plain and is_padded and max(layer.strides) == 1)
 
 
-def _convolution(stock: Any, dilations: tuple[int, ...], x: tf.Tensor, kernel: Any) -> tf.Tensor:
+def _convolution(
+    stock: _Call, dilations: tuple[int, ...], x: tf.Tensor, kernel: _Kernel
+) -> tf.Tensor:
     kernel = tf.convert_to_tensor(kernel)
     on_cpu = not tf.config.get_visible_devices("GPU")
     if on_cpu and x.dtype == tf.float32 and x.shape.is_fully_defined():
-        if pays(x, kernel, dilations):
+        if _winograd_pays(x, kernel, dilations):
             return convolve(x, kernel, dilations)
         if tuple(kernel.shape[:2]) == (1, 1):  # oneDNN's gradient of a matrix product is quicker
             y = tf.matmul(tf.reshape(x, [-1, x.shape[-1]]), tf.reshape(kernel, kernel.shape[2:]))
@@ -167,7 +117,7 @@ def _has_dilated_gradient(dtype: tf.DType) -> bool:
     """On a CPU it takes oneDNN, which may be off or missing, or lack the type."""
 
     @tf.function(autograph=False)
-    def gradient(x: tf.Tensor, kernel: tf.Tensor) -> Any:
+    def gradient(x: tf.Tensor, kernel: tf.Tensor) -> list[tf.Tensor]:
         y = tf.nn.conv2d(x, kernel, strides=1, padding="SAME", dilations=2)
         return tf.gradients(y, [x, kernel])
 
@@ -180,7 +130,11 @@ def _has_dilated_gradient(dtype: tf.DType) -> bool:
 
 
 def _fused_norm(
-    layer: Any, stock_call: Any, inputs: tf.Tensor, training: Any = None, mask: Any = None
+    layer: keras.layers.BatchNormalization,
+    stock_call: _Call,
+    inputs: tf.Tensor,
+    training: bool | None = None,
+    mask: tf.Tensor | None = None,
 ) -> tf.Tensor:
     fits = len(inputs.shape) == 4 and layer.axis in (-1, 3) and layer.variable_dtype == "float32"
     if (
@@ -203,3 +157,64 @@ def _fused_norm(
     for moving, current in ((layer.moving_mean, mean), (layer.moving_variance, variance)):
         moving.assign(moving * layer.momentum + tf.stop_gradient(current) * (1 - layer.momentum))
     return outputs
+
+
+def _winograd_pays(x: tf.Tensor, kernel: tf.Tensor, dilations: tuple[int, ...]) -> bool:
+    if not x.shape.is_fully_defined() or tuple(kernel.shape[:2]) != (_TAPS, _TAPS):
+        return False
+    batch, height, width, _ = x.shape
+    tiles = len(_tile_starts(height, dilations[0])) * len(_tile_starts(width, dilations[1]))
+    return bool(
+        min(kernel.shape[2:]) >= _LEAST_CHANNELS
+        and batch * tiles >= _LEAST_TILES
+        and max(height, width) <= _LONGEST_SIDE
+        and height * width >= _LEAST_FILL * tiles * _OUTPUTS**2
+    )
+
+
+def convolve(x: tf.Tensor, kernel: tf.Tensor, dilations: tuple[int, ...]) -> tf.Tensor:
+    """Winograd's 3x3 convolution (Lavin and Gray, 2016), with stride 1 and `same` padding.
+
+    It takes a quarter of the multiplications. Tiles of 6x6 inputs and the kernel go into a space
+    where convolving is one matrix product for each of 36 points, and come back as 4x4 outputs.
+    Every stage is linear, so the gradients need no code. cuDNN does this by itself on a GPU, but
+    oneDNN does not on a CPU.
+    """
+    (batch, height, width, channels), filters = x.shape, kernel.shape[-1]
+    (rows, rows_back), (columns, columns_back) = map(_axis_matrices, (height, width), dilations)
+    tall, wide, points = len(rows) // _INPUTS, len(columns) // _INPUTS, _INPUTS**2
+
+    spread = np.kron(_powers(_TAPS), _powers(_TAPS)).astype(np.float32)
+    kernel = tf.matmul(spread, tf.reshape(kernel, [_TAPS**2, -1]))
+    x = tf.matmul(rows, tf.reshape(tf.transpose(x, [1, 2, 0, 3]), [height, -1]))
+    x = _along_middle(columns, tf.reshape(x, [len(rows), width, -1]))
+    x = tf.transpose(tf.reshape(x, [_INPUTS, tall, _INPUTS, -1]), [0, 2, 1, 3])
+    y = tf.matmul(tf.reshape(x, [points, -1, channels]), tf.reshape(kernel, [points, channels, -1]))
+    y = tf.transpose(tf.reshape(y, [_INPUTS, _INPUTS, tall, -1]), [0, 2, 1, 3])
+    y = _along_middle(columns_back, tf.reshape(y, [len(rows), _INPUTS * wide, -1]))
+    y = tf.matmul(rows_back, tf.reshape(y, [len(rows), -1]))
+    return tf.transpose(tf.reshape(y, [height, width, batch, filters]), [2, 0, 1, 3])
+
+
+def _powers(count: int) -> np.ndarray:
+    return np.vstack([np.vander(_POINTS, count, increasing=True), np.eye(count)[-1]])
+
+
+def _tile_starts(length: int, dilation: int) -> list[int]:
+    """A dilated convolution is a plain one on each interleaved grid."""
+    return [start for start in range(length) if start // dilation % _OUTPUTS == 0]
+
+
+@functools.cache
+def _axis_matrices(length: int, dilation: int) -> tuple[np.ndarray, np.ndarray]:
+    """From a side to (point, tile), and back. They hold the zero padding and the dilation."""
+    starts, places = np.array(_tile_starts(length, dilation))[:, None, None], np.arange(length)
+    reads = starts + dilation * (np.arange(_INPUTS)[:, None] - 1) == places
+    writes = starts + dilation * np.arange(_OUTPUTS)[:, None] == places
+    there = np.einsum("ip,til->ptl", np.linalg.inv(_powers(_INPUTS)), reads)
+    back = np.einsum("po,tol->lpt", _powers(_OUTPUTS), writes)
+    return there.reshape(-1, length).astype(np.float32), back.reshape(length, -1).astype(np.float32)
+
+
+def _along_middle(matrix: np.ndarray, x: tf.Tensor) -> tf.Tensor:
+    return tf.matmul(np.broadcast_to(matrix, (x.shape[0], *matrix.shape)), x)

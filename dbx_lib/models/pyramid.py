@@ -1,17 +1,23 @@
-"""The layers of segmentation heads that Keras lacks. All of them take any height and width."""
+"""What segmentation heads share: the layers that Keras lacks, a neck, and the final logits.
+
+All of them take any height and width. Stored models name this module, so its layers must stay here.
+"""
 
 from typing import Any
 
 import keras
 import tensorflow as tf
-from keras import layers
+from keras import KerasTensor, layers
 
 from dbx_lib.models.base import Features, ShapeSettings
-from dbx_lib.models.blocks import Style, apply_to_axes, make_initializer, side
+from dbx_lib.models.blocks import Length, Shape, Style, apply_to_axes, make_initializer, side
 from dbx_lib.models.tokens import register  # with it, this module registers all our layers
 
+_NECK_CHANNELS = {2: 16, 4: 48, 8: 96}  # by stride
+_DEEPEST_NECK_CHANNELS = 192
 
-def _pooling_matrix(bins: int, length: Any) -> tf.Tensor:
+
+def _pooling_matrix(bins: int, length: Length) -> tf.Tensor:
     """(bins, length): bin i of n averages floor(i * length / n) to ceil((i + 1) * length / n)."""
     number, place = tf.range(bins)[:, None], tf.range(length)[None, :]
     start, stop = number * length // bins, ((number + 1) * length + bins - 1) // bins
@@ -19,7 +25,7 @@ def _pooling_matrix(bins: int, length: Any) -> tf.Tensor:
     return inside / tf.cast(stop - start, tf.float32)
 
 
-def _tap_matrix(bins: int, length: Any, taps: int) -> tf.Tensor:
+def _tap_matrix(bins: int, length: Length, taps: int) -> tf.Tensor:
     """(length, bins * taps): a bilinear resize to `length`, as each zero-padded tap sees it."""
     place = tf.range(length)[:, None, None] + tf.range(taps)[None, None, :] - taps // 2
     centre = (tf.cast(place, tf.float32) + 0.5) * bins / tf.cast(length, tf.float32) - 0.5
@@ -30,20 +36,20 @@ def _tap_matrix(bins: int, length: Any, taps: int) -> tf.Tensor:
 
 
 @register
-class AdaptiveAveragePooling(keras.layers.Layer):
-    def __init__(self, bins: int, **kwargs: Any) -> None:
+class AdaptiveAveragePooling(layers.Layer):
+    def __init__(self, bins: int, **kwargs: object) -> None:
         super().__init__(**kwargs)
         self.bins = bins
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         return apply_to_axes(x, *(_pooling_matrix(self.bins, side(x, a)) for a in (1, 2)))
 
-    def compute_output_shape(self, shape: Any) -> Any:
+    def compute_output_shape(self, shape: Shape) -> Shape:
         return (shape[0], self.bins, self.bins, shape[3])
 
 
 @register
-class PyramidFusion(keras.layers.Layer):
+class PyramidFusion(layers.Layer):
     """Resize the pooled maps to the features, join them all, and convolve: without the join.
 
     Resizing and convolving are both linear, so each tap of the kernel is applied to the tiny
@@ -52,12 +58,12 @@ class PyramidFusion(keras.layers.Layer):
     """
 
     def __init__(
-        self, filters: int, kernel_size: int, initializer: str = "he_normal", **kwargs: Any
+        self, filters: int, kernel_size: int, initializer: str = "he_normal", **kwargs: object
     ) -> None:
         super().__init__(**kwargs)
         self.filters, self.kernel_size, self.initializer = filters, kernel_size, initializer
 
-    def build(self, shapes: Any) -> None:
+    def build(self, shapes: list[tuple[Any, ...]]) -> None:
         joined = sum(shape[-1] for shape in shapes)
         self.kernel = self.add_weight(
             name="kernel",
@@ -83,12 +89,12 @@ class PyramidFusion(keras.layers.Layer):
             total += apply_to_axes(tapped, *matrices)
         return total
 
-    def compute_output_shape(self, shapes: Any) -> Any:
+    def compute_output_shape(self, shapes: list[Shape]) -> Shape:
         return (*shapes[0][:3], self.filters)
 
 
 @register
-class ResizeLike(keras.layers.Layer):
+class ResizeLike(layers.Layer):
     """Resize the first input to the second's height and width: bilinear, corners not aligned."""
 
     def call(self, inputs: list[tf.Tensor]) -> tf.Tensor:
@@ -97,32 +103,37 @@ class ResizeLike(keras.layers.Layer):
         # The resize computes in float32 anyway, and XLA fails on its gradient for any other input.
         return tf.cast(tf.image.resize(tf.cast(x, tf.float32), size), x.dtype)
 
-    def compute_output_shape(self, shapes: Any) -> Any:
+    def compute_output_shape(self, shapes: list[Shape]) -> Shape:
         return (*shapes[1][:3], shapes[0][3])
 
 
 def pixel_logits(
-    x: Any, images: Any, num_classes: int, dropout: float, name: str = "main", stddev: float = 0.01
-) -> Any:
+    x: KerasTensor,
+    images: KerasTensor,
+    num_classes: int,
+    dropout: float,
+    name: str = "main",
+    stddev: float = 0.01,
+) -> KerasTensor:
     """The end of a segmentation head: logits as large as `images`. `stddev` is of the kernel."""
-    x = keras.layers.Dropout(dropout, name=f"{name}_dropout")(x)
+    x = layers.Dropout(dropout, name=f"{name}_dropout")(x)
     first = keras.initializers.RandomNormal(stddev=stddev)
-    x = keras.layers.Conv2D(num_classes, 1, kernel_initializer=first, name=f"{name}_classifier")(x)
+    x = layers.Conv2D(num_classes, 1, kernel_initializer=first, name=f"{name}_classifier")(x)
     # Resizing and the loss are both in float32, so 16 bits between them would only add copies.
     return ResizeLike(name=f"{name}_logits", dtype="float32")([x, images])
 
 
-_CHANNELS, _DEEPEST_CHANNELS = {2: 16, 4: 48, 8: 96}, 192
+def with_neck(settings: ShapeSettings, features: Features, images: KerasTensor) -> Features:
+    """Give a head maps at several strides, where its backbone has only one.
 
-
-def with_neck(settings: ShapeSettings, features: Features, images: Any) -> Features:
-    """Patches have lost the fine edges, so three small convolutions take those from the picture."""
+    Patches have lost the fine edges, so three small convolutions take those from the picture.
+    """
     if len({stride for stride, _ in features}) > 1:
         return features
     style, maps = Style(settings, None), [feature_map for _, feature_map in features]
     x, found = layers.Rescaling(1 / 64, -2, name="neck_scaling")(images), []
     for (stride, count), deep in zip(
-        _CHANNELS.items(), [None, maps[0], maps[len(maps) // 3]], strict=True
+        _NECK_CHANNELS.items(), [None, maps[0], maps[len(maps) // 3]], strict=True
     ):
         name, channels = f"neck{stride}", settings.scaled(count)
         y = x = style.conv_norm_act(x, name + "_detail_{}", channels, 3, 2)
@@ -133,5 +144,5 @@ def with_neck(settings: ShapeSettings, features: Features, images: Any) -> Featu
             y = layers.Add(name=f"{name}_add")([x, y])
         found.append((stride, y))
     x = layers.Concatenate(name="neck_join")(maps[-2:]) if maps[1:] else maps[0]
-    deepest = style.conv_norm_act(x, "neck_{}", settings.scaled(_DEEPEST_CHANNELS), 1)
+    deepest = style.conv_norm_act(x, "neck_{}", settings.scaled(_DEEPEST_NECK_CHANNELS), 1)
     return [*found, (features[-1][0], deepest)]

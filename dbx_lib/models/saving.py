@@ -5,22 +5,27 @@ import importlib
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 import dbx_lib.models.pyramid  # noqa: F401  (registers the layers that architectures name)
 from dbx_lib.compat.keras_private import calls_by_depth, sublayers
 from dbx_lib.config.schema import flatten
 from dbx_lib.errors import InputError
 
-# Decides what the layers that are being built will compute in. Their weights stay float32.
+# Opening one of these runs code that the description holds or points to.
+_HOLDS_CODE = ("Lambda", "__lambda__", "function", "TFSMLayer", "TorchModuleWrapper")
+_OWN_MODULES = ("dbx_lib.models.pyramid", "dbx_lib.models.tokens")
+# These hold automatic names or numbers, which differ from one build of a model to the next.
+_UNSTABLE_SETTINGS = ("name", "dtype", "seed", "input_layers", "output_layers")
 
 
 @contextlib.contextmanager
 def computing_in(precision: str) -> Iterator[None]:
+    """Layers that are built in the block compute in `precision`. Their weights stay float32."""
     before = keras.config.dtype_policy()
     if precision != "float32":
         keras.config.set_dtype_policy(f"mixed_{precision}")
@@ -28,13 +33,6 @@ def computing_in(precision: str) -> Iterator[None]:
         yield
     finally:
         keras.config.set_dtype_policy(before)
-
-
-# Opening one of these runs code that the description holds or points to.
-_HOLDS_CODE = ("Lambda", "__lambda__", "function", "TFSMLayer", "TorchModuleWrapper")
-_OWN_MODULES = ("dbx_lib.models.pyramid", "dbx_lib.models.tokens")
-# These hold automatic names or numbers, which differ from one build of a model to the next.
-_UNSTABLE_SETTINGS = ("name", "dtype", "seed", "input_layers", "output_layers")
 
 
 def main_model(model: keras.Model) -> keras.Model:
@@ -47,7 +45,9 @@ def _children(layer: keras.Layer) -> list[keras.Layer]:
     return [child for child in sublayers(layer) if not isinstance(child, keras.layers.InputLayer)]
 
 
-def _stable_names(things: list[Any], automatic: list[str]) -> Iterator[str]:
+def _stable_names(
+    things: Sequence[keras.Layer | keras.Variable], automatic: list[str]
+) -> Iterator[str]:
     """Keras numbers unnamed things by all that the process has made; renumber them locally."""
     seen: Counter[str] = Counter()
     for thing, pattern in zip(things, automatic, strict=True):
@@ -82,7 +82,9 @@ def named_weights(model: keras.Model) -> dict[str, keras.Variable]:
     return named
 
 
-def assign_weights(variables: Mapping[str, Any], values: Mapping[str, np.ndarray]) -> None:
+def assign_weights(
+    variables: Mapping[str, keras.Variable | tf.Variable], values: Mapping[str, np.ndarray]
+) -> None:
     """Assign all or nothing."""
     have = {name: tuple(variable.shape) for name, variable in variables.items()}
     stored = {name: value.shape for name, value in values.items()}
@@ -98,7 +100,9 @@ def refresh_constants(model: keras.Model) -> None:
             layer.finalize_state()
 
 
-def _refuse_changes(before: dict[str, Any], after: dict[str, Any], names: Iterable[str]) -> None:
+def _refuse_changes(
+    before: Mapping[str, object], after: Mapping[str, object], names: Iterable[str]
+) -> None:
     if changed := [name for name in sorted(names) if before.get(name) != after.get(name)]:
         lines = "".join(f"\n  {n}: {before.get(n)} -> {after.get(n)}" for n in changed[:10])
         raise InputError(
@@ -107,7 +111,7 @@ def _refuse_changes(before: dict[str, Any], after: dict[str, Any], names: Iterab
         )
 
 
-def outline(model: keras.Model) -> dict[str, dict[str, Any]]:
+def outline(model: keras.Model) -> dict[str, dict[str, object]]:
     """Each layer's class and simple settings, to notice a builder that has been edited."""
     layers = {}
     for prefix, layer in list(named_layers(model))[1:]:
@@ -120,19 +124,19 @@ def outline(model: keras.Model) -> dict[str, dict[str, Any]]:
     return json.loads(json.dumps(layers))  # as it is stored, with lists for tuples
 
 
-def _is_simple(value: Any) -> bool:
+def _is_simple(value: object) -> bool:
     items = value if isinstance(value, list | tuple) else [value]
     return all(isinstance(item, bool | int | float | str) for item in items)
 
 
-def check_outline(model: keras.Model, stored: dict[str, dict[str, Any]]) -> None:
+def check_outline(model: keras.Model, stored: dict[str, dict[str, object]]) -> None:
     before, after = flatten(stored), flatten(outline(model))
     # Every layer's class, but only the settings that both have: each Keras version adds some.
     classes = {name for name in before | after if name.endswith(".class")}
     _refuse_changes(before, after, classes | (before.keys() & after.keys()))
 
 
-def architecture_of(model: keras.Model) -> dict[str, Any] | None:
+def architecture_of(model: keras.Model) -> dict[str, object] | None:
     """Keras' own description, or None if only the model's builder can make it again."""
     try:
         architecture = json.loads(model.to_json())
@@ -143,7 +147,7 @@ def architecture_of(model: keras.Model) -> dict[str, Any] | None:
 
 def is_miswired(model: keras.Model) -> bool:
     """Keras 3.2 misdescribes a layer used twice, silently, and a graph that ends in another."""
-    uses: list[Any] = []
+    uses: list[keras.Operation] = []
     for _, layer in named_layers(model):
         if isinstance(layer, keras.Sequential):
             uses += layer.layers
@@ -155,13 +159,13 @@ def is_miswired(model: keras.Model) -> bool:
     return len(set(map(id, uses))) < len(uses)
 
 
-def from_architecture(architecture: dict[str, Any] | None) -> keras.Model | None:
+def from_architecture(architecture: dict[str, object] | None) -> keras.Model | None:
     if architecture is None or not _is_stock(architecture):
         return None
     return keras.saving.deserialize_keras_object(architecture, safe_mode=True)
 
 
-def _is_stock(node: Any) -> bool:
+def _is_stock(node: object) -> bool:
     """Whether only Keras' and our classes are named. Keras would import any module it is told."""
     if isinstance(node, list):
         return all(map(_is_stock, node))

@@ -1,11 +1,9 @@
 """The layers before and in our backbones that Keras lacks, most of them for transformers."""
 
-from typing import Any
-
 import keras
 import tensorflow as tf
 
-from dbx_lib.models.blocks import apply_to_axes, side
+from dbx_lib.models.blocks import Length, Shape, apply_to_axes, side
 
 register = keras.saving.register_keras_serializable(package="dbx_lib")
 
@@ -16,11 +14,11 @@ _CUBIC = -0.75  # PyTorch's, with which the pretrained positions were resized
 class FitPatches(keras.layers.Layer):
     """Resize to the nearest whole number of patches, so that no edge of the picture is left out."""
 
-    def __init__(self, patch: int, **kwargs: Any) -> None:
+    def __init__(self, patch: int, **kwargs: object) -> None:
         super().__init__(**kwargs)
         self.patch = patch
 
-    def _fitted(self, length: Any) -> Any:
+    def _fitted(self, length: Length) -> Length:
         most = max if isinstance(length, int) else tf.maximum
         return self.patch * most(1, (length + self.patch // 2) // self.patch)
 
@@ -30,11 +28,11 @@ class FitPatches(keras.layers.Layer):
             return x
         return tf.cast(tf.image.resize(x, size), x.dtype)
 
-    def compute_output_shape(self, shape: Any) -> Any:
+    def compute_output_shape(self, shape: Shape) -> Shape:
         return (shape[0], *(length and self._fitted(length) for length in shape[1:3]), shape[3])
 
 
-def _cubic_matrix(have: int, length: Any) -> tf.Tensor:
+def _cubic_matrix(have: int, length: Length) -> tf.Tensor:
     """(length, have): a bicubic resize whose corners are not aligned."""
     count = tf.cast(length, tf.float32)
     centre = (tf.range(count) + 0.5) * have / count - 0.5
@@ -49,7 +47,7 @@ def _cubic_matrix(have: int, length: Any) -> tf.Tensor:
 class Enlarge(keras.layers.Layer):
     """A bicubic resize as two products, which any device and XLA can run."""
 
-    def __init__(self, height: int, width: int, **kwargs: Any) -> None:
+    def __init__(self, height: int, width: int, **kwargs: object) -> None:
         super().__init__(**kwargs)
         self.height, self.width = height, width
 
@@ -57,7 +55,7 @@ class Enlarge(keras.layers.Layer):
         rows = _cubic_matrix(x.shape[1], self.height)
         return apply_to_axes(x, rows, _cubic_matrix(x.shape[2], self.width))
 
-    def compute_output_shape(self, shape: Any) -> Any:
+    def compute_output_shape(self, shape: Shape) -> Shape:
         return (shape[0], self.height, self.width, shape[3])
 
 
@@ -65,12 +63,12 @@ class Enlarge(keras.layers.Layer):
 class ToTokens(keras.layers.Layer):
     """A map of patches as a sequence with their positions added, behind a token for the whole."""
 
-    def __init__(self, grid: int, **kwargs: Any) -> None:
+    def __init__(self, grid: int, **kwargs: object) -> None:
         super().__init__(**kwargs)
         self.grid = grid
 
-    def build(self, shape: Any) -> None:
-        def weight(name: str, *sides: int) -> Any:
+    def build(self, shape: Shape) -> None:
+        def weight(name: str, *sides: int) -> keras.Variable:
             first = keras.initializers.TruncatedNormal(stddev=0.02)
             return self.add_weight(name=name, shape=(*sides, shape[-1]), initializer=first)
 
@@ -85,7 +83,7 @@ class ToTokens(keras.layers.Layer):
         first = tf.broadcast_to(token, [batch, 1, channels])
         return tf.concat([first, tf.reshape(x, [batch, height * width, channels])], axis=1)
 
-    def compute_output_shape(self, shape: Any) -> Any:
+    def compute_output_shape(self, shape: Shape) -> Shape:
         return (shape[0], shape[1] and shape[2] and shape[1] * shape[2] + 1, shape[3])
 
 
@@ -97,7 +95,7 @@ class ToMap(keras.layers.Layer):
         tokens, patches = inputs
         return tf.reshape(tokens[:, 1:], [side(patches, axis) for axis in range(4)])
 
-    def compute_output_shape(self, shapes: Any) -> Any:
+    def compute_output_shape(self, shapes: list[Shape]) -> Shape:
         return shapes[1]
 
 
@@ -108,7 +106,7 @@ class FirstToken(keras.layers.Layer):
     def call(self, tokens: tf.Tensor) -> tf.Tensor:
         return tokens[:, :1, None]
 
-    def compute_output_shape(self, shape: Any) -> Any:
+    def compute_output_shape(self, shape: Shape) -> Shape:
         return (shape[0], 1, 1, shape[2])
 
 
@@ -116,7 +114,7 @@ class FirstToken(keras.layers.Layer):
 class SelfAttention(keras.layers.Layer):
     """Attention alone, from each token's query, key and value side by side."""
 
-    def __init__(self, heads: int, **kwargs: Any) -> None:
+    def __init__(self, heads: int, **kwargs: object) -> None:
         super().__init__(**kwargs)
         self.heads = heads
 
@@ -128,24 +126,24 @@ class SelfAttention(keras.layers.Layer):
         mixed = tf.transpose(tf.matmul(shares, values), [0, 2, 1, 3])
         return tf.reshape(mixed, [batch, count, channels])
 
-    def compute_output_shape(self, shape: Any) -> Any:
-        return (*shape[:2], shape[2] // 3)
+    def compute_output_shape(self, shape: Shape) -> Shape:
+        return (*shape[:2], shape[2] and shape[2] // 3)
 
 
 @register
 class ChannelScale(keras.layers.Layer):
     """A learned factor for each channel."""
 
-    def __init__(self, first: float, **kwargs: Any) -> None:
+    def __init__(self, first: float, **kwargs: object) -> None:
         super().__init__(**kwargs)
         self.first = first
 
-    def build(self, shape: Any) -> None:
+    def build(self, shape: Shape) -> None:
         first = keras.initializers.Constant(self.first)
         self.gamma = self.add_weight(name="gamma", shape=shape[-1:], initializer=first)
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         return x * tf.cast(tf.convert_to_tensor(self.gamma), x.dtype)
 
-    def compute_output_shape(self, shape: Any) -> Any:
+    def compute_output_shape(self, shape: Shape) -> Shape:
         return shape

@@ -2,11 +2,14 @@
 
 import importlib.util
 import io
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from .stored import PictureError, SettingError, StoredPicture, check_size
+
+if TYPE_CHECKING:
+    from pydicom import Dataset
 
 
 def is_dicom(content: bytes) -> bool:
@@ -43,7 +46,7 @@ def read_dicom(content: bytes) -> StoredPicture:
     return StoredPicture(np.atleast_3d(values))
 
 
-def _rescale_of(scan: Any) -> Any:
+def _rescale_of(scan: "Dataset") -> "Dataset":
     """The enhanced kinds of DICOM keep it in a group."""
     for key in ("PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence"):
         for group in scan.get(key, ()):

@@ -6,7 +6,6 @@ import re
 import struct
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
@@ -145,7 +144,7 @@ def _deep_colours(image: Image.Image, content: bytes) -> np.ndarray | None:
         return None
     import cv2
 
-    values: Any = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED)
+    values: np.ndarray | None = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED)
     if values is None:
         raise PictureError("cannot be decoded. Replace or remove it.")
     values = values[..., [2, 1, 0, 3][: values.shape[2]]]

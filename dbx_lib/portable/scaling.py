@@ -1,7 +1,7 @@
 """Turns stored values into a model's input: the run's bands, from 0 to 255. Runs store this."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -13,11 +13,11 @@ Ranges = tuple[Range, ...]  # one for all bands, or one for each
 
 
 class Pixels(NamedTuple):
-    values: Any  # an array of (height, width, bands), or Pillow's RGB
+    values: np.ndarray | Image.Image  # an array of (height, width, bands), or Pillow's RGB
     valid: np.ndarray | None = None  # None if every pixel has data
 
 
-def is_alpha(band: np.ndarray) -> bool:
+def _is_alpha(band: np.ndarray) -> bool:
     """Mostly clear or opaque, as no measured band is."""
     opaque = band.max()
     return opaque in (0, 1, 255, 65535) and ((band == 0) | (band == opaque)).mean() > 0.5
@@ -30,9 +30,8 @@ class Scaling:
     pixel_range: Ranges = ()
     range_types: tuple[str, ...] = ()  # the stored types that it was given or found for
     clips: bool = False  # whether it was asked for; values outside a guess are refused
-    dtype: str = (
-        "uint8"  # of the result; float32 unless the training data has three bands of 256 levels
-    )
+    # Of the result: float32, unless the training data has three bands of 256 levels.
+    dtype: str = "uint8"
     # A run from before depth and bands were kept goes on rounding and dropping as it began.
     is_flattening: bool = False
 
@@ -132,7 +131,7 @@ class Scaling:
             return True
         last = stored[..., -1]
         may_vary = picture.has_alpha or stored.shape[2] == 4
-        return is_alpha(last) and (may_vary or last.min() == last.max())
+        return _is_alpha(last) and (may_vary or last.min() == last.max())
 
     def range_for(self, selected: Pixels) -> Ranges:
         """Nothing for 8-bit values that stay as they are."""

@@ -1,10 +1,11 @@
 """A picture with the values that its file or array stores, and the limits on its size."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from PIL import Image
+
+GeoTag = tuple[int, int, int, object]  # code, type, count and value, as tifffile writes a tag
 
 MAX_PIXELS = 178_956_970  # Pillow's own limit, kept even where a program has lifted that
 MAX_BYTES, MAX_BANDS = 2**31, 1024
@@ -38,7 +39,7 @@ class StoredPicture:
     is_stack: bool = False  # whether its bands are a TIFF's pages
     no_data: float | None = None  # the value of pixels that were not measured
     valid: np.ndarray | None = None  # or else, a mask of those that were
-    georeference: tuple[Any, ...] = ()  # GeoTIFF's tags, as tifffile writes them
+    georeference: tuple[GeoTag, ...] = ()
     lost: str | None = None  # what the file has beyond this; it goes on from the name
 
     @property
@@ -54,7 +55,7 @@ class StoredPicture:
     def array(self) -> np.ndarray:
         return np.atleast_3d(np.asarray(self.values))
 
-    def part(self, box: Any) -> "StoredPicture":
+    def part(self, box: tuple[slice, ...]) -> "StoredPicture":
         """A copy of what the NumPy index `box` selects."""
         valid = None if self.valid is None else self.valid[box].copy()
         return replace(self, values=self.array()[box].copy(), valid=valid, georeference=())
@@ -82,7 +83,7 @@ def has_bands_first(shape: tuple[int, ...]) -> bool:
     return first != middle and (middle == last or first < last)
 
 
-def turned(values: np.ndarray, orientation: Any) -> np.ndarray:
+def turned(values: np.ndarray, orientation: int) -> np.ndarray:
     if orientation not in TURNS:
         return values
     swaps, down, across = TURNS[orientation]

@@ -16,8 +16,6 @@ from dbx_lib.runs.records import EDITION, DamagedError, FileChecksum, Manifest
 from dbx_lib.runs.run_folder import ATTEMPT_PATTERN, Attempt
 
 MODEL_FILE = "model.safetensors"
-
-
 MANIFEST = "manifest.json"
 TRAINING_FILE = "training.safetensors"  # only a resume needs it
 _KEPT = "registered.txt"  # in a checkpoint that pruning must spare

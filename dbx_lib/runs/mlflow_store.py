@@ -1,4 +1,4 @@
-"""Which MLflow store a run logs to, and the quirks of opening it."""
+"""Which MLflow store a run logs to, the quirks of opening it, and the names that it takes."""
 
 import contextlib
 import functools
@@ -12,7 +12,7 @@ import sqlite3
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Protocol
 
 from dbx_lib import console, extras, storage
 from dbx_lib.compat.mlflow import (
@@ -25,45 +25,23 @@ from dbx_lib.errors import InputError, StoreError
 from dbx_lib.redaction import is_masked, keep_secret, redact, redact_setting, without_masked
 from dbx_lib.runs.records import MlflowLink
 
-# Turns any text into a name or a value that every version of MLflow takes. Users' words reach
-# MLflow inside our keys, as class names do in `class_weights`, and one name that it refuses fails a
-# whole batch.
-
-_LONGEST_NAME_BYTES = 250  # MLflow counts characters, but a folder store makes each name a file
-_LONGEST_VALUE = 500
-
-
-def as_name(name: str) -> str:
-    """For a parameter, a metric or a tag. A name that MLflow takes stays as it is.
-
-    Any other ends with its digest. So it stays apart from names that are cleaned to the same
-    text, and is the same on a resume, whatever is logged beside it.
-    """
-    if _is_allowed(name):
-        return name
-    digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:8]
-    cleaned = re.sub(r"[^\w. -]|^\.", "_", name).encode()[: _LONGEST_NAME_BYTES - len(digest) - 1]
-    return f"{cleaned.decode(errors='ignore')}-{digest}"
-
-
-def _is_allowed(name: str) -> bool:
-    # Later versions allow a colon too, but the server may be older than the client.
-    return (
-        re.fullmatch(r"(?!\.\.|\.$|/)[\w. /-]+", name) is not None
-        and posixpath.normpath(name) == name
-        and len(name.encode()) <= _LONGEST_NAME_BYTES
-    )
-
-
-def as_value(value: Any) -> str:
-    """For a parameter or a tag."""
-    return storage.storable(redact(str(value)))[:_LONGEST_VALUE]
-
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Run
 
 PARENT_TAG = "mlflow.parentRunId"
 _SQLITE = "sqlite:///"
 _NOT_FOUND = ("RESOURCE_DOES_NOT_EXIST", "NOT_FOUND")
 _QUOTING_LOGGERS = ("urllib3.connectionpool", "mlflow.store.db.utils")  # each time that they retry
+_LONGEST_NAME_BYTES = 250  # MLflow counts characters, but a folder store makes each name a file
+_LONGEST_VALUE = 500
+
+
+class Artifacts(Protocol):
+    """Where a run's files go."""
+
+    def log_artifact(self, file: str, /) -> None: ...
+    def log_artifacts(self, folder: str, path: str, /) -> None: ...
 
 
 def resolve_tracking_uri(configured: str | None, earlier: MlflowLink | None) -> str:
@@ -107,7 +85,7 @@ def _database_file(uri: str) -> Path | None:
     return Path(name).absolute() if uri.startswith(_SQLITE) and ":" not in name else None
 
 
-def open_client(uri: str, registry_uri: str | None = None) -> Any:
+def open_client(uri: str, registry_uri: str | None = None) -> "MlflowClient":
     from mlflow import MlflowClient
 
     for address in filter(None, (uri, registry_uri)):
@@ -168,7 +146,7 @@ def _callers_experiment() -> str | None:
     return None
 
 
-def find_experiment(client: Any, uri: str, configured: str | None, default: str) -> str:
+def find_experiment(client: "MlflowClient", uri: str, configured: str | None, default: str) -> str:
     """The id of the configured experiment, else of the caller's, else of the default one.
 
     A new one keeps its files beside an embedded database.
@@ -186,8 +164,7 @@ def find_experiment(client: Any, uri: str, configured: str | None, default: str)
     return str(found.experiment_id)
 
 
-def artifacts_of(client: Any, uri: str, run: Any) -> Any:
-    """What has a run's `log_artifact(file)` and `log_artifacts(folder, path)`."""
+def artifacts_of(client: "MlflowClient", uri: str, run: "Run") -> Artifacts:
     if run.info.artifact_uri.startswith("mlflow-artifacts:") and uri.startswith("http"):
         return served_artifacts(run.info.artifact_uri, uri)
     return SimpleNamespace(
@@ -196,13 +173,13 @@ def artifacts_of(client: Any, uri: str, run: Any) -> Any:
     )
 
 
-def log_file(client: Any, uri: str, run: Any, name: str, content: bytes) -> None:
+def log_file(client: "MlflowClient", uri: str, run: "Run", name: str, content: bytes) -> None:
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, name)).write_bytes(content)
         artifacts_of(client, uri, run).log_artifact(str(file))
 
 
-def find_run(client: Any, run_id: str) -> Any:
+def find_run(client: "MlflowClient", run_id: str) -> "Run | None":
     """None if it is not there, or has been deleted."""
     from mlflow.exceptions import MlflowException
 
@@ -231,3 +208,32 @@ def is_outage(error: Exception) -> bool:
     if isinstance(error, MlflowException):
         return error.get_http_status_code() in (429, 503, 504)
     return isinstance(error, ConnectionError)
+
+
+def as_name(name: str) -> str:
+    """For a parameter, a metric or a tag. A name that MLflow takes stays as it is.
+
+    Users' words reach MLflow inside our keys, as class names do in `class_weights`, and one name
+    that it refuses fails a whole batch. So any other is cleaned, and ends with its digest. It then
+    stays apart from names that are cleaned to the same text, and is the same on a resume, whatever
+    is logged beside it.
+    """
+    if _is_allowed_name(name):
+        return name
+    digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:8]
+    cleaned = re.sub(r"[^\w. -]|^\.", "_", name).encode()[: _LONGEST_NAME_BYTES - len(digest) - 1]
+    return f"{cleaned.decode(errors='ignore')}-{digest}"
+
+
+def _is_allowed_name(name: str) -> bool:
+    # Later versions allow a colon too, but the server may be older than the client.
+    return (
+        re.fullmatch(r"(?!\.\.|\.$|/)[\w. /-]+", name) is not None
+        and posixpath.normpath(name) == name
+        and len(name.encode()) <= _LONGEST_NAME_BYTES
+    )
+
+
+def as_value(value: object) -> str:
+    """For a parameter or a tag."""
+    return storage.storable(redact(str(value)))[:_LONGEST_VALUE]

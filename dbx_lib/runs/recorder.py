@@ -2,6 +2,7 @@
 
 A resume will not compute the metrics before its checkpoint again, so they are written before each
 one. At the end of each period those small files become one, so that files grow only with time.
+TensorBoard then gets the same rows as an event file.
 """
 
 import os
@@ -11,7 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import ParamSpec
 
 import numpy as np
 
@@ -21,95 +22,14 @@ from dbx_lib.runs import checkpoints
 from dbx_lib.runs.records import Manifest, MetricRow, MetricRows
 from dbx_lib.runs.run_folder import Attempt
 
-# TensorBoard's event files. Each is written once and whole, so any store can take them.
-
-_BINS = 30
-_Entry = tuple[int, float, list[dict[str, Any]]]  # a step, its time and its values
-
-
-class EventWriter:
-    """An event file has the number of the metrics file whose rows it holds."""
-
-    def __init__(self, attempt: Attempt, first_step: int | None) -> None:
-        """TensorBoard is told to forget what it has after `first_step`, which a resume redoes."""
-        self._attempt, self._first_step = attempt, first_step
-        self._histograms: list[_Entry] = []
-
-    def add_histograms(self, step: int, weights: Mapping[str, np.ndarray]) -> None:
-        """They wait for the next file."""
-        finite = {name: w for name, w in weights.items() if np.isfinite(w).all()}
-        values = [{"tag": name, "histo": _histogram(w)} for name, w in finite.items()]
-        self._histograms.append((step, time.time(), values))
-
-    def write(self, metrics_path: str, rows: Sequence[MetricRow], suffix: str = "") -> None:
-        scalars = [
-            (row.step, row.time, [{"tag": k, "simple_value": v} for k, v in row.values.items()])
-            for row in rows
-        ]
-        # TensorBoard reads files in the order of their names.
-        name = f"{_prefix(self._attempt)}{_number(metrics_path):06d}{suffix}"
-        self._write(name, sorted(scalars + self._histograms, key=lambda entry: entry[0]))
-        self._first_step, self._histograms = None, []
-
-    @staticmethod
-    def catch_up(attempt: Attempt, metrics_paths: Sequence[str]) -> None:
-        """Write the rows of an earlier attempt's metrics files that it has no events for."""
-        names = storage.list_names(storage.join(attempt.run_dir, "tensorboard"))
-        done = max((_number(n) for n in names if n.startswith(_prefix(attempt))), default=0)
-        late = [path for path in metrics_paths if _number(path) > done]
-        records = filter(None, map(MetricRows.read_if_whole, late))
-        # A kill may leave a period's file beside its parts.
-        rows = list({(r.step, *r.values): r for record in records for r in record.rows}.values())
-        if rows:
-            first = None if done else next((r.step - 1 for r in rows if "loss" in r.values), None)
-            EventWriter(attempt, first).write(late[-1], rows, ".late")  # it may still be writing
-
-    def _write(self, name: str, entries: Iterable[_Entry]) -> None:
-        import tensorflow as tf
-
-        event, now = tf.compat.v1.Event, time.time()
-        events = [event(wall_time=now, file_version="brain.Event:2")]
-        if self._first_step is not None:
-            start = {"status": tf.compat.v1.SessionLog.START}
-            events.append(event(wall_time=now, step=self._first_step + 1, session_log=start))
-        events += [event(step=s, wall_time=t, summary={"value": v}) for s, t, v in entries]
-        with tempfile.TemporaryDirectory() as folder:
-            with tf.io.TFRecordWriter(local := os.path.join(folder, name)) as writer:
-                for one in events:
-                    writer.write(one.SerializeToString())
-            with open(local, "rb") as file:
-                storage.write_file(storage.join(self._attempt.run_dir, "tensorboard", name), file)
-
-
-def _prefix(attempt: Attempt) -> str:
-    return f"events.out.tfevents.{attempt.name}."
-
-
-def _number(path: str) -> int:
-    """Of a metrics file or an event file."""
-    match = re.search(r"(\d+)(\.json|\.late)?$", path)
-    return int(match[1]) if match else 0
-
-
-def _histogram(weight: np.ndarray) -> dict[str, Any]:
-    values = weight.astype(np.float64).ravel()
-    counts, edges = np.histogram(values, _BINS)
-    return {
-        "min": values.min(),
-        "max": values.max(),
-        "num": values.size,
-        "sum": values.sum(),
-        "sum_squares": np.square(values).sum(),
-        "bucket_limit": edges[1:].tolist(),
-        "bucket": counts.tolist(),
-    }
-
-
+P = ParamSpec("P")
 Content = tuple[Mapping[str, bytes], Manifest]  # a checkpoint's files, and its manifest
+_Summary = tuple[int, float, Sequence[Mapping[str, object]]]  # a step, its time and its values
 
 METRICS_PREFIX = "metrics-"
 _METRICS_SECONDS = 30.0
 _ATTEMPT_CHECK_SECONDS = 2.0
+_HISTOGRAM_BINS = 30
 
 
 class Recorder:
@@ -119,7 +39,7 @@ class Recorder:
         *,
         keep: int,
         damaged: Collection[str] = (),
-        events: EventWriter | None = None,
+        events: "EventWriter | None" = None,
     ) -> None:
         self._events = events
         self._attempt, self._keep, self._damaged = attempt, keep, damaged
@@ -140,7 +60,7 @@ class Recorder:
     def log(self, step: int, values: Mapping[str, float]) -> None:
         self._rows.append(MetricRow(step, time.time(), dict(values)))
 
-    def log_histograms(self, step: int, weights: Mapping[str, Any]) -> None:
+    def log_histograms(self, step: int, weights: Mapping[str, np.ndarray]) -> None:
         if self._events:
             self._submit(self._events.add_histograms, step, weights)
 
@@ -179,8 +99,8 @@ class Recorder:
         while self._pending:
             self._collect()
 
-    def _submit(self, work: Callable[..., None], *arguments: Any) -> None:
-        self._pending.append(self._pool.submit(work, *arguments))
+    def _submit(self, work: Callable[P, None], *arguments: P.args, **options: P.kwargs) -> None:
+        self._pending.append(self._pool.submit(work, *arguments, **options))
 
     def _next_path(self) -> str:
         self._files_written += 1
@@ -207,3 +127,86 @@ class Recorder:
                 f"Cannot write to {self._attempt.run_dir}: {error.strerror or error}. Earlier "
                 "checkpoints are unharmed. Make room or restore access, and run the command again."
             ) from None
+
+
+class EventWriter:
+    """Writes TensorBoard's event files, each once and whole, so that any store can take them.
+
+    An event file has the number of the metrics file whose rows it holds.
+    """
+
+    def __init__(self, attempt: Attempt, first_step: int | None) -> None:
+        """TensorBoard is told to forget what it has after `first_step`, which a resume redoes."""
+        self._attempt, self._first_step = attempt, first_step
+        self._histograms: list[_Summary] = []
+
+    def add_histograms(self, step: int, weights: Mapping[str, np.ndarray]) -> None:
+        """They wait for the next file."""
+        finite = {name: w for name, w in weights.items() if np.isfinite(w).all()}
+        values = [{"tag": name, "histo": _histogram(w)} for name, w in finite.items()]
+        self._histograms.append((step, time.time(), values))
+
+    def write(self, metrics_path: str, rows: Sequence[MetricRow], suffix: str = "") -> None:
+        scalars = [
+            (row.step, row.time, [{"tag": k, "simple_value": v} for k, v in row.values.items()])
+            for row in rows
+        ]
+        # TensorBoard reads files in the order of their names.
+        name = f"{_events_prefix(self._attempt)}{_file_number(metrics_path):06d}{suffix}"
+        self._write(name, sorted(scalars + self._histograms, key=lambda entry: entry[0]))
+        self._first_step, self._histograms = None, []
+
+    @staticmethod
+    def catch_up(attempt: Attempt, metrics_paths: Sequence[str]) -> None:
+        """Write the rows of an earlier attempt's metrics files that it has no events for."""
+        names = storage.list_names(storage.join(attempt.run_dir, "tensorboard"))
+        done = max(
+            (_file_number(n) for n in names if n.startswith(_events_prefix(attempt))), default=0
+        )
+        late = [path for path in metrics_paths if _file_number(path) > done]
+        records = filter(None, map(MetricRows.read_if_whole, late))
+        # A kill may leave a period's file beside its parts.
+        rows = list({(r.step, *r.values): r for record in records for r in record.rows}.values())
+        if rows:
+            first = None if done else next((r.step - 1 for r in rows if "loss" in r.values), None)
+            EventWriter(attempt, first).write(late[-1], rows, ".late")  # it may still be writing
+
+    def _write(self, name: str, entries: Iterable[_Summary]) -> None:
+        import tensorflow as tf
+
+        event, now = tf.compat.v1.Event, time.time()
+        events = [event(wall_time=now, file_version="brain.Event:2")]
+        if self._first_step is not None:
+            start = {"status": tf.compat.v1.SessionLog.START}
+            events.append(event(wall_time=now, step=self._first_step + 1, session_log=start))
+        events += [event(step=s, wall_time=t, summary={"value": v}) for s, t, v in entries]
+        with tempfile.TemporaryDirectory() as folder:
+            with tf.io.TFRecordWriter(local := os.path.join(folder, name)) as writer:
+                for one in events:
+                    writer.write(one.SerializeToString())
+            with open(local, "rb") as file:
+                storage.write_file(storage.join(self._attempt.run_dir, "tensorboard", name), file)
+
+
+def _events_prefix(attempt: Attempt) -> str:
+    return f"events.out.tfevents.{attempt.name}."
+
+
+def _file_number(path: str) -> int:
+    """Of a metrics file or an event file."""
+    match = re.search(r"(\d+)(\.json|\.late)?$", path)
+    return int(match[1]) if match else 0
+
+
+def _histogram(weight: np.ndarray) -> dict[str, object]:
+    values = weight.astype(np.float64).ravel()
+    counts, edges = np.histogram(values, _HISTOGRAM_BINS)
+    return {
+        "min": values.min(),
+        "max": values.max(),
+        "num": values.size,
+        "sum": values.sum(),
+        "sum_squares": np.square(values).sum(),
+        "bucket_limit": edges[1:].tolist(),
+        "bucket": counts.tolist(),
+    }

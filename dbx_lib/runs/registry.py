@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import re
-from typing import Any, NamedTuple, TypeGuard
+from typing import TYPE_CHECKING, NamedTuple, TypeGuard
 
 from dbx_lib import extras
 from dbx_lib.errors import InputError
@@ -12,6 +12,10 @@ from dbx_lib.runs import checkpoints, mlflow_store
 from dbx_lib.runs.checkpoints import Checkpoint
 from dbx_lib.runs.records import MlflowLink
 from dbx_lib.runs.side_run import RunHandle
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities.model_registry import ModelVersion
 
 # Unity Catalog allows no dot in a tag's key.
 _RUN_TAG, _CHECKPOINT_TAG = "dbx_lib_run_dir", "dbx_lib_checkpoint"
@@ -91,7 +95,7 @@ def find_version(
     return _origin_of(client, name, version)
 
 
-def _origin_of(client: Any, name: str, version: Any) -> Origin:
+def _origin_of(client: "MlflowClient", name: str, version: "ModelVersion") -> Origin:
     from mlflow.exceptions import MlflowException
 
     address = f"models:/{name}/{version.version}"
@@ -121,7 +125,7 @@ class Registry:
         key = hashlib.sha256(f"{self.uri} {self._name} {checkpoint}".encode()).hexdigest()
         return f"dbx_lib.version.{key[:16]}"
 
-    def find(self, checkpoint: str) -> Any:
+    def find(self, checkpoint: str) -> "ModelVersion | None":
         """The version that this checkpoint already is, so that a retried job adds none."""
         from mlflow.exceptions import MlflowException
 
@@ -133,7 +137,7 @@ class Registry:
             return None
         return version if version.source.endswith(checkpoint) else None
 
-    def add(self, checkpoint: Checkpoint, folder: str, description: str) -> Any:
+    def add(self, checkpoint: Checkpoint, folder: str, description: str) -> "ModelVersion":
         from mlflow.exceptions import MlflowException
 
         run, path = self._run, f"models/{checkpoint.name}"
@@ -177,5 +181,5 @@ class Registry:
         version = self._client.get_model_version(self._name, str(number))
         return _origin_of(self._client, self._name, version)
 
-    def point(self, alias: str, version: Any) -> None:
+    def point(self, alias: str, version: "ModelVersion") -> None:
         self._client.set_registered_model_alias(self._name, alias, version.version)

@@ -3,7 +3,6 @@
 import re
 import secrets
 from dataclasses import dataclass
-from typing import Any
 
 import yaml
 
@@ -15,12 +14,12 @@ ATTEMPT_PATTERN = r"(\d{4,})-([0-9a-f]{6})"
 _HEADER = "# The resolved experiment. dbx-lib rewrites this file whenever the run goes on.\n"
 
 
-def attempt_order(name: str) -> tuple[int, str]:
+def _attempt_order(name: str) -> tuple[int, str]:
     number, _, tag = name.partition("-")
     return int(number), tag
 
 
-def experiment_text(record: dict[str, Any]) -> str:
+def experiment_text(record: dict[str, object]) -> str:
     return _HEADER + yaml.safe_dump(record, sort_keys=False, allow_unicode=True)
 
 
@@ -45,7 +44,7 @@ class Attempt:
 
     def is_superseded(self) -> bool:
         others = list_attempts(self.run_dir)
-        return bool(others) and attempt_order(others[-1].name) > attempt_order(self.name)
+        return bool(others) and _attempt_order(others[-1].name) > _attempt_order(self.name)
 
     def check_current(self) -> None:
         if self.is_superseded():
@@ -59,7 +58,7 @@ def list_attempts(run_dir: str) -> list[Attempt]:
     """Oldest first."""
     names = storage.list_names(storage.join(run_dir, "attempts"))
     ours = [name for name in names if re.fullmatch(ATTEMPT_PATTERN, name)]
-    return [Attempt(run_dir, name) for name in sorted(ours, key=attempt_order)]
+    return [Attempt(run_dir, name) for name in sorted(ours, key=_attempt_order)]
 
 
 def latest_description(run_dir: str, description: RunDescription) -> RunDescription:
@@ -97,7 +96,7 @@ def _is_as_written(content: bytes, run_dir: str) -> bool:
 def begin_attempt(run_dir: str, description: RunDescription, *, after: str | None) -> Attempt:
     """Claim the folder. `after` is the newest attempt that has a checkpoint there, if any."""
     names = [attempt.name for attempt in list_attempts(run_dir)] + ([after] if after else [])
-    number = max((attempt_order(name)[0] for name in names), default=0) + 1
+    number = max((_attempt_order(name)[0] for name in names), default=0) + 1
     attempt = Attempt(run_dir, f"{number:04d}-{secrets.token_hex(3)}")
     path = storage.join(run_dir, "experiment.yaml")
     text = experiment_text(description.experiment).encode()

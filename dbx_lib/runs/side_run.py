@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 from dbx_lib import console
 from dbx_lib.errors import InputError, first_line
@@ -14,6 +14,10 @@ from dbx_lib.runs import mlflow_store
 from dbx_lib.runs.mlflow_store import as_name, as_value
 from dbx_lib.runs.records import MlflowLink
 from dbx_lib.runs.settings import MlflowSettings
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Run
 
 Point = tuple[str, float, int]  # a metric's name, value and step
 # Any other file may show the user's pictures, and more people may read MLflow than the data.
@@ -28,9 +32,9 @@ def files_to_send(files: Mapping[str, bytes], settings: MlflowSettings) -> dict[
 
 @dataclass
 class RunHandle:
-    client: Any
+    client: "MlflowClient"
     uri: str
-    run: Any
+    run: "Run"
     settings: MlflowSettings = field(default_factory=MlflowSettings)
     status: str = "FINISHED"  # to end it with
 
@@ -45,7 +49,7 @@ class RunHandle:
     def log(
         self,
         *,
-        parameters: Mapping[str, Any] | None = None,
+        parameters: Mapping[str, object] | None = None,
         metrics: Sequence[Point] = (),
         files: Mapping[str, bytes] | None = None,
     ) -> None:
@@ -66,11 +70,11 @@ class RunHandle:
                 "To send them, set mlflow.pictures=true."
             )
 
-    def tag(self, name: str, value: Any) -> None:
+    def tag(self, name: str, value: object) -> None:
         self.client.set_tag(self.id, as_name(name), as_value(value))
 
 
-def _connect(settings: MlflowSettings, link: MlflowLink | None) -> tuple[Any, str]:
+def _connect(settings: MlflowSettings, link: MlflowLink | None) -> tuple["MlflowClient", str]:
     uri = mlflow_store.resolve_tracking_uri(settings.tracking_uri, link)
     return mlflow_store.open_client(uri), uri
 

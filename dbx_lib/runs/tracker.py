@@ -10,7 +10,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 from dbx_lib import console
 from dbx_lib.compat.mlflow import needs_upgrade
@@ -23,6 +23,10 @@ from dbx_lib.runs.records import MetricRows, MlflowLink, RunDescription
 from dbx_lib.runs.run_folder import Attempt, experiment_text, list_attempts
 from dbx_lib.runs.settings import MlflowSettings
 from dbx_lib.runs.side_run import RunHandle, files_to_send
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Run
 
 _HISTORY_TAG = "dbx_lib.history"
 _LINK_PREFIX = "mlflow-"
@@ -38,8 +42,8 @@ class Tracker:
         settings: MlflowSettings,
         run_dir: str,
         description: RunDescription,
-        parameters: Mapping[str, Any],
-        tags: Mapping[str, Any],  # what may change on a resume, since a parameter cannot
+        parameters: Mapping[str, object],
+        tags: Mapping[str, object],  # what may change on a resume, since a parameter cannot
     ) -> None:
         link = find_link(run_dir, description.history)
         self.run_id = link.run_id if link else None
@@ -52,14 +56,14 @@ class Tracker:
         self._parent_id = tags.get(PARENT_TAG)
         # Now, because the active run belongs to the caller's thread.
         self._active_id = None if self._parent_id else mlflow_store.active_run_id()
-        self._client: Any = None
+        self._is_connected = False
         self._files = [("experiment.yaml", experiment_text(description.experiment).encode())]
         self._logged: dict[str, set[int]] = {}
         self._copied: set[str] = set()
         self._readings: deque[tuple[str, float, int]] = deque()  # name, value and milliseconds
         self._takes_readings = True
         self._status: str | None = "RUNNING"
-        self._sent: dict[str, Any] = {}
+        self._sent: dict[str, object] = {}
         self._sent_status: str | None = None
         self._error: Exception | None = None
         self._tried, self._wake, self._closing, self._done = (threading.Event() for _ in range(4))
@@ -85,7 +89,7 @@ class Tracker:
             raise InputError(problem + fix)
         console.warn(f"{problem}Call train again where it can, to send the metrics.")
 
-    def tag(self, **tags: Any) -> None:
+    def tag(self, **tags: object) -> None:
         self._tags = self._tags | tags
 
     def attach(self, files: Mapping[str, bytes]) -> None:
@@ -130,7 +134,7 @@ class Tracker:
 
     def _synchronise(self) -> None:
         status = self._status
-        if self._client is None:
+        if not self._is_connected:
             self._connect()
         self._tried.set()
         self._send_files()
@@ -172,7 +176,7 @@ class Tracker:
         new = {k: v for k, v in self._parameters.items() if as_name(k) not in run.data.params}
         with _warning_if_refused("all the parameters"):  # a store may limit their number
             handle.log(parameters=new)
-        self._client, self._handle = client, handle
+        self._client, self._handle, self._is_connected = client, handle, True
 
     def _send_files(self) -> None:
         while self._files:
@@ -197,7 +201,7 @@ class Tracker:
         for _ in batch:
             self._readings.popleft()
 
-    def _adopt_or_create(self, client: Any) -> Any:
+    def _adopt_or_create(self, client: "MlflowClient") -> "Run":
         tags = {_HISTORY_TAG: self._history}
         active = mlflow_store.find_run(client, self._active_id) if self._active_id else None
         if active and active.data.tags.get(_HISTORY_TAG, self._history) == self._history:

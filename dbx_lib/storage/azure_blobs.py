@@ -7,10 +7,11 @@ import contextlib
 import errno
 import tempfile
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO
 from urllib.parse import urlsplit
 
 from azure.core.exceptions import AzureError, ClientAuthenticationError
+from azure.storage.blob.aio import BlobServiceClient
 
 from dbx_lib.compat.adlfs import PlainNames
 from dbx_lib.errors import first_line
@@ -41,9 +42,9 @@ def _as_os_errors(path: str) -> Iterator[None]:
         raise ConnectionError(reason) from error
 
 
-def _unquoted(info: dict[str, Any]) -> dict[str, Any]:
+def _unquoted(info: dict[str, object]) -> dict[str, object]:
     """Whether a tag has quotes depends on the request and on adlfs' version."""
-    return info | {"etag": (info.get("etag") or "").strip('"')}
+    return info | {"etag": str(info.get("etag") or "").strip('"')}
 
 
 def _split_host(host: str) -> tuple[str, str]:
@@ -52,8 +53,8 @@ def _split_host(host: str) -> tuple[str, str]:
     return account, ".".join(label for label in labels if label not in _SERVICE_LABELS)
 
 
-def _destination(client: Any) -> tuple[str, str]:
-    """The account and the ending that a `BlobServiceClient` sends its requests to."""
+def _destination(client: BlobServiceClient) -> tuple[str, str]:
+    """The account and the ending that a client sends its requests to."""
     url = urlsplit(client.url)
     if _SERVICE_LABELS & set((url.hostname or "").split(".")[1:]):
         return _split_host(url.hostname or "")
@@ -65,7 +66,7 @@ class AzureBlobs(ObjectStore):
     protocol = "abfs"
     cachable = False
 
-    def __init__(self, host: str, **_: Any) -> None:
+    def __init__(self, host: str, **_: object) -> None:
         """`host` is the path's, or empty. Raises `ValueError` if the settings lead elsewhere.
 
         fsspec adds its own settings to the arguments, and gives them to adlfs as well.
@@ -94,14 +95,14 @@ class AzureBlobs(ObjectStore):
         with _as_os_errors(path):  # for a missing `run`, adlfs would list a neighbour `run-2/a`
             return [name for name in self._blobs.ls(path) if name.startswith(f"{path}/")]
 
-    def find(self, path: str, detail: bool = True) -> dict[str, dict[str, Any]]:
+    def find(self, path: str, detail: bool = True) -> dict[str, dict[str, object]]:
         with _as_os_errors(path):
             found = self._blobs.find(path, detail=True)
         if isinstance(found, list):  # its answer for a file
             return {path: self.info(path)}
         return {name: _unquoted(info) for name, info in found.items()}
 
-    def info(self, path: str) -> dict[str, Any]:
+    def info(self, path: str) -> dict[str, object]:
         with _as_os_errors(path):
             return _unquoted(self._blobs.info(path))
 

@@ -7,7 +7,7 @@ import contextlib
 import errno
 import tempfile
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO, NotRequired, TypedDict
 
 import boto3
 from botocore.config import Config
@@ -16,6 +16,15 @@ from botocore.exceptions import ClientError
 from dbx_lib.storage.object_store import ObjectStore
 
 _BAD_TOKEN_CODES = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")
+
+
+class _Entry(TypedDict):
+    """A file or a folder, as fsspec describes one."""
+
+    name: str
+    type: str
+    size: int
+    ETag: NotRequired[str]
 
 
 @contextlib.contextmanager
@@ -39,19 +48,19 @@ class BotoS3(ObjectStore):
     protocol = "s3"
     cachable = False
 
-    def __init__(self, endpoint: str | None, connections: int, **fsspecs: Any) -> None:
+    def __init__(self, endpoint: str | None, connections: int, **fsspecs: object) -> None:
         """fsspec adds its own settings, which may name another store or other keys."""
         super().__init__()
-        endpoint = fsspecs.pop("endpoint_url", endpoint)
+        url = fsspecs.pop("endpoint_url", endpoint)
         if fsspecs:
             raise ValueError(
                 f"fsspec's settings for S3 ({', '.join(fsspecs)}) need s3fs. Install it, or use "
                 "AWS's own variables in their place."
             )
         config = Config(max_pool_connections=connections, retries={"mode": "standard"})
-        self._client = boto3.session.Session().client("s3", endpoint_url=endpoint, config=config)
+        self._client = boto3.session.Session().client("s3", endpoint_url=url, config=config)
 
-    def _entries(self, path: str, **options: Any) -> Iterator[dict[str, Any]]:
+    def _entries(self, path: str, **options: str | int) -> Iterator[_Entry]:
         with _as_os_errors(path) as (bucket, key):
             pages = self._client.get_paginator("list_objects_v2")
             for page in pages.paginate(Bucket=bucket, Prefix=key and f"{key}/", **options):
@@ -60,14 +69,14 @@ class BotoS3(ObjectStore):
                 for file in page.get("Contents", ()):
                     yield _file(f"{bucket}/{file['Key']}", file["Size"], file["ETag"])
 
-    def ls(self, path: str, detail: bool = False) -> list[Any]:
+    def ls(self, path: str, detail: bool = False) -> list[_Entry | str]:
         return [e if detail else e["name"] for e in self._entries(path, Delimiter="/")]
 
-    def find(self, path: str, detail: bool = True) -> dict[str, dict[str, Any]]:
+    def find(self, path: str, detail: bool = True) -> dict[str, _Entry]:
         found = {entry["name"]: entry for entry in self._entries(path)}
         return found or ({path: self.info(path)} if self.exists(path) else {})
 
-    def info(self, path: str) -> dict[str, Any]:
+    def info(self, path: str) -> _Entry:
         with contextlib.suppress(FileNotFoundError), _as_os_errors(path) as (bucket, key):
             if key:
                 head = self._client.head_object(Bucket=bucket, Key=key)
@@ -99,5 +108,5 @@ class BotoS3(ObjectStore):
                 self._client.upload_fileobj(file, bucket, key)
 
 
-def _file(name: str, size: int, tag: str) -> dict[str, Any]:
+def _file(name: str, size: int, tag: str) -> _Entry:
     return {"name": name, "type": "file", "size": size, "ETag": tag}

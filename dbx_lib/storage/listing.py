@@ -12,10 +12,17 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from fsspec import AbstractFileSystem
+
 from dbx_lib.errors import InputError
-from dbx_lib.storage import listing
 from dbx_lib.storage.paths import is_own_disk, join, local_path
 from dbx_lib.storage.stores import with_retries
+
+RECHECK_SECONDS = 1.0  # where a look is a request
+_CLOCK_SLACK_SECONDS = 2.0
+_LOCAL_STAMP = re.compile(r"(-?\d+)/-?\d+")
+_host = functools.cache(socket.gethostname)
+_checked_at: dict[str, float] = {}
 
 
 class FileInfo(NamedTuple):
@@ -35,7 +42,7 @@ def is_folder(path: str) -> bool:
 def list_names(folder: str) -> list[str]:
     """The sorted names directly in a folder; none if it is missing."""
 
-    def names(filesystem: Any, inner: str) -> list[str]:
+    def names(filesystem: AbstractFileSystem, inner: str) -> list[str]:
         # A folder made in a bucket's console lists itself.
         entries = {entry.rstrip("/") for entry in filesystem.ls(inner, detail=False)}
         return sorted(map(posixpath.basename, entries - {inner.rstrip("/")}))
@@ -71,7 +78,7 @@ def walk_files(
 
 
 def _walk_remote(folder: str, skip: Callable[[str], bool], only: str) -> list[FileInfo]:
-    def find(filesystem: Any, inner: str) -> list[FileInfo]:
+    def find(filesystem: AbstractFileSystem, inner: str) -> list[FileInfo]:
         found = filesystem.find(join(inner, only) if only else inner, detail=True)
         files = (
             _remote_info(posixpath.relpath(name, inner), info)
@@ -115,17 +122,6 @@ def _walk(
             yield _local_info(prefix + name, f"{folder}/{name}")
 
 
-# Notices that a file has been replaced since it was listed. A pinned path is a path that remembers
-# its listing. So it passes through any reader, and to any process, and the check happens where the
-# file is read.
-
-RECHECK_SECONDS = 1.0  # where a look is a request
-_CLOCK_SLACK_SECONDS = 2.0
-_LOCAL_STAMP = re.compile(r"(-?\d+)/-?\d+")
-_host = functools.cache(socket.gethostname)
-_checked_at: dict[str, float] = {}
-
-
 @dataclass(frozen=True)
 class Listed:
     """Where and when a listing was made."""
@@ -135,6 +131,12 @@ class Listed:
 
 
 class PinnedPath(str):
+    """A path that remembers its listing.
+
+    So it passes through any reader, and to any process, and the check that the file is still the
+    same happens where the file is read.
+    """
+
     size: int | None  # None if only a table has named it
     version: int
     listed: Listed
@@ -171,14 +173,14 @@ def check_unchanged(path: str, *, once_for: str | None = None) -> None:
     with contextlib.suppress(OSError):
         if (local := local_path(path)) is not None:
             check_status(path, os.stat(local))
-        elif _differs(path, listing.stat(path)):
+        elif _differs(path, stat(path)):
             # Some stores describe a file alone otherwise than they do in a listing.
             folder, name = posixpath.split(path)
-            if all(_differs(path, file) for file in listing.walk_files(folder, only=name)):
+            if all(_differs(path, file) for file in walk_files(folder, only=name)):
                 raise _changed(path)
 
 
-def _differs(path: PinnedPath, file: listing.FileInfo) -> bool:
+def _differs(path: PinnedPath, file: FileInfo) -> bool:
     return file.size != path.size or path.version not in (0, version_of(file.stamp))
 
 

@@ -5,11 +5,16 @@ import io
 import itertools
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
+
+from fsspec import AbstractFileSystem
 
 from dbx_lib.storage.listing import PinnedPath, check_status, check_unchanged
 from dbx_lib.storage.paths import join, local_path
 from dbx_lib.storage.stores import LOCAL, with_retries
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 
 _FILES_AT_ONCE = 32
 _NO_FILE = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
@@ -18,7 +23,7 @@ _NO_FILE = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectory
 def read_bytes(path: str, *, limit: int | None = None) -> bytes:
     """Raise `OverflowError` for a file of more than `limit` bytes. A pinned one is checked."""
 
-    def read(filesystem: Any, inner: str) -> bytes:
+    def read(filesystem: AbstractFileSystem, inner: str) -> bytes:
         if filesystem is not LOCAL:
             content = bytes(filesystem.cat_file(inner))
             if isinstance(path, PinnedPath):  # a look at each would double the requests
@@ -39,7 +44,7 @@ def read_bytes(path: str, *, limit: int | None = None) -> bytes:
 
 
 def read_range(path: str, start: int, stop: int) -> bytes:
-    def read(filesystem: Any, inner: str) -> bytes:
+    def read(filesystem: AbstractFileSystem, inner: str) -> bytes:
         if filesystem is not LOCAL:
             return bytes(filesystem.cat_file(inner, start=start, end=stop))
         with open(inner, "rb", buffering=1 << 9) as file:
@@ -102,10 +107,11 @@ class _Ranges(io.RawIOBase):
         self._position = position
         return position
 
-    def readinto(self, buffer: Any) -> int:
-        stop = min(self._position + len(buffer), self._size)
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        room = memoryview(buffer)
+        stop = min(self._position + len(room), self._size)
         content = read_range(self._path, self._position, stop)
-        buffer[: len(content)] = content
+        room[: len(content)] = content
         self._position += len(content)
         return len(content)
 

@@ -6,9 +6,10 @@ import os
 import re
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import fsspec
+from fsspec import AbstractFileSystem
 
 from dbx_lib import extras
 from dbx_lib.errors import InputError, StoreError
@@ -47,7 +48,7 @@ def current_settings() -> dict[str, str]:
 
 
 @functools.cache
-def _s3(process_id: int, endpoint: str | None) -> Any:
+def _s3(process_id: int, endpoint: str | None) -> AbstractFileSystem:
     """One for all threads, where fsspec would make each a client of its own."""
     if not extras.is_installed("s3fs"):
         extras.require("boto3")
@@ -56,7 +57,7 @@ def _s3(process_id: int, endpoint: str | None) -> Any:
         return BotoS3(endpoint, _CONNECTIONS)
     # Older clients ignore AWS's variables, and fsspec reads its own only when it is imported.
     own = str(fsspec.config.conf.get("s3"))
-    options: dict[str, Any] = {}
+    options: dict[str, object] = {}
     if endpoint and "endpoint_url" not in own:
         options["endpoint_url"] = endpoint
     if "config_kwargs" not in own:
@@ -65,7 +66,7 @@ def _s3(process_id: int, endpoint: str | None) -> Any:
 
 
 @functools.cache
-def _azure(process_id: int, host: str, variables: frozenset[tuple[str, str]]) -> Any:
+def _azure(process_id: int, host: str, variables: frozenset[tuple[str, str]]) -> AbstractFileSystem:
     """One for all threads too. adlfs reads its `variables` once, and a notebook may renew them."""
     extras.require("adlfs")
     from dbx_lib.storage.azure_blobs import AzureBlobs
@@ -73,7 +74,7 @@ def _azure(process_id: int, host: str, variables: frozenset[tuple[str, str]]) ->
     return AzureBlobs(host)
 
 
-def _locate_on_azure(address: str) -> tuple[Any, str]:
+def _locate_on_azure(address: str) -> tuple[AbstractFileSystem, str]:
     """`address` is container/path, or container@account.dfs.core.windows.net/path."""
     place, _, name = address.partition("/")
     container, _, host = place.partition("@")
@@ -83,7 +84,7 @@ def _locate_on_azure(address: str) -> tuple[Any, str]:
     return _azure(os.getpid(), host.lower(), variables), f"{container}/{name}".rstrip("/")
 
 
-def locate(path: str) -> tuple[Any, str]:
+def locate(path: str) -> tuple[AbstractFileSystem, str]:
     if (local := local_path(path)) is not None:
         return LOCAL, local
     scheme, _, rest = path.partition("://")
@@ -111,7 +112,7 @@ def locate(path: str) -> tuple[Any, str]:
     return filesystem, inner
 
 
-def with_retries(path: str, action: Callable[[Any, str], T]) -> T:
+def with_retries(path: str, action: Callable[[AbstractFileSystem, str], T]) -> T:
     """`action(file system, its name for the path)`, tried again after a transient failure."""
     delays = list(RETRY_SECONDS)
     while True:

@@ -7,7 +7,9 @@ import os
 import posixpath
 import shutil
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO
+
+from fsspec import AbstractFileSystem
 
 from dbx_lib.errors import InputError, StoreError
 from dbx_lib.storage.listing import exists, is_folder, list_names
@@ -24,7 +26,7 @@ def write_bytes(path: str, content: bytes) -> None:
 def write_file(path: str, source: IO[bytes]) -> None:
     """Copy a seekable file to `path`, from its start."""
 
-    def write(filesystem: Any, inner: str) -> None:
+    def write(filesystem: AbstractFileSystem, inner: str) -> None:
         if not _is_object_store(filesystem):  # where this would make a mistyped bucket
             filesystem.makedirs(posixpath.dirname(inner), exist_ok=True)
         source.seek(0)
@@ -90,7 +92,7 @@ def writing_to(folder: str) -> Iterator[None]:
         ) from None
 
 
-def _is_object_store(filesystem: Any) -> bool:
+def _is_object_store(filesystem: AbstractFileSystem) -> bool:
     return bool(filesystem.async_impl) or filesystem.protocol == "s3"
 
 
@@ -106,7 +108,7 @@ def remove(path: str) -> None:
     """Remove a file, or a folder of files, if it is there. Links are not followed."""
 
     # Not `rm(recursive=True)`: that reads brackets in a name as a pattern.
-    def remove_one(filesystem: Any, inner: str) -> None:
+    def remove_one(filesystem: AbstractFileSystem, inner: str) -> None:
         is_link = local_path(path) is not None and os.path.islink(inner)
         if is_link or not filesystem.isdir(inner):
             filesystem.rm_file(inner)

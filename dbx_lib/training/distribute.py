@@ -7,8 +7,7 @@ how many examples each has, whether to stop, and rank 0's learning rate.
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import keras
 import numpy as np
@@ -23,6 +22,9 @@ from dbx_lib.models.saving import named_layers
 from dbx_lib.training.draws import as_in_one_process, seed_generators
 from dbx_lib.training.layers import StatisticsDrift, synchronise_norms
 from dbx_lib.training.objective import find_summed_penalties
+
+_Logs = dict[str, tf.Tensor]  # by metric
+_Fit = Callable[..., keras.callbacks.History]
 
 
 def distribute(model: keras.Model, *, per_worker: bool = False) -> keras.Model:
@@ -60,14 +62,13 @@ def distribute(model: keras.Model, *, per_worker: bool = False) -> keras.Model:
 class _Distribution:
     def __init__(self, model: keras.Model, worker: Worker, per_worker: bool) -> None:
         self.model, self.worker, self.per_worker = model, worker, per_worker
-        self.others = tf.Variable(
-            [0, 0], trainable=False
-        )  # the examples of earlier and later ranks
+        # The examples of earlier and of later ranks.
+        self.others = tf.Variable([0, 0], trainable=False)
         self.share = tf.Variable(0.0, trainable=False)  # of the current step's examples
         self.is_aligned = self.pools_metrics = self.has_averaged = False
         self.summed_penalties: list[int] | None = None  # found at the first batch
-        self.last_batch: Any = None
-        self.logs: Any = {}
+        self.last_batch: object = None
+        self.logs: _Logs = {}
 
     def install(self) -> None:
         model = self.model
@@ -90,9 +91,9 @@ class _Distribution:
         finally:
             self.pools_metrics = before
 
-    def _wrap_fit(self, fit: Callable[..., Any]) -> Callable[..., Any]:
+    def _wrap_fit(self, fit: _Fit) -> _Fit:
         @functools.wraps(fit)
-        def distributed_fit(*arguments: Any, **options: Any) -> Any:
+        def distributed_fit(*arguments: object, **options: object) -> keras.callbacks.History:
             call = inspect.signature(fit).bind(*arguments, **options)
             callbacks = call.arguments.get("callbacks")
             # Last, so that it sees what the user's callbacks have decided.
@@ -111,7 +112,7 @@ class _Distribution:
 
     def optimizers(self) -> list[keras.Optimizer]:
         """A model with its own `train_step` may hold several."""
-        held: list[Any] = []
+        held: list[object] = []
         for _, layer in named_layers(self.model):
             for _, value in sorted(vars(layer).items()):
                 value = list(value.values()) if isinstance(value, Mapping) else value
@@ -144,7 +145,7 @@ class _Distribution:
             if "apply" not in vars(optimizer):
                 optimizer.apply = functools.partial(self._apply, optimizer.apply, number)
 
-        def step(batch: Any) -> Any:
+        def step(batch: object) -> _Logs:
             drift = StatisticsDrift(model)
             with self._pooling(False), self._penalties_whole(), self._joined_draws(batch):
                 logs = model.train_step(batch)
@@ -155,13 +156,13 @@ class _Distribution:
         self.step = step if model.run_eagerly else tf.function(step, reduce_retracing=True)
         model.train_function = self.train_function
 
-    def _joined_draws(self, batch: Any) -> contextlib.AbstractContextManager[None]:
+    def _joined_draws(self, batch: object) -> contextlib.AbstractContextManager[None]:
         if self.per_worker:
             return contextlib.nullcontext()
         count, (earlier, later) = _count_examples(batch), tf.unstack(self.others)
         return as_in_one_process(earlier, count, earlier + count + later)
 
-    def _find_penalties(self, inputs: Any) -> None:
+    def _find_penalties(self, inputs: object) -> None:
         """Only for Keras' own step, since a model with another need not be callable."""
         layers = (layer for _, layer in named_layers(self.model))
         is_stock = type(self.model).train_step is keras.Model.train_step
@@ -177,7 +178,7 @@ class _Distribution:
         """A sum over this rank's examples must not shrink when the gradients are averaged."""
         model, own = self.model, self.model.compute_loss
 
-        def compute_loss(*arguments: Any, **options: Any) -> Any:
+        def compute_loss(*arguments: object, **options: object) -> tf.Tensor:
             loss, more = own(*arguments, **options), tf.math.divide_no_nan(1.0, self.share) - 1
             parts = (tf.reduce_sum(model.losses[n]) for n in self.summed_penalties or ())
             return loss + sum(tf.cast(more * tf.cast(p, tf.float32), loss.dtype) for p in parts)
@@ -188,8 +189,16 @@ class _Distribution:
         finally:
             model.compute_loss = own
 
-    def _apply(self, apply: Any, number: int, gradients: Any, variables: Any = None) -> Any:
-        def weighted(gradient: Any, variable: Any) -> Any:
+    def _apply(
+        self,
+        apply: Callable[..., object],
+        number: int,
+        gradients: Sequence[tf.Tensor | None],
+        variables: Sequence[keras.Variable] | None = None,
+    ) -> object:
+        def weighted(
+            gradient: tf.Tensor | None, variable: keras.Variable | None
+        ) -> tf.Tensor | None:
             if gradient is None:
                 return None
             gradient = tf.convert_to_tensor(gradient)
@@ -217,7 +226,7 @@ class _Distribution:
         self.share.assign(examples / max(total, 1))
         return int(total)
 
-    def train_function(self, iterator: Iterator[Any]) -> Any:
+    def train_function(self, iterator: Iterator[object]) -> _Logs:
         model = self.model
         for number in range(model.steps_per_execution):
             batch = next(iterator) if number == 0 else next(iterator, None)
@@ -249,7 +258,7 @@ class _Distribution:
                 )
         return self.logs
 
-    def results(self) -> Any:
+    def results(self) -> _Logs:
         """Keras asks for these in each step, and at the end of an epoch or an evaluation."""
         if not self.pools_metrics:
             return self.local_results()
@@ -269,10 +278,10 @@ class _Distribution:
         return results
 
 
-def _count_examples(batch: Any) -> tf.Tensor:
+def _count_examples(batch: object) -> tf.Tensor:
     return tf.shape(tf.nest.flatten(keras.utils.unpack_x_y_sample_weight(batch)[0])[0])[0]
 
 
-def _assign(variables: list[keras.Variable], values: list[Any]) -> None:
+def _assign(variables: list[keras.Variable], values: Sequence[np.ndarray | tf.Tensor]) -> None:
     for variable, value in zip(variables, values, strict=True):
         variable.assign(value)

@@ -13,8 +13,9 @@ import math
 import threading
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
+from typing import TypeAlias
 
 import keras
 import numpy as np
@@ -22,6 +23,7 @@ import tensorflow as tf
 
 from dbx_lib.compat import patching
 from dbx_lib.compat.keras_private import random_functions
+from dbx_lib.models.blocks import Length
 from dbx_lib.models.saving import named_layers
 from dbx_lib.training.layers import Slots, norms_at_rest
 from dbx_lib.training.objective import on_trial
@@ -30,7 +32,11 @@ from dbx_lib.training.objective import on_trial
 _LEFT_TO_KERAS = ("beta", "binomial", "categorical", "gamma", "shuffle")
 _WITHIN_TWO_DEVIATIONS = math.erf(2**0.5)
 
-_Bits = Callable[[Any], tf.Tensor]  # from a shape to random uint32s of that shape
+_Number: TypeAlias = float | tf.Tensor
+_Shape: TypeAlias = Sequence[Length] | tf.Tensor
+_NoiseShape: TypeAlias = Sequence[Length | None] | tf.Tensor | None  # None is the inputs' own
+_Draw = Callable[..., tf.Tensor]
+_Bits = Callable[[_Shape], tf.Tensor]  # from a shape to random uint32s of that shape
 
 
 class Draws:
@@ -50,7 +56,7 @@ class Draws:
     def for_each_example(self) -> Iterator[None]:
         """Around one forward pass, once the slots are assigned."""
         self._made, self._counts, of_keras = [], Counter(), random_functions()
-        makers: list[tuple[Any, str, Any]] = [
+        makers: list[tuple[ModuleType, str, _Draw | None]] = [
             *((of_keras, name, None) for name in _LEFT_TO_KERAS),
             *((owner, "uniform", _uniform) for owner in (of_keras, tf.random)),
             *((owner, "normal", _normal) for owner in (of_keras, tf.random)),
@@ -64,11 +70,11 @@ class Draws:
                 stack.enter_context(patching.attribute(owner, name, stand_in))
             yield
 
-    def _stand_in(self, stock: Any, make: Any, is_of_keras: bool) -> Callable[..., tf.Tensor]:
+    def _stand_in(self, stock: _Draw, make: _Draw | None, is_of_keras: bool) -> _Draw:
         thread = threading.get_ident()
 
         @tf.autograph.experimental.do_not_convert
-        def draw(*arguments: Any, **options: Any) -> tf.Tensor:
+        def draw(*arguments: object, **options: object) -> tf.Tensor:
             if threading.get_ident() != thread:  # the loader's threads draw too
                 return stock(*arguments, **options)
             call = inspect.signature(stock).bind(*arguments, **options)
@@ -89,7 +95,7 @@ class Draws:
 
         return draw
 
-    def _bits(self, name: str, salt: int, shape: Any) -> tf.Tensor:
+    def _bits(self, name: str, salt: int, shape: _Shape) -> tf.Tensor:
         shape, known = _as_shape(shape)
         self._made.append((name, known))
         sides = [shape[axis] if side is None else side for axis, side in enumerate(known)]
@@ -104,7 +110,7 @@ class Draws:
         bits = (tf.reshape(by_row, [-1, 1]) ^ by_column) * _word(0x7FEB352D)
         return tf.reshape(_fold(bits, 15) * _word(0x846CA68B), sides)
 
-    def study(self, make_inputs: Callable[[range], Any]) -> bool:
+    def study(self, make_inputs: Callable[[range], object]) -> bool:
         """Learn which draws have no batch axis, by running a model whose layers we do not know.
 
         Returns whether an example's outputs are the same in another place among other examples.
@@ -132,7 +138,7 @@ class Draws:
 
 
 @contextlib.contextmanager
-def as_in_one_process(first: Any, count: Any, total: Any) -> Iterator[None]:
+def as_in_one_process(first: Length, count: Length, total: Length) -> Iterator[None]:
     """For a user's own loop, where one rank runs stock Keras: its draws, cut to this rank's part.
 
     This rank has `count` of the `total` examples, from `first` on. Drawing for all of them is more
@@ -140,7 +146,7 @@ def as_in_one_process(first: Any, count: Any, total: Any) -> Iterator[None]:
     """
     of_keras, thread = random_functions(), threading.get_ident()
 
-    def own_part(make: Callable[[tf.Tensor], tf.Tensor], shape: Any) -> tf.Tensor:
+    def own_part(make: Callable[[tf.Tensor], tf.Tensor], shape: _Shape) -> tf.Tensor:
         shape, known = _as_shape(shape)
         if not known:
             return make(shape)
@@ -150,7 +156,7 @@ def as_in_one_process(first: Any, count: Any, total: Any) -> Iterator[None]:
         return tf.ensure_shape(whole[each * first :][: shape[0]], known)
 
     @tf.autograph.experimental.do_not_convert
-    def draw(stock: Any, *arguments: Any, **options: Any) -> tf.Tensor:
+    def draw(stock: _Draw, *arguments: object, **options: object) -> tf.Tensor:
         given = inspect.signature(stock).bind(*arguments, **options).arguments
         if threading.get_ident() != thread:
             return stock(**given)
@@ -174,18 +180,18 @@ def seed_generators(model: keras.Model) -> Iterator[tuple[str, keras.random.Seed
         yield from ((name, one) for one in held if isinstance(one, keras.random.SeedGenerator))
 
 
-def _is_list(shape: Any) -> bool:
+def _is_list(shape: object) -> bool:
     return isinstance(shape, list | tuple | tf.TensorShape) and len(shape) > 0
 
 
-def _as_shape(shape: Any) -> tuple[tf.Tensor, tuple[int | None, ...]]:
+def _as_shape(shape: _Shape) -> tuple[tf.Tensor, tuple[int | None, ...]]:
     """As one tensor, and as far as it is known while a graph is traced."""
     shape = [tf.cast(side, tf.int32) for side in shape] if _is_list(shape) else shape
     shape = tf.cast(shape, tf.int32)
     return shape, tuple(tf.fill(shape, False).shape)
 
 
-def _noise_shape(inputs: tf.Tensor, asked: Any) -> Any:
+def _noise_shape(inputs: tf.Tensor, asked: _NoiseShape) -> _Shape:
     if asked is not None and not _is_list(asked):
         return asked
     own = [tf.shape(inputs)[n] if side is None else side for n, side in enumerate(inputs.shape)]
@@ -210,22 +216,29 @@ def _between_0_and_1(bits: tf.Tensor) -> tf.Tensor:
     return (tf.cast(tf.bitwise.right_shift(bits, _word(9)), tf.float32) + 0.5) / 2**23
 
 
-def _uniform(bits: _Bits, shape: Any, low: Any, high: Any, dtype: Any) -> tf.Tensor:
-    dtype = tf.as_dtype(dtype or keras.config.floatx())
-    if dtype.is_integer:
+def _uniform(
+    bits: _Bits, shape: _Shape, low: _Number, high: _Number | None, dtype: tf.DType | str | None
+) -> tf.Tensor:
+    kind = tf.as_dtype(dtype or keras.config.floatx())
+    if kind.is_integer:
         low, high = (0, 2**31) if high is None else (low, high)
         low, high = tf.cast(low, tf.int64), tf.cast(high, tf.int64)
-        return tf.cast(low + tf.cast(bits(shape), tf.int64) % (high - low), dtype)
+        return tf.cast(low + tf.cast(bits(shape), tf.int64) % (high - low), kind)
     low, high = tf.cast(low, tf.float32), tf.cast(1 if high is None else high, tf.float32)
     unit = _between_0_and_1(bits(shape))
-    if dtype.size == 2:  # rounding must not reach 1
-        steps = 2**10 if dtype == tf.float16 else 2**7
+    if kind.size == 2:  # rounding must not reach 1
+        steps = 2**10 if kind == tf.float16 else 2**7
         unit = tf.floor(unit * steps) / steps
-    return tf.cast(low + (high - low) * unit, dtype)
+    return tf.cast(low + (high - low) * unit, kind)
 
 
 def _normal(
-    bits: _Bits, shape: Any, mean: Any, stddev: Any, dtype: Any, within: float = 1.0
+    bits: _Bits,
+    shape: _Shape,
+    mean: _Number,
+    stddev: _Number,
+    dtype: tf.DType | str | None,
+    within: float = 1.0,
 ) -> tf.Tensor:
     dtype = dtype or keras.config.floatx()
     standard = 2**0.5 * tf.math.erfinv(within * (2 * _between_0_and_1(bits(shape)) - 1))
@@ -235,7 +248,7 @@ def _normal(
 _truncated_normal = functools.partial(_normal, within=_WITHIN_TWO_DEVIATIONS)
 
 
-def _dropout(bits: _Bits, inputs: Any, rate: Any, noise_shape: Any) -> tf.Tensor:
+def _dropout(bits: _Bits, inputs: tf.Tensor, rate: _Number, noise_shape: _NoiseShape) -> tf.Tensor:
     inputs, rate = tf.convert_to_tensor(inputs), tf.cast(rate, tf.float32)
     drawn = bits(_noise_shape(inputs, noise_shape))
     lowest_kept = tf.cast(tf.cast(rate, tf.float64) * (2**32 - 1), tf.uint32)

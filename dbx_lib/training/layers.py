@@ -1,23 +1,33 @@
-"""Batch norm's statistics and a model's other running statistics, alike on any number of ranks."""
+"""Batch norm's statistics and a model's other running statistics, alike on any number of ranks.
+
+For that, `Slots` tells the layers which examples of the global batch they are looking at.
+"""
 
 import contextlib
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.layers import BatchNormalization
 
 from dbx_lib.compat import patching
 from dbx_lib.compat.keras_private import has_replaced_moments, replace_moments, restore_moments
 from dbx_lib.experiment.passes import BatchPlan
 from dbx_lib.launch.worker import Worker
+from dbx_lib.models.blocks import Length
 from dbx_lib.models.saving import named_layers
+
+_Share: TypeAlias = float | tf.Tensor | tf.Variable
+_Call = Callable[..., tf.Tensor]
+
+_MOST_PIECES = 8  # each is one more call of the layer in the graph
 
 
 @functools.cache
-def _state() -> tf.Variable:
+def _slots_variable() -> tf.Variable:
     """One for the process, since a layer's own `tf.function` keeps what it first saw."""
     return tf.Variable(tf.ones(4, tf.int64), trainable=False)
 
@@ -26,16 +36,23 @@ class Slots:
     """The step's key, and the slots of the pass that is running."""
 
     def __init__(self) -> None:
-        self._state = _state()
+        self._state = _slots_variable()
 
-    def assign(self, *, key: Any, first: Any, stride: Any, count: Any) -> None:
+    def assign(
+        self,
+        *,
+        key: int | tf.Tensor,
+        first: int | tf.Tensor,
+        stride: int | tf.Tensor,
+        count: Length,
+    ) -> None:
         self._state.assign(tf.stack([tf.cast(v, tf.int64) for v in (key, first, stride, count)]))
 
     @property
     def key(self) -> tf.Tensor:
         return self._state[0]
 
-    def of_rows(self, rows: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    def of_rows(self, rows: Length) -> tuple[tf.Tensor, tf.Tensor]:
         """For each row of a tensor: its example's slot, and its number in the whole batch's tensor.
 
         An example has several rows where a layer folds windows or heads into the first axis.
@@ -47,25 +64,20 @@ class Slots:
         return slots, slots * each + numbers % each
 
 
-_MOST_PIECES = 8  # each is one more call of the layer in the graph
-
-
-def learning_norms(model: keras.Model) -> dict[str, Any]:
+def learning_norms(model: keras.Model) -> dict[str, BatchNormalization]:
     """By name, the layers that take statistics of the batch in training."""
     layers = {id(layer): (name, layer) for name, layer in named_layers(model)}.values()
-    return {
-        n: x for n, x in layers if isinstance(x, keras.layers.BatchNormalization) and x.trainable
-    }
+    return {n: x for n, x in layers if isinstance(x, BatchNormalization) and x.trainable}
 
 
-def takes_groups(norm: Any) -> bool:
+def takes_groups(norm: BatchNormalization) -> bool:
     """The others get the whole pass's statistics: they ask for it, or do more than we know."""
-    is_stock = type(norm).call is keras.layers.BatchNormalization.call
+    is_stock = type(norm).call is BatchNormalization.call
     return is_stock and not norm.synchronized and not getattr(norm, "renorm", False)
 
 
 def synchronise_norms(
-    model: keras.Model, worker: Worker, *, everywhere: bool, share: Any = 1.0
+    model: keras.Model, worker: Worker, *, everywhere: bool, share: _Share = 1.0
 ) -> bool:
     """Keras' own `synchronized=True` does nothing outside a strategy, so it is honoured here.
 
@@ -74,7 +86,7 @@ def synchronise_norms(
     """
     has_any = False
     for name, layer in named_layers(model):
-        is_norm = isinstance(layer, keras.layers.BatchNormalization)
+        is_norm = isinstance(layer, BatchNormalization)
         if is_norm and worker.size > 1 and (everywhere or layer.synchronized):
             replace_moments(layer, functools.partial(_pooled_moments, layer, worker, share, name))
             has_any = True
@@ -82,7 +94,12 @@ def synchronise_norms(
 
 
 def _pooled_moments(
-    layer: Any, worker: Worker, share: Any, name: str, inputs: tf.Tensor, mask: Any
+    layer: BatchNormalization,
+    worker: Worker,
+    share: _Share,
+    name: str,
+    inputs: tf.Tensor,
+    mask: tf.Tensor | None,
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Mean and variance over all ranks' examples, however many each has."""
     axes = [axis for axis in range(inputs.shape.rank) if axis != layer.axis % inputs.shape.rank]
@@ -92,7 +109,7 @@ def _pooled_moments(
     return tf.cast(mean, inputs.dtype), tf.cast(variance, inputs.dtype)
 
 
-def _power_sums(inputs: tf.Tensor, axes: list[int], mask: Any) -> tf.Tensor:
+def _power_sums(inputs: tf.Tensor, axes: list[int], mask: tf.Tensor | None) -> tf.Tensor:
     """The count, the sum and the sum of squares, on the axis before the channels.
 
     They are float64, because the variance is a difference of large numbers.
@@ -118,11 +135,11 @@ def _moments_from(sums: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     return mean, tf.maximum(second / total - mean * mean, 0)
 
 
-def _pool(sums: tf.Tensor, worker: Worker, name: str, weight: Any = 1.0) -> tf.Tensor:
+def _pool(sums: tf.Tensor, worker: Worker, name: str, weight: _Share = 1.0) -> tf.Tensor:
     weight = tf.cast(weight, tf.float64)
 
     @tf.custom_gradient
-    def pool(own: tf.Tensor) -> Any:
+    def pool(own: tf.Tensor) -> tuple[tf.Tensor, _Call]:
         # Every rank's loss depends on this rank's sums, so their gradients are summed too.
         def backward(gradient: tf.Tensor) -> tf.Tensor:
             gradient = weight * tf.ensure_shape(gradient, own.shape)
@@ -170,7 +187,13 @@ class NormGroups:
             yield
 
     def _call(
-        self, norm: Any, stock: Any, name: str, inputs: Any, training: Any = None, mask: Any = None
+        self,
+        norm: BatchNormalization,
+        stock: _Call,
+        name: str,
+        inputs: tf.Tensor,
+        training: bool | None = None,
+        mask: tf.Tensor | None = None,
     ) -> tf.Tensor:
         if not training or self._pieces == 1:
             return stock(inputs, training=training, mask=mask)
@@ -179,7 +202,9 @@ class NormGroups:
         outputs = self._by_row(norm, name, tf.cast(inputs, norm.variable_dtype), mask)
         return tf.cast(outputs, norm.compute_dtype)
 
-    def _by_row(self, norm: Any, name: str, x: tf.Tensor, mask: Any) -> tf.Tensor:
+    def _by_row(
+        self, norm: BatchNormalization, name: str, x: tf.Tensor, mask: tf.Tensor | None
+    ) -> tf.Tensor:
         """For groups of any sizes, also where they span workers."""
         rank, count = x.shape.rank, int(self._groups.max()) + 1
         axis, channels = norm.axis % rank, x.shape[norm.axis]
@@ -204,7 +229,7 @@ class NormGroups:
         return x * tf.reshape(factor, shape) + tf.reshape(offset, shape)
 
 
-def _in_pieces(norm: Any, stock: Any, pieces: list[tf.Tensor]) -> tf.Tensor:
+def _in_pieces(norm: BatchNormalization, stock: _Call, pieces: list[tf.Tensor]) -> tf.Tensor:
     """The layer's own kernel, once for each group."""
     averages = norm.moving_mean, norm.moving_variance
     before, outputs, after = [tf.identity(average.value) for average in averages], [], []
@@ -222,7 +247,7 @@ def _in_pieces(norm: Any, stock: Any, pieces: list[tf.Tensor]) -> tf.Tensor:
 def norms_at_rest(model: keras.Model) -> Iterator[None]:
     """Batch norm then works as in evaluation, so it neither mixes examples nor sums."""
 
-    def at_rest(call: Any, *arguments: Any, **options: Any) -> Any:
+    def at_rest(call: _Call, *arguments: object, **options: object) -> tf.Tensor:
         return call(
             *arguments, **options | {"training": False} if "training" in options else options
         )
@@ -254,7 +279,7 @@ class StatisticsDrift:
         self._weights = running_statistics(model) if is_needed else []
         self._before = [tf.identity(weight.value) for weight in self._weights]
 
-    def measure(self, share: Any) -> list[tf.Tensor]:
+    def measure(self, share: _Share) -> list[tf.Tensor]:
         pairs = zip(self._weights, self._before, strict=True)
         return [tf.cast(share, old.dtype) * (weight.value - old) for weight, old in pairs]
 

@@ -1,9 +1,12 @@
-"""All that happens to the summed gradients. Every rank has the same, so all decide alike."""
+"""The optimizer, and all else that happens to the summed gradients.
+
+Every rank has the same gradients, so all decide alike.
+"""
 
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
@@ -14,11 +17,15 @@ from dbx_lib.models.base import block_of, is_backbone
 from dbx_lib.models.saving import named_weights
 from dbx_lib.training.layers import running_statistics
 
-_CLASSES = {"sgd": "SGD", "rmsprop": "RMSprop", "adam": "Adam", "adamw": "AdamW"}
-_NOT_KERAS = {"name", *(field.name for field in dataclasses.fields(OptimizerSettings))}
+FIRST_LOSS_SCALE = 2.0**15
+STEPS_TO_DOUBLE_LOSS_SCALE = 2000
+# A fresh Adam's first steps are all of full size, which pretrained weights do not bear.
+_THAWING_STEPS = 20
+_KERAS_OPTIMIZERS = {"sgd": "SGD", "rmsprop": "RMSprop", "adam": "Adam", "adamw": "AdamW"}
+_OWN_SETTINGS = {"name", *(field.name for field in dataclasses.fields(OptimizerSettings))}
 
 
-def is_decayed(weight: keras.Variable) -> bool:
+def _is_decayed(weight: keras.Variable) -> bool:
     """Decaying biases and normalisation scales regularises nothing."""
     return len(weight.shape) > 1 and not weight.path.endswith("stem_tokens/positions")
 
@@ -39,17 +46,19 @@ def build_optimizer(
     settings: AnyOptimizer, weights: Sequence[keras.Variable], names: Mapping[int, str]
 ) -> tuple[keras.Optimizer, dict[str, keras.Variable]]:
     """The optimizer, and its state by names such as `optimizer/stem_conv1/kernel/momentum`."""
-    optimizer = getattr(keras.optimizers, _CLASSES[settings.name])(
+    optimizer = getattr(keras.optimizers, _KERAS_OPTIMIZERS[settings.name])(
         learning_rate=settings.learning_rate,
         weight_decay=settings.weight_decay or (0.0 if settings.name == "adamw" else None),
-        **{key: value for key, value in vars(settings).items() if key not in _NOT_KERAS},
+        **{key: value for key, value in vars(settings).items() if key not in _OWN_SETTINGS},
     )
-    optimizer.exclude_from_weight_decay(var_list=[w for w in weights if not is_decayed(w)])
+    optimizer.exclude_from_weight_decay(var_list=[w for w in weights if not _is_decayed(w)])
 
     # Keras' own names and order for this state vary with its version and the process.
     slots, add = {}, optimizer.add_variable_from_reference
 
-    def add_named(reference_variable: Any, name: str | None = None, **options: Any) -> Any:
+    def add_named(
+        reference_variable: keras.Variable, name: str | None = None, **options: object
+    ) -> keras.Variable:
         slot = add(reference_variable, name=name, **options)
         slots[f"optimizer/{names[id(reference_variable)]}/{name}"] = slot
         return slot
@@ -59,18 +68,12 @@ def build_optimizer(
     return optimizer, slots
 
 
-FIRST_LOSS_SCALE = 2.0**15
-STEPS_TO_DOUBLE_LOSS_SCALE = 2000
-# A fresh Adam's first steps are all of full size, which pretrained weights do not bear.
-THAWING_STEPS = 20
-
-
 def _copy(weight: keras.Variable) -> tf.Variable:
     return tf.Variable(weight.value, trainable=False)
 
 
 class _Group(NamedTuple):
-    optimizer: Any
+    optimizer: keras.Optimizer
     factor: float  # of the rate
     numbers: list[int]  # of its weights
     starts_late: bool  # after `head_first_epochs`
@@ -83,7 +86,7 @@ class Updater:
         self._settings, self._ema = experiment.optimizer, experiment.ema
         self._weights = model.trainable_weights
         names = {id(weight): name for name, weight in named_weights(model).items()}
-        self.state: dict[str, Any] = {}
+        self.state: dict[str, keras.Variable | tf.Variable] = {}
 
         # A Keras optimizer has one rate, so each rate gets its own.
         own_names = [names[id(weight)] for weight in self._weights]
@@ -125,7 +128,7 @@ class Updater:
         for optimizer in (group.optimizer for group in self._groups if not group.starts_late):
             optimizer.iterations.assign(step - int(self._scaling.get("overflowed_steps", 0)))
 
-    def apply(self, gradients: list[Any], rate: tf.Tensor) -> None:
+    def apply(self, gradients: list[tf.Tensor | None], rate: tf.Tensor) -> None:
         if not self._scaling:
             self._update(gradients, rate)
             return
@@ -139,11 +142,11 @@ class Updater:
         finite_steps.assign(tf.where(is_due, 0.0, count))
         overflowed.assign_add(tf.where(is_finite, 0.0, 1.0))
 
-    def _update(self, gradients: list[Any], rate: tf.Tensor) -> None:
+    def _update(self, gradients: list[tf.Tensor | None], rate: tf.Tensor) -> None:
         settings, weights = self._settings, self._weights
         if settings.l2_penalty:
             gradients = [
-                g + settings.l2_penalty * w.value if g is not None and is_decayed(w) else g
+                g + settings.l2_penalty * w.value if g is not None and _is_decayed(w) else g
                 for g, w in zip(gradients, weights, strict=True)
             ]
         if settings.clip_norm:
@@ -153,7 +156,7 @@ class Updater:
                 continue
             if starts_late:
                 updates = tf.cast(tf.convert_to_tensor(optimizer.iterations), tf.float32)
-                factor *= tf.minimum(1.0, (updates + 1) / THAWING_STEPS)
+                factor *= tf.minimum(1.0, (updates + 1) / _THAWING_STEPS)
             optimizer.learning_rate = rate * factor
             optimizer.apply([gradients[n] for n in numbers], [weights[n] for n in numbers])
         updates = tf.convert_to_tensor(self.optimizer.iterations)

@@ -1,9 +1,14 @@
-"""Random changes to a picture's pixels that leave its mask as it is."""
+"""Changes to a picture's pixels that leave its mask as it is, and augmentations made of them.
+
+Floats are never rounded, and 8-bit RGB gets the levels that Pillow gives. Stored runs resume on
+those levels, so the 8-bit arithmetic must not change. Saturation and hue need three bands, and
+leave any other picture as it is.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import cv2
 import numpy as np
@@ -13,10 +18,6 @@ from dbx_lib.config.schema import Must, Probability, Settings
 from dbx_lib.data.augment.geometry import Ratios, Shares, draw_box
 from dbx_lib.data.decode.example import Example
 from dbx_lib.specs import Size
-
-# Changes of colour. Floats are never rounded, and 8-bit RGB gets the levels that Pillow gives.
-# Stored runs resume on those levels, so the 8-bit arithmetic must not change. Saturation and hue
-# need three bands, and leave any other picture as it is.
 
 _GREY = 128
 _LEVELS = np.arange(256)
@@ -37,7 +38,7 @@ def _each_value(image: np.ndarray, change: Callable[[np.ndarray], np.ndarray]) -
     return change(image)
 
 
-def _away_from(base: Any, values: np.ndarray, factor: float) -> np.ndarray:
+def _away_from(base: float | np.ndarray, values: np.ndarray, factor: float) -> np.ndarray:
     result = values.astype(np.float32, order="C")
     result -= base
     result *= np.float32(factor)
@@ -65,7 +66,7 @@ def _look_up(image: np.ndarray, tables: list[np.ndarray]) -> np.ndarray:
     return cv2.LUT(image, np.stack(tables, axis=-1).clip(0, 255).astype(np.uint8)[None])
 
 
-def shift(image: np.ndarray, levels: int) -> np.ndarray:
+def _shift(image: np.ndarray, levels: int) -> np.ndarray:
     return _each_value(image, lambda values: (values + levels).clip(0, 255))
 
 
@@ -108,7 +109,7 @@ def hue(image: np.ndarray, turn: int) -> np.ndarray:
         return np.asarray(Image.fromarray(image).convert("HSV").point(table).convert("RGB"))
     if image.shape[2] != 3:
         return image
-    turned: Any = cv2.cvtColor(np.ascontiguousarray(image), cv2.COLOR_RGB2HSV)
+    turned: np.ndarray = cv2.cvtColor(np.ascontiguousarray(image), cv2.COLOR_RGB2HSV)
     turned[..., 0] = (turned[..., 0] + turn * 360 / 256) % 360
     return cv2.cvtColor(turned, cv2.COLOR_HSV2RGB).clip(0, 255)
 
@@ -165,7 +166,7 @@ class RandomBrightness(Settings):
 
     def apply(self, example: Example, image_size: Size, random: Random) -> Example:
         levels = round(255 * random.uniform(-self.max_delta, self.max_delta))
-        return example.repainted(lambda image: shift(image, levels))
+        return example.repainted(lambda image: _shift(image, levels))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,9 @@ neither.
 from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
+
+import numpy as np
 
 from dbx_lib.config.schema import Count, Must, Settings, at_most
 from dbx_lib.data.augment import colour
@@ -25,11 +27,11 @@ def _signed(most: float, strength: float, random: Random) -> float:
     return most * strength * (1 if random.random() < 0.5 else -1)
 
 
-def _painting(change: Callable[[Any, float], Any]) -> Operation:
+def _painting(change: Callable[[np.ndarray, float], np.ndarray]) -> Operation:
     return lambda example, strength, _: example.repainted(lambda image: change(image, strength))
 
 
-def _enhancing(change: Callable[[Any, float], Any]) -> Operation:
+def _enhancing(change: Callable[[np.ndarray, float], np.ndarray]) -> Operation:
     return _painting(lambda image, strength: change(image, 0.1 + 1.8 * strength))
 
 

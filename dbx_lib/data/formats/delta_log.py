@@ -7,11 +7,16 @@ import re
 import tempfile
 import urllib.parse
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dbx_lib import extras, storage
 from dbx_lib.data.spark_jobs import in_threads
 from dbx_lib.errors import first_line
+
+if TYPE_CHECKING:
+    from deltalake import DeltaTable
+
+PartitionValue = str | int | float | None
 
 LOG = "_delta_log"
 _ENTRY = re.compile(r"(\d{20})\..*(?:json|parquet)")
@@ -30,7 +35,7 @@ class NotInPlaceError(Exception):
 class DataFile(NamedTuple):
     name: str  # relative to the table's folder
     size: int
-    partitions: dict[str, Any]  # the values of the columns that the file itself leaves out
+    partitions: dict[str, PartitionValue]  # of the columns that the file itself leaves out
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +47,7 @@ class Version:
     files: list[DataFile]  # by name
     obstacle: str | None = None  # to reading the files directly, as a clause
 
-    def partitions_of(self, name: str) -> dict[str, Any]:
+    def partitions_of(self, name: str) -> dict[str, PartitionValue]:
         return self.files[bisect.bisect_left(self.files, name, key=lambda f: f.name)].partitions
 
 
@@ -80,7 +85,7 @@ def _copy_log(log: str, copy: str) -> None:
     list(in_threads(copy_one, names))
 
 
-def _describe(table: Any) -> Version:
+def _describe(table: "DeltaTable") -> Version:
     import pyarrow as pa
 
     actions, metadata = pa.table(table.get_add_actions()), table.metadata()
@@ -104,12 +109,12 @@ def _describe(table: Any) -> Version:
     )
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> PartitionValue:
     """As JSON can hold it: a date becomes text."""
     return value if isinstance(value, int | float | None) else str(value)
 
 
-def _find_obstacle(table: Any, rows: list[dict[str, Any]]) -> str | None:
+def _find_obstacle(table: "DeltaTable", rows: list[dict[str, Any]]) -> str | None:
     features = set(table.protocol().reader_features or ())
     if unknown := sorted(features - _KNOWN_FEATURES):
         return f"it has the reader feature {unknown[0]}"

@@ -17,6 +17,11 @@ _PICTURE_SUFFIXES = (
     *(".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif"),
     *(".jp2", ".dcm", ".dicom"),
 )
+_SPLIT_WORD = re.compile(
+    r"(?i)(?<![a-z])(?:(train)(?:ing)?|(val)(?:id(?:ation)?)?|(test)(?:ing)?)(?![a-z])"
+)
+# Such a folder is named after a class, which may well be a train.
+_OTHER_PARTITION = re.compile(r"(?i)(?<![^/])(?!(?:split|set|subset)=)[^/=]*=[^/]*")
 
 
 def is_clutter(name: str) -> bool:
@@ -32,15 +37,9 @@ def has_picture_suffix(path: str) -> bool:
     return path.lower().endswith(_PICTURE_SUFFIXES)
 
 
-_WORD = re.compile(
-    r"(?i)(?<![a-z])(?:(train)(?:ing)?|(val)(?:id(?:ation)?)?|(test)(?:ing)?)(?![a-z])"
-)
-# Such a folder is named after a class, which may well be a train.
-_OTHER_PARTITION = re.compile(r"(?i)(?<![^/])(?!(?:split|set|subset)=)[^/=]*=[^/]*")
-
-
 def find_split(path: str) -> tuple[str, str] | None:
     """`train`, `validation` or `test`, and the path up to the end of that word."""
-    if not (found := _WORD.search(_OTHER_PARTITION.sub(lambda part: "-" * len(part[0]), path))):
+    masked = _OTHER_PARTITION.sub(lambda part: "-" * len(part[0]), path)
+    if not (found := _SPLIT_WORD.search(masked)):
         return None
     return ("train", "validation", "test")[(found.lastindex or 1) - 1], path[: found.end()]

@@ -1,4 +1,7 @@
-"""NumPy's `.npy` and `.npz` files, read a few rows at a time from any store."""
+"""NumPy's `.npy` and `.npz` files, read a few rows at a time from any store.
+
+Nothing is unpickled, and the size that a file claims is not trusted.
+"""
 
 import contextlib
 import math
@@ -16,6 +19,9 @@ from dbx_lib import storage
 from dbx_lib.errors import InputError
 
 MAGIC = b"\x93NUMPY"
+_CHUNK_BYTES = 8 << 20
+_LOCAL_HEADER_BYTES = 30
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError)
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,7 @@ class Header:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def read_header(file: IO[bytes], kinds: str = "biuf") -> Header:
+def _read_header(file: IO[bytes], kinds: str = "biuf") -> Header:
     """Leaves `file` at the first value. Raises `ValueError` unless the dtype is of `kinds`."""
     is_first_version = np.lib.format.read_magic(file) == (1, 0)
     try:
@@ -44,7 +50,7 @@ def read_header(file: IO[bytes], kinds: str = "biuf") -> Header:
     return header
 
 
-def read_values(file: IO[bytes], header: Header) -> np.ndarray:
+def _read_values(file: IO[bytes], header: Header) -> np.ndarray:
     content = file.read(header.bytes)
     if len(content) < header.bytes:
         raise ValueError("it is cut short")
@@ -54,19 +60,16 @@ def read_values(file: IO[bytes], header: Header) -> np.ndarray:
 
 def read_array(file: IO[bytes], *, limit: int) -> np.ndarray:
     """Raise `OverflowError` for an array of more than `limit` bytes."""
-    header = read_header(file)
+    header = _read_header(file)
     if header.bytes > limit:
         raise OverflowError(header.bytes)
-    return read_values(file, header)
-
-
-_CHUNK_BYTES = 8 << 20
-_LOCAL_HEADER_BYTES = 30
-_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError)
+    return _read_values(file, header)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Member:
+    """One array of an `.npz` file."""
+
     path: str
     file_size: int
     name: str
@@ -106,9 +109,9 @@ class Member:
         try:
             archive = zipfile.ZipFile(storage.open_reader(self.path, self.file_size))
             with archive, archive.open(self.name) as file:
-                header = read_header(file, self.dtype.kind)
+                header = _read_header(file, self.dtype.kind)
                 if header.is_fortran_order:
-                    yield from (row.tobytes() for row in read_values(file, header)[:, None])
+                    yield from (row.tobytes() for row in _read_values(file, header)[:, None])
                     return
                 for _ in range(self.shape[0]):
                     if len(row := file.read(self._row_bytes)) < self._row_bytes:
@@ -139,7 +142,7 @@ class Archive:
     def member(self, key: str, kinds: str = "biuf") -> Member:
         info = self._zip.infolist()[self.keys.index(key)]
         with _as_value_error(), self._zip.open(info) as file:
-            header = read_header(file, kinds)
+            header = _read_header(file, kinds)
             header_bytes = file.tell()
         if header_bytes + header.bytes > info.file_size:
             raise ValueError(f"'{key}' is cut short")

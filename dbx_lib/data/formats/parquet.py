@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -121,7 +121,7 @@ def cells_of(column: pa.Array) -> list[Any]:
     return [cell and _picture(cell) for cell in cells] if pa.types.is_struct(column.type) else cells
 
 
-def _array(values: pa.Array) -> Any:
+def _array(values: pa.Array) -> np.ndarray | list[object] | None:
     """None for rows of unequal length, and a list for anything but numbers."""
     shape = [len(values)]
     while isinstance(values.type, _LISTS):
@@ -135,7 +135,7 @@ def _array(values: pa.Array) -> Any:
     return array.reshape(shape) if array.dtype.kind in "biuf" else values.to_pylist()
 
 
-def _picture(cell: dict[str, Any]) -> Any:
+def _picture(cell: dict[str, Any]) -> object:
     if "nChannels" in cell:  # Spark's `image` source: blue first, and -1 for what it cannot read
         shape = (cell["height"], cell["width"], cell["nChannels"])
         if min(shape) < 1 or len(cell["data"]) != np.prod(shape):
@@ -146,7 +146,7 @@ def _picture(cell: dict[str, Any]) -> Any:
     return cell
 
 
-def write_tables(file: Any, tables: Iterator[pa.Table], schema: pa.Schema) -> None:
+def write_tables(file: IO[bytes], tables: Iterator[pa.Table], schema: pa.Schema) -> None:
     """A row group each. Statistics and dictionaries of pictures would only bloat the footer."""
     options = {"use_dictionary": False, "write_statistics": False}
     with pq.ParquetWriter(file, schema, compression="snappy", **options) as writer:

@@ -1,19 +1,29 @@
-"""TFRecord files: length, its checksum, a `tf.train.Example`, and its checksum."""
+"""TFRecord files, and the `tf.train.Example` in each record, without TensorFlow.
+
+A record is its length, the length's checksum, its payload and the payload's checksum. TensorFlow's
+own reader can neither tell where a record lies nor read through fsspec.
+"""
 
 import io
 import struct
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import google_crc32c
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
-# TFRecord framing: length, its checksum, payload, its checksum. TensorFlow's own reader can neither
-# tell where a record lies nor read through fsspec.
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 
 HEADER_BYTES = 12
+_Field = descriptor_pb2.FieldDescriptorProto
+_FEATURE_TYPES = {
+    "bytes_list": _Field.TYPE_BYTES,
+    "float_list": _Field.TYPE_FLOAT,
+    "int64_list": _Field.TYPE_INT64,
+}
 
 
 class FramingError(Exception):
@@ -76,12 +86,13 @@ class _Inflated(io.RawIOBase):
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self._pending = file, b""
-        self._inflater: Any = None
+        self._inflater: zlib._Decompress | None = None
 
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        room = memoryview(buffer)
         while True:
             self._pending = self._pending or self._file.read(1 << 16)
             has_input = bool(self._pending)
@@ -90,41 +101,39 @@ class _Inflated(io.RawIOBase):
                     return 0
                 self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
             try:
-                content = self._inflater.decompress(self._pending, len(buffer))
+                content = self._inflater.decompress(self._pending, len(room))
             except zlib.error:
                 raise FramingError("is damaged") from None
             is_ended = self._inflater.eof
-            self._pending = getattr(
-                self._inflater, "unused_data" if is_ended else "unconsumed_tail"
+            self._pending = (
+                self._inflater.unused_data if is_ended else self._inflater.unconsumed_tail
             )
             if content:
-                buffer[: len(content)] = content
+                room[: len(content)] = content
                 return len(content)
             if not has_input and not is_ended:
                 raise CutShortError("is cut short")
 
 
-# `tf.train.Example` through protobuf alone: a Spark task should not have to load TensorFlow.
-
-_Field = descriptor_pb2.FieldDescriptorProto
-_LISTS = {
-    "bytes_list": _Field.TYPE_BYTES,
-    "float_list": _Field.TYPE_FLOAT,
-    "int64_list": _Field.TYPE_INT64,
-}
-
-
 def _example_class() -> Any:
+    """`tf.train.Example` through protobuf alone, so a Spark task need not load TensorFlow."""
     file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
     many, one = _Field.LABEL_REPEATED, _Field.LABEL_OPTIONAL
 
-    def add(holder: Any, name: str, number: int, type_name: str, label: Any, **more: int) -> None:
+    def add(
+        holder: descriptor_pb2.DescriptorProto,
+        name: str,
+        number: int,
+        type_name: str,
+        label: int,
+        **more: int,
+    ) -> None:
         holder.field.add(
             name=name, number=number, type=_Field.TYPE_MESSAGE, type_name=type_name, label=label
         ).MergeFrom(_Field(**more))
 
     feature = file.message_type.add(name="Feature", oneof_decl=[{"name": "kind"}])
-    for number, (name, kind) in enumerate(_LISTS.items(), 1):
+    for number, (name, kind) in enumerate(_FEATURE_TYPES.items(), 1):
         values = file.message_type.add(name=name.title())
         values.field.add(name="value", number=1, type=kind, label=many)
         add(feature, name, number, name.title(), one, oneof_index=0)
@@ -152,7 +161,7 @@ class Features:
             raise ValueError("is not a tf.train.Example") from None
         self.by_key = {entry.key.decode(errors="replace"): entry.value for entry in entries}
 
-    def get(self, key: str, if_empty: Any = None) -> Any:
+    def get(self, key: str, if_empty: object = None) -> Any:
         """Bytes, a list of several, an array of numbers, or None for a key that is absent."""
         feature = self.by_key.get(key)
         kind = None if feature is None else feature.WhichOneof("kind")

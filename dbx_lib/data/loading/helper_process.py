@@ -1,7 +1,8 @@
-"""The program that forks a rank's helpers, and tells the rank when they have filled a batch.
+"""A rank's helpers: which slots each fills, the memory that they share, and their program.
 
-It starts afresh, since a process that runs TensorFlow cannot be forked. The helpers then share its
-imports and its copy of the index.
+The program forks the helpers, and tells the rank when they have filled a batch. It starts afresh,
+since a process that runs TensorFlow cannot be forked. The helpers then share its imports and its
+copy of the index.
 """
 
 import contextlib
@@ -22,7 +23,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cv2
 import fsspec
@@ -40,40 +41,13 @@ from dbx_lib.data.scratch import staging
 from dbx_lib.errors import first_line
 from dbx_lib.specs import Batch
 
-
-def _parts(loader: Loader) -> list[tuple[tuple[int, ...], np.dtype]]:
-    return loader.filler.layout(mixed=bool(loader.mixings))
-
-
-def _room(shape: tuple[int, ...], dtype: np.dtype) -> int:
-    return -(-math.prod(shape) * dtype.itemsize // mmap.PAGESIZE) * mmap.PAGESIZE
-
-
-def batch_bytes(loader: Loader) -> int:
-    return sum(_room(*part) for part in _parts(loader))
-
-
-def map_ring(descriptor: int, loader: Loader, length: int) -> list[Arrays]:
-    os.ftruncate(descriptor, length * batch_bytes(loader))
-    memory, start, ring = mmap.mmap(descriptor, 0), 0, []
-    for _ in range(length):
-        arrays: list[np.ndarray] = []
-        for shape, dtype in _parts(loader):
-            arrays.append(np.ndarray(shape, dtype, memory, start))
-            start += _room(shape, dtype)
-        ring.append(Batch(*arrays))
-    return ring
-
-
-# Whether a rank loads in helper processes, and which slots of its batch each one fills. A helper is
-# to its rank what a rank is to the run, so their number cannot change a batch.
-
 _MOST_CORES = 32
 # Of an epoch's pixels, or of its stored bytes. Less is loaded before a helper has started.
 _LEAST_PIXELS, _LEAST_BYTES = 2**22, 2**24
 _LEAST_READS = 8  # of a helper at a time, from a far store
 # Pictures differ in cost, so each helper may get this many ahead of the slowest.
 _SLACK_EXAMPLES, _SLACK_BYTES = 32, 2**28
+_WATCH_SECONDS = 0.25
 
 
 class Division(NamedTuple):
@@ -101,6 +75,10 @@ def _cuts(loader: Loader) -> list[int]:
 
 
 def divide(loader: Loader) -> Division | None:
+    """Which slots of the rank's batch each helper fills, or None if the rank loads in threads.
+
+    A helper is to its rank what a rank is to the run, so their number cannot change a batch.
+    """
     settings = loader.settings
     cores, count = min(own_cores(loader.neighbours), _MOST_CORES), settings.processes
     threads = settings.threads or count or cores
@@ -117,11 +95,33 @@ def divide(loader: Loader) -> Division | None:
         reads = max(_LEAST_READS, READ_THREADS // count)
     own = replace(settings, threads=-(-threads // count), read_threads=reads)
     parts = [replace(loader, part=range(*pair), settings=own) for pair in itertools.pairwise(ends)]
-    slack = min(_SLACK_EXAMPLES * count // len(loader.slots), _SLACK_BYTES // batch_bytes(loader))
+    slack = min(_SLACK_EXAMPLES * count // len(loader.slots), _SLACK_BYTES // _batch_bytes(loader))
     return Division(parts, 1 + max(settings.prefetch_batches, slack))
 
 
-_WATCH_SECONDS = 0.25
+def _batch_layout(loader: Loader) -> list[tuple[tuple[int, ...], np.dtype]]:
+    return loader.filler.layout(mixed=bool(loader.mixings))
+
+
+def _bytes_in_whole_pages(shape: tuple[int, ...], dtype: np.dtype) -> int:
+    return -(-math.prod(shape) * dtype.itemsize // mmap.PAGESIZE) * mmap.PAGESIZE
+
+
+def _batch_bytes(loader: Loader) -> int:
+    return sum(_bytes_in_whole_pages(*part) for part in _batch_layout(loader))
+
+
+def map_ring(descriptor: int, loader: Loader, length: int) -> list[Arrays]:
+    """A few batches in memory that a rank shares with its helpers. It has no name to leak."""
+    os.ftruncate(descriptor, length * _batch_bytes(loader))
+    memory, start, ring = mmap.mmap(descriptor, 0), 0, []
+    for _ in range(length):
+        arrays: list[np.ndarray] = []
+        for shape, dtype in _batch_layout(loader):
+            arrays.append(np.ndarray(shape, dtype, memory, start))
+            start += _bytes_in_whole_pages(shape, dtype)
+        ring.append(Batch(*arrays))
+    return ring
 
 
 class Orders(NamedTuple):
@@ -130,7 +130,7 @@ class Orders(NamedTuple):
     first_step: int
     ring: int  # this and the cache are descriptors
     cache: int | None
-    store_settings: dict[str, Any]
+    store_settings: dict[str, dict[str, object]]  # fsspec's, by protocol
 
 
 class Report(NamedTuple):

@@ -31,7 +31,7 @@ _ENVIRONMENT = {
     "MALLOC_TRIM_THRESHOLD_": str(2**26),
 }
 _ENDING_SECONDS = 2
-STEPS_WORTH_A_RESTART = 100  # helpers that fail sooner would fail again
+_STEPS_WORTH_A_RESTART = 100  # helpers that fail sooner would fail again
 _IN_THREADS = "It goes on in threads, with the same batches, as it does with loader.processes: 0."
 
 
@@ -60,7 +60,7 @@ def _steps(loader: Loader, step: int) -> Generator[Step, None, None]:
         alone = loader.steps(*divmod(step, loader.order.steps_per_epoch), goes_on=True)
         with contextlib.closing(alone):
             yield next(alone)
-            if step - first < STEPS_WORTH_A_RESTART:
+            if step - first < _STEPS_WORTH_A_RESTART:
                 if failure:
                     console.warn(f"{failure} {_IN_THREADS}")
                 yield from alone
@@ -125,6 +125,8 @@ def _end(process: subprocess.Popen[bytes], owner: int) -> None:
 
 
 class Passes:
+    """Epochs for a caller who asks for one at a time, from a stream that runs on between them."""
+
     def __init__(self, loader: Loader) -> None:
         self.loader = loader
         self._waiting: dict[int, Generator[Arrays, None, None]] = {}  # one, by its next epoch

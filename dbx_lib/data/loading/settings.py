@@ -1,4 +1,4 @@
-"""What an experiment can say under `loader`."""
+"""What an experiment can say under `loader`, and how many cores and threads a loader gets."""
 
 import contextlib
 import math
@@ -13,6 +13,10 @@ from dbx_lib.errors import InputError
 
 Threads = Annotated[Count, at_most(65_536)]
 Batches = Annotated[Count, at_most(100_000)]
+
+_MOST_THREADS = 16
+# A container sees all of its host's cores. These hold its allowance and the period, by version.
+_CPU_QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,16 +45,11 @@ class LoaderSettings(Settings):
             )
 
 
-_MOST_THREADS = 16
-# A container sees all of its host's cores. These hold its allowance and the period, by version.
-_QUOTAS = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
-
-
 def own_cores(neighbours: int = 1, groups: Path = Path("/sys/fs/cgroup")) -> int:
     """The share of one among a host's `neighbours`."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     limits = [cores or 1]
-    for names in _QUOTAS:
+    for names in _CPU_QUOTA_FILES:
         with contextlib.suppress(OSError, ValueError):
             quota, period = (int(n) for name in names for n in (groups / name).read_text().split())
             limits += [math.ceil(quota / period)] * (quota > 0)

@@ -17,7 +17,7 @@ def begin(folder: str) -> None:
     storage.write_bytes(storage.join(folder, UNFINISHED), b"")
 
 
-def finish(folder: str, shards: list[str], *, version: int = 1, **fields: Any) -> None:
+def finish(folder: str, shards: list[str], *, version: int = 1, **fields: object) -> None:
     """Raise unless the driver sees each of `shards`, which executors may have written."""
     found = {file.name: file.size for file in storage.walk_files(folder)}
     if missing := [name for name in shards if name not in found]:

@@ -4,23 +4,23 @@ import contextlib
 import os
 import re
 import secrets
-from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from dbx_lib import storage
+from dbx_lib.data.formats.delta_log import Version
 from dbx_lib.data.scratch import manifest
 from dbx_lib.data.spark_jobs import Parallelizer
 from dbx_lib.errors import InputError, StoreError
 
-CACHE_VARIABLE = "DBX_LIB_CACHE_DIR"
+_CACHE_VARIABLE = "DBX_LIB_CACHE_DIR"
 # A snapshot is a copy of rows. A pin only lists a Delta version's files, and is kept alike.
 SNAPSHOT, PIN = "snapshot", "delta"
 _SNAPSHOT = re.compile(rf"({SNAPSHOT}|{PIN})-[0-9a-f]{{12}}")
 
 
-def cache_folder() -> str:
+def _cache_folder() -> str:
     home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return storage.absolute(os.environ.get(CACHE_VARIABLE) or f"{home}/dbx-lib")
+    return storage.absolute(os.environ.get(_CACHE_VARIABLE) or f"{home}/dbx-lib")
 
 
 class Workspace:
@@ -38,19 +38,16 @@ class Workspace:
         keeps_indexes: bool = False,
         is_driver: bool = True,
     ) -> None:
-        self.folder, self.parallelizer, self.is_driver = (
-            folder,
-            parallelizer or Parallelizer(),
-            is_driver,
-        )
-        self._index_home = folder if keeps_indexes else cache_folder()
+        self.folder, self.is_driver = folder, is_driver
+        self.parallelizer = parallelizer or Parallelizer()
+        self._index_home = folder if keeps_indexes else _cache_folder()
         self._new: list[str] = []
         self.has_trained = False  # if so, its data must open as it did then
         self.is_a_runs = keeps_indexes  # if so, a later call may go on with what is kept here
-        self.delta_versions: dict[str, Any] = {}  # by folder, so that all splits have the same
+        self.delta_versions: dict[str, Version] = {}  # by folder, so all splits have the same
 
     def find_index(self, name: str) -> Iterator[bytes]:
-        for folder in dict.fromkeys((self.folder, cache_folder())):
+        for folder in dict.fromkeys((self.folder, _cache_folder())):
             with contextlib.suppress(OSError):
                 yield storage.read_bytes(storage.join(folder, name))
 
@@ -61,14 +58,14 @@ class Workspace:
                 storage.remove(path)
                 storage.write_bytes(path, content)
 
-    def find_snapshot(self, name: str | None, origin: dict[str, Any] | None) -> str | None:
+    def find_snapshot(self, name: str | None, origin: Mapping[str, object] | None) -> str | None:
         """The folder of the snapshot `name`, if it is whole, and of `origin` where one is given."""
         folder = storage.join(self.folder, name or "")
         record = manifest.read(folder) if name and _SNAPSHOT.fullmatch(name) else None
         return folder if record and origin in (None, record["origin"]) else None
 
     def take_snapshot(
-        self, origin: dict[str, Any], write: Callable[[str], list[str]], kind: str = SNAPSHOT
+        self, origin: Mapping[str, object], write: Callable[[str], list[str]], kind: str = SNAPSHOT
     ) -> str:
         """`write` fills the folder that it is given, and returns the files' names."""
         folder = storage.join(self.folder, f"{kind}-{secrets.token_hex(6)}")

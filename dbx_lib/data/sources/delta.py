@@ -20,16 +20,17 @@ from dbx_lib.data.spark_jobs import OnExecutor, as_tasks, run_job
 from dbx_lib.errors import InputError, first_line, refuse_newer_format
 from dbx_lib.redaction import redact_setting
 
-# What a run keeps of a Delta table that it reads in place: one version's list of files. The list is
-# the run's own, so resuming needs neither Spark nor the log, which the table cleans up.
-
-FORMAT_VERSION = 1
-_FILE = "version.json"
+_PIN_FORMAT_VERSION = 1
+_PIN_FILE = "version.json"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Pin:
-    """Its fields' names, and those of its parts, are the file's keys."""
+    """What a run keeps of a table that it reads in place: one version's list of files.
+
+    The list is the run's own, so resuming needs neither Spark nor the log, which the table cleans
+    up. The names of its fields, and those of its parts, are the file's keys.
+    """
 
     name: str  # or the path, as the experiment gives it
     place: Place
@@ -39,9 +40,9 @@ class Pin:
         """Return its name in the workspace."""
 
         def write(folder: str) -> list[str]:
-            record = {"format_version": FORMAT_VERSION, **asdict(self)}
-            storage.write_bytes(storage.join(folder, _FILE), json.dumps(record).encode())
-            return [_FILE]
+            record = {"format_version": _PIN_FORMAT_VERSION, **asdict(self)}
+            storage.write_bytes(storage.join(folder, _PIN_FILE), json.dumps(record).encode())
+            return [_PIN_FILE]
 
         return posixpath.basename(workspace.take_snapshot({"type": PIN}, write, kind=PIN))
 
@@ -49,10 +50,10 @@ class Pin:
 def find_pin(workspace: Workspace, name: str | None) -> Pin | None:
     if (folder := workspace.find_snapshot(name, {"type": PIN})) is None:
         return None
-    path = storage.join(folder, _FILE)
+    path = storage.join(folder, _PIN_FILE)
     try:
         record = json.loads(storage.read_bytes(path))
-        refuse_newer_format(path, record["format_version"], FORMAT_VERSION)
+        refuse_newer_format(path, record["format_version"], _PIN_FORMAT_VERSION)
         files = [DataFile(*file) for file in record["version"]["files"]]
         version = Version(**record["version"] | {"files": files})
         return Pin(name=record["name"], place=Place(**record["place"]), version=version)
@@ -99,7 +100,7 @@ def open_in_place(
     else:
         console.say(f"Reading version {version.number} of {title} in place.")
     choice.find(version.columns, title)
-    source = open_row_groups(_list(place.folder, version), choice, roots, request)
+    source = open_row_groups(_list_files(place.folder, version), choice, roots, request)
     pin = Pin(
         name=title, place=replace(place, folder=redact_setting(place.folder)), version=version
     )
@@ -164,7 +165,7 @@ def _prove_access(path: str, workspace: Workspace) -> None:
             run_job(as_tasks(context, [path]).map(OnExecutor.of(read)).collect)
 
 
-def _list(folder: str, version: Version) -> Shards:
+def _list_files(folder: str, version: Version) -> Shards:
     listing = (
         storage.walk_files(folder, skip=delta_log.LOG.__eq__) if storage.exists(folder) else ()
     )

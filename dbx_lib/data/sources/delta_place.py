@@ -6,15 +6,18 @@ import posixpath
 import re
 import urllib.parse
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 from dbx_lib import storage
 from dbx_lib.data.formats import delta_log
-from dbx_lib.data.formats.delta_log import NotInPlaceError, Version
+from dbx_lib.data.formats.delta_log import NotInPlaceError, PartitionValue, Version
 from dbx_lib.data.formats.names import find_split
 from dbx_lib.data.sources.fields import NULL_PARTITION
 from dbx_lib.data.sources.sharded import split_pattern
 from dbx_lib.errors import InputError
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
 
 _ALL_FILES = ("*", "**", "*.parquet")
 _DETAILS = "# Detailed Table Information"
@@ -47,7 +50,7 @@ def as_regex(pattern: str) -> str:
     return rf"^(?:{re.escape(pattern)}\Z|{fnmatch.translate(pattern)})"
 
 
-def _as_text(value: Any) -> str:
+def _as_text(value: PartitionValue) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     return NULL_PARTITION if value is None else str(value)
@@ -96,7 +99,7 @@ def for_spark(folder: str) -> str:
     return f"file:{folder}" if folder.startswith("/") else folder
 
 
-def find_in_catalog(session: Any, name: str) -> Place:
+def find_in_catalog(session: "SparkSession", name: str) -> Place:
     if "@" in name:
         raise NotInPlaceError("its name asks for an earlier version")
     rows = session.sql("DESCRIBE TABLE EXTENDED IDENTIFIER(:name)", args={"name": name}).collect()

@@ -1,4 +1,4 @@
-"""What the sources that read large files have in common."""
+"""What the sources of large files share: finding the shards of a path, and reading them."""
 
 import contextlib
 import fnmatch
@@ -20,9 +20,7 @@ from dbx_lib.data.scratch.staging import Stage
 from dbx_lib.data.sources.base import Source, Subset
 from dbx_lib.errors import InputError
 
-# Finds the shards that a path means: one file, a folder or a pattern, less what is no data.
-
-_MARKER = re.compile(r"_(started|committed)_(?:vacuum)?(\d+)")
+_JOB_MARKER = re.compile(r"_(started|committed)_(?:vacuum)?(\d+)")
 _TRANSACTION = re.compile(r"-tid-(\d+)-")
 
 
@@ -47,6 +45,7 @@ def _is_hidden(name: str) -> bool:
 
 
 def find_shards(path: str) -> Shards:
+    """Those that `path` means: one file, a folder or a pattern, less what is no data."""
     if (local := storage.local_path(path)) and Path(local).is_fifo():
         raise InputError(
             f"{path} is a pipe, which has no length to share out, so only `dbx-lib benchmark "
@@ -155,7 +154,7 @@ def _uncommitted(folder: str, files: Sequence[storage.FileInfo]) -> set[str]:
     added: dict[tuple[str, str], set[str] | None] = {}
     for file in files:
         inner, name = posixpath.split(file.name)
-        if not (marker := _MARKER.fullmatch(name)):
+        if not (marker := _JOB_MARKER.fullmatch(name)):
             continue
         if marker[1] == "started":
             started.add((inner, marker[2]))

@@ -1,4 +1,4 @@
-"""The launchers, a file each, and the choice among them."""
+"""The table of launchers, and the choice among them."""
 
 import contextlib
 import time
@@ -65,9 +65,11 @@ def claim_slots(
     on_wait: Callable[[], object] = lambda: None,
 ) -> int:
     """How many ranks to start: `wanted` if they turn up soon, else what there is, from `least`."""
+    if (context := launcher.context) is None:  # without Spark there is no limit
+        return wanted
     began = time.monotonic()
     while (slots := launcher.slots()) is not None and slots < wanted:
-        waited = float("inf") if spark.is_local(launcher.context) else time.monotonic() - began
+        waited = float("inf") if spark.is_local(context) else time.monotonic() - began
         if slots >= least and waited > REGISTRATION_SECONDS:
             console.warn(f"Spark has {slots} task slot(s), not {wanted}; going on with those.")
             return slots
@@ -76,8 +78,8 @@ def claim_slots(
         if waited > max(wait_seconds, REGISTRATION_SECONDS):
             raise InputError(
                 f"{least} workers need {least} Spark task slots at once, but "
-                f"{launcher.context.master} has {slots}. Where Spark gives out GPUs, a slot needs "
-                "a whole one. Use fewer workers or a larger cluster."
+                f"{context.master} has {slots}. Where Spark gives out GPUs, a slot needs a whole "
+                "one. Use fewer workers or a larger cluster."
             )
         on_wait()
         time.sleep(0.5)

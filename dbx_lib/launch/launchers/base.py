@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import uuid
-from typing import Any, ClassVar, TextIO
+from typing import TYPE_CHECKING, ClassVar, TextIO
 
 from dbx_lib import extras
 from dbx_lib.compat import pyspark
@@ -11,49 +11,15 @@ from dbx_lib.launch import spark
 from dbx_lib.launch.messages import Backend, Rendezvous
 from dbx_lib.launch.network import LOOPBACK
 
-# The Spark job whose tasks hold the ranks. It counts as the caller's, whichever thread runs it.
-
-
-def allocates_dynamically(context: Any) -> bool:
-    return bool(context.getConf().get("spark.dynamicAllocation.enabled", "").lower() == "true")
-
-
-def rank_slots(context: Any) -> int:
-    """Spark may put several tasks on one GPU, but a rank needs a whole one."""
-    settings, slots = context.getConf(), pyspark.task_slots(context)
-    gpus = int(settings.get("spark.executor.resource.gpu.amount", "0"))
-    if gpus and 0 < float(settings.get("spark.task.resource.gpu.amount", "0")) < 1:
-        return min(slots, gpus * max(1, pyspark.count_executors(context)))
-    return slots
-
-
-class SparkJob:
-    """Make it in the caller's thread, since Spark keeps the job group and the pool by thread."""
-
-    def __init__(self, context: Any) -> None:
-        self._context = context
-        self._properties = pyspark.copy_local_properties(context)
-        self._tag = f"dbx-lib-{uuid.uuid4().hex}"
-        self.cancelled = threading.Event()
-
-    def enter(self) -> None:
-        """Make this the job that the current thread starts next."""
-        pyspark.set_local_properties(self._context, self._properties)
-        self._context.addJobTag(self._tag)
-        self._context.setInterruptOnCancel(True)
-
-    def cancel(self) -> None:
-        """The other jobs of the caller's group go on."""
-        self.cancelled.set()
-        with contextlib.suppress(Exception):  # a dead JVM must not hide the rank's failure
-            self._context.cancelJobsWithTag(self._tag)
+if TYPE_CHECKING:
+    from pyspark import SparkContext
 
 
 class Launcher:
     backend: ClassVar[Backend]
 
-    def __init__(self, context: Any) -> None:
-        self.context = context  # the SparkContext, where there is one
+    def __init__(self, context: "SparkContext | None") -> None:
+        self.context = context
 
     @classmethod
     def require(cls) -> None:
@@ -67,12 +33,13 @@ class Launcher:
 
     def slots(self) -> int | None:
         """How many ranks can run now; None for any number."""
-        return rank_slots(self.context) if self.context else None
+        return _rank_slots(self.context) if self.context else None
 
     def grows_on_demand(self) -> bool:
         """Whether Spark asks for executors only once it has tasks that wait for them."""
-        has_cluster = self.context is not None and not spark.is_local(self.context)
-        return has_cluster and allocates_dynamically(self.context)
+        if self.context is None or spark.is_local(self.context):
+            return False
+        return _allocates_dynamically(self.context)
 
     def driver_address(self) -> str:
         return spark.driver_address(self.context) if self.context else LOOPBACK
@@ -94,3 +61,41 @@ class Launcher:
         """Make `run` return, from another thread."""
         if self.context:
             self._job.cancel()
+
+
+class SparkJob:
+    """The job whose tasks hold the ranks. It counts as the caller's, whichever thread runs it.
+
+    Make it in the caller's thread, since Spark keeps the job group and the pool by thread.
+    """
+
+    def __init__(self, context: "SparkContext") -> None:
+        self._context = context
+        self._properties = pyspark.copy_local_properties(context)
+        self._tag = f"dbx-lib-{uuid.uuid4().hex}"
+        self.cancelled = threading.Event()
+
+    def enter(self) -> None:
+        """Make this the job that the current thread starts next."""
+        pyspark.set_local_properties(self._context, self._properties)
+        self._context.addJobTag(self._tag)
+        self._context.setInterruptOnCancel(True)
+
+    def cancel(self) -> None:
+        """The other jobs of the caller's group go on."""
+        self.cancelled.set()
+        with contextlib.suppress(Exception):  # a dead JVM must not hide the rank's failure
+            self._context.cancelJobsWithTag(self._tag)
+
+
+def _allocates_dynamically(context: "SparkContext") -> bool:
+    return context.getConf().get("spark.dynamicAllocation.enabled", "").lower() == "true"
+
+
+def _rank_slots(context: "SparkContext") -> int:
+    """Spark may put several tasks on one GPU, but a rank needs a whole one."""
+    settings, slots = context.getConf(), pyspark.task_slots(context)
+    gpus = int(settings.get("spark.executor.resource.gpu.amount", "0"))
+    if gpus and 0 < float(settings.get("spark.task.resource.gpu.amount", "0")) < 1:
+        return min(slots, gpus * max(1, pyspark.count_executors(context)))
+    return slots

@@ -3,7 +3,7 @@
 import importlib
 import os
 import shlex
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from dbx_lib import console, extras
 from dbx_lib.compat.horovod import has_gloo, has_mpi, running_as
@@ -15,8 +15,11 @@ from dbx_lib.launch.launchers.base import Launcher
 from dbx_lib.launch.messages import Rendezvous
 from dbx_lib.launch.rank import serve_in_horovod
 
+if TYPE_CHECKING:
+    from pyspark import SparkContext
 
-def require_horovod() -> None:
+
+def _require_horovod() -> None:
     extras.require("tensorflow")
     extras.require(
         "horovod",
@@ -43,10 +46,10 @@ class HorovodSpark(Launcher):
 
     @classmethod
     def require(cls) -> None:
-        require_horovod()
+        _require_horovod()
         super().require()
 
-    def __init__(self, context: Any) -> None:
+    def __init__(self, context: "SparkContext | None") -> None:
         super().__init__(context)
         # Now, since PySpark's circular imports fail when two threads make them at once.
         importlib.import_module("horovod.spark")
@@ -55,6 +58,7 @@ class HorovodSpark(Launcher):
     def run(self, rendezvous: Rendezvous, workers: int, log: TextIO) -> None:
         import horovod.spark
 
+        assert self.context is not None
         # Horovod would take any that the tasks share: loopback too, if they are on one host.
         interface = rendezvous.interface or network.interface_of(rendezvous.address[0])
         mpi_flags = f"-mca oob_tcp_if_include {shlex.quote(interface)}" if interface else None
@@ -75,7 +79,7 @@ class HorovodSpark(Launcher):
             )
 
 
-def find_runner() -> Any:
+def find_runner() -> type | None:
     try:
         return getattr(importlib.import_module("sparkdl"), "HorovodRunner", None)
     except ImportError:
@@ -92,7 +96,7 @@ class HorovodRunner(Launcher):
                 "HorovodRunner exists only on Databricks Runtime 15.4 ML and earlier. Use the "
                 "launcher spark-barrier, horovod-spark or local, which run the same experiment."
             )
-        require_horovod()
+        _require_horovod()
 
     @classmethod
     def uses_spark(cls) -> bool:
@@ -103,5 +107,7 @@ class HorovodRunner(Launcher):
             self._job.enter()
         # A negative count means processes on the driver, which is all that a single node has.
         on_driver = self.context is not None and spark.is_local(self.context)
-        runner = find_runner()(np=-workers if on_driver else workers)
+        runner_class = find_runner()
+        assert runner_class is not None
+        runner = runner_class(np=-workers if on_driver else workers)
         runner.run(serve_in_horovod, rendezvous=rendezvous)

@@ -1,7 +1,8 @@
 """The networks of `keras.applications`, each behind the input scaling that its weights expect."""
 
 from collections import Counter
-from typing import Any, Literal, get_args
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Literal, get_args
 
 import numpy as np
 
@@ -9,6 +10,9 @@ from dbx_lib.compat.keras_private import preprocess_input_of, sublayers
 from dbx_lib.errors import InputError
 from dbx_lib.models import base
 from dbx_lib.models.base import NESTED_BACKBONE, BackboneSettings, Family, Features
+
+if TYPE_CHECKING:
+    import keras
 
 # Listed, so that the driver can check a name without loading Keras.
 ApplicationName = Literal[
@@ -35,7 +39,7 @@ _NAMES_IN_KERAS = {
 _KERAS_STOCHASTIC_DEPTH = 0.2
 
 
-def find_constructor(name: str) -> Any:
+def find_constructor(name: str) -> "Callable[..., keras.Model]":
     import keras
 
     if not hasattr(keras.applications, own := _NAMES_IN_KERAS.get(name, name)):
@@ -43,7 +47,7 @@ def find_constructor(name: str) -> Any:
     return getattr(keras.applications, own)
 
 
-def make_application(name: str, **options: Any) -> Any:
+def make_application(name: str, **options: object) -> "keras.Model":
     constructor = find_constructor(name)
     try:
         return constructor(**options)
@@ -51,7 +55,7 @@ def make_application(name: str, **options: Any) -> Any:
         raise InputError(f"Keras cannot build {name}: {error} Check image_size.") from None
 
 
-def _features(settings: BackboneSettings, images: Any) -> Features:
+def _features(settings: BackboneSettings, images: "keras.KerasTensor") -> Features:
     """The last feature map. The network is one nested model, so Keras' weight files fit it."""
     from keras import layers
 
@@ -74,7 +78,7 @@ def _features(settings: BackboneSettings, images: Any) -> Features:
     return [(32, network(_scale(images, settings.name)))]
 
 
-def _scale(images: Any, name: str) -> Any:
+def _scale(images: "keras.KerasTensor", name: str) -> "keras.KerasTensor":
     """Every `preprocess_input` is affine, so four colours tell all that it does."""
     from keras import layers
 
@@ -92,7 +96,7 @@ def _scale(images: Any, name: str) -> Any:
     return to_bgr(images)
 
 
-def _restyle(network: Any, settings: BackboneSettings) -> None:
+def _restyle(network: "keras.Model", settings: BackboneSettings) -> None:
     """In place, since few of Keras' constructors take these settings."""
     from keras import activations, layers
 
@@ -100,7 +104,7 @@ def _restyle(network: Any, settings: BackboneSettings) -> None:
 
     parts = sublayers(network, recursive=True)
 
-    def having(key: str, fits: Any) -> list[Any]:
+    def having(key: str, fits: "Callable[[keras.Layer], object]") -> "list[keras.Layer]":
         if not (found := list(filter(fits, parts))):
             raise InputError(f"{settings.name} has no {key} that can be set. Remove model.{key}.")
         return found

@@ -3,7 +3,7 @@
 Keras' own takes a grouped convolution for the depthwise one, which is far slower on a CPU.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from dbx_lib.models.backbones.from_torch import convert_state, is_ours
 from dbx_lib.models.base import (
@@ -15,6 +15,9 @@ from dbx_lib.models.base import (
     Weights,
     standardisation,
 )
+
+if TYPE_CHECKING:
+    from keras import KerasTensor
 
 # The first stage's channels, the blocks in each stage, and the usual weights.
 _VARIANTS = {
@@ -36,13 +39,13 @@ _TORCH_LAYERS = {
 }
 
 
-def _features(settings: ShapeSettings, images: Any) -> Features:
+def _features(settings: ShapeSettings, images: "KerasTensor") -> Features:
     from keras import layers
 
     from dbx_lib.models.blocks import dense, find_activation, frozen_if_asked, residual
     from dbx_lib.models.tokens import ChannelScale
 
-    def norm(x: Any, name: str) -> Any:
+    def norm(x: "KerasTensor", name: str) -> "KerasTensor":
         return layers.LayerNormalization(epsilon=1e-6, name=name)(x)
 
     first, blocks, _ = _VARIANTS[settings.backbone_name]

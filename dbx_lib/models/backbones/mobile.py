@@ -3,7 +3,7 @@
 Keras' own pad their strided layers on one side only, so those weights do not fit them.
 """
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from dbx_lib.models.backbones.from_torch import convert_state, is_ours
 from dbx_lib.models.base import (
@@ -17,6 +17,8 @@ from dbx_lib.models.base import (
 )
 
 if TYPE_CHECKING:
+    from keras import KerasTensor
+
     from dbx_lib.models.blocks import Style
 
 
@@ -91,7 +93,9 @@ _TORCH_LAYERS = {
 }
 
 
-def _excite(x: Any, name: str, channels: int, activations: tuple[str, str]) -> Any:
+def _excite(
+    x: "KerasTensor", name: str, channels: int, activations: tuple[str, str]
+) -> "KerasTensor":
     from keras import layers
 
     y = layers.GlobalAveragePooling2D(keepdims=True, name=f"{name}_squeeze")(x)
@@ -100,7 +104,7 @@ def _excite(x: Any, name: str, channels: int, activations: tuple[str, str]) -> A
     return layers.Multiply(name=f"{name}_excite")([x, y])
 
 
-def _features(settings: ShapeSettings, images: Any) -> Features:
+def _features(settings: ShapeSettings, images: "KerasTensor") -> Features:
     """The last map at each of the five resolutions."""
     from keras import layers
 
@@ -142,7 +146,7 @@ def _features(settings: ShapeSettings, images: Any) -> Features:
     return frozen_if_asked(settings, images, features)
 
 
-def _top(x: Any, variant: _Variant, style: "Style", channels: int) -> Any:
+def _top(x: "KerasTensor", variant: _Variant, style: "Style", channels: int) -> "KerasTensor":
     from keras import layers
 
     pool = layers.GlobalAveragePooling2D(keepdims=True, name=f"{TOP}_pool")

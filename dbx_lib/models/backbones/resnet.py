@@ -4,7 +4,7 @@ Only stock Keras layers are used. Their names are stored in checkpoints, so they
 """
 
 import re
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from dbx_lib.errors import InputError
 from dbx_lib.models import base
 from dbx_lib.models.backbones.from_torch import NORM_NAMES, is_ours
 from dbx_lib.models.base import Family, Features, ShapeSettings, Weights
+
+if TYPE_CHECKING:
+    from keras import KerasTensor
 
 ResNetName = Literal["resnet18", "resnet34", "resnet50", "resnet101"]
 # Blocks in each stage, and convolutions in each block.
@@ -29,7 +32,7 @@ _TORCH_DEEP_STEM = ("conv1.0", "conv1.1", "conv1.3", "conv1.4", "conv1.6", "bn1"
 _TORCH_SHORTCUT = {"downsample.0": "shortcut_conv", "downsample.1": "shortcut_norm"}
 
 
-def _features(settings: ShapeSettings, images: Any) -> Features:
+def _features(settings: ShapeSettings, images: "KerasTensor") -> Features:
     """The stem's output, before it is pooled, and each of the four stages'."""
     from keras import layers
 

@@ -1,7 +1,7 @@
 """ViT (Dosovitskiy et al., 2021) and DINOv2 (Oquab et al., 2024), with their makers' weights."""
 
 import math
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -9,6 +9,9 @@ from dbx_lib.errors import InputError
 from dbx_lib.models import base
 from dbx_lib.models.backbones.from_torch import convert_state, is_ours
 from dbx_lib.models.base import TOP, WHOLE, Family, Features, ShapeSettings, Weights
+
+if TYPE_CHECKING:
+    from keras import KerasTensor
 
 
 class _Variant(NamedTuple):
@@ -40,7 +43,7 @@ _TORCH_LAYERS = {
 }
 
 
-def _features(settings: ShapeSettings, images: Any) -> Features:
+def _features(settings: ShapeSettings, images: "KerasTensor") -> Features:
     """Every third block's patches. Only the last are normalised, as the original has them."""
     from keras import layers
 
@@ -52,10 +55,10 @@ def _features(settings: ShapeSettings, images: Any) -> Features:
     heads = math.gcd(channels, max(1, channels // _HEAD_CHANNELS))
     activation = find_activation((not settings.per_pixel and settings.activation) or "gelu")
 
-    def norm(x: Any, name: str) -> Any:
+    def norm(x: "KerasTensor", name: str) -> "KerasTensor":
         return layers.LayerNormalization(epsilon=1e-6 if variant.is_dino else 1e-12, name=name)(x)
 
-    def add(x: Any, y: Any, block: int, half: int) -> Any:
+    def add(x: "KerasTensor", y: "KerasTensor", block: int, half: int) -> "KerasTensor":
         if variant.is_dino:
             y = tokens.ChannelScale(1.0, name=f"stage1_block{block}_scale{half}")(y)
         rate = (block - 1) / (_BLOCKS - 1) * (settings.stochastic_depth or 0)

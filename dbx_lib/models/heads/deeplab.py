@@ -1,11 +1,14 @@
 """Logits for each pixel, by dilated convolutions at several rates and a decoder of one step."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from dbx_lib.config.schema import Channels, Fraction
 from dbx_lib.models.backbones import BackboneName
 from dbx_lib.models.base import Features, OutputStride, ShapeSettings
+
+if TYPE_CHECKING:
+    from keras import KerasTensor
 
 _RATES_AT_STRIDE_16, _FINE_STRIDE, _FINE_CHANNELS = (6, 12, 18), 4, 48
 
@@ -25,7 +28,7 @@ class DeepLabV3Plus(ShapeSettings):
     def norm_over_batch_alone(self) -> str | None:
         return "DeepLab's pooling branch"
 
-    def logits(self, features: Features, images: Any, num_classes: int) -> Any:
+    def logits(self, features: Features, images: "KerasTensor", num_classes: int) -> "KerasTensor":
         from keras import layers
 
         from dbx_lib.models.blocks import Style
@@ -33,7 +36,7 @@ class DeepLabV3Plus(ShapeSettings):
 
         style, channels = Style(self, self.activation), self.scaled(self.head_channels)
 
-        def separable(x: Any, name: str, rate: int = 1) -> Any:
+        def separable(x: "KerasTensor", name: str, rate: int = 1) -> "KerasTensor":
             x = style.depthwise(x, f"{name}_depthwise", 3, dilation=rate)
             return style.conv_norm_act(x, name + "_{}", channels, 1)
 

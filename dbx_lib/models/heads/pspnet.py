@@ -1,12 +1,17 @@
 """Logits for each pixel, by pyramid pooling."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from dbx_lib.config.schema import Channels, Count, Fraction, Must, at_most
 from dbx_lib.errors import InputError
 from dbx_lib.models.backbones import BackboneName
 from dbx_lib.models.base import Features, OutputStride, ShapeSettings
+
+if TYPE_CHECKING:
+    from keras import KerasTensor
+
+    from dbx_lib.models.blocks import Style
 
 Odd = Annotated[
     int, Must("odd and positive", lambda value: value > 0 and value % 2 == 1), at_most(255)
@@ -37,7 +42,9 @@ class PSPNet(ShapeSettings):
     def norm_over_batch_alone(self) -> str | None:
         return "PSPNet's 1x1 pyramid branch" if 1 in self.bins else None
 
-    def logits(self, features: Features, images: Any, num_classes: int) -> Any:
+    def logits(
+        self, features: Features, images: "KerasTensor", num_classes: int
+    ) -> "KerasTensor | list[KerasTensor]":
         from dbx_lib.models.blocks import Style
         from dbx_lib.models.pyramid import pixel_logits
 
@@ -51,8 +58,8 @@ class PSPNet(ShapeSettings):
 
 
 def pool_pyramid(
-    x: Any, style: Any, sizes: tuple[int, ...], channels: int, kernel_size: int
-) -> Any:
+    x: "KerasTensor", style: "Style", sizes: tuple[int, ...], channels: int, kernel_size: int
+) -> "KerasTensor":
     from dbx_lib.models.pyramid import AdaptiveAveragePooling, PyramidFusion
 
     maps = [x]

@@ -1,11 +1,14 @@
 """Logits for each pixel, by a decoder that joins the backbone's maps from deepest to finest."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from dbx_lib.config.schema import Channels, Fraction
 from dbx_lib.models.backbones import BackboneName
 from dbx_lib.models.base import Features, ShapeSettings
+
+if TYPE_CHECKING:
+    from keras import KerasTensor
 
 _FEWEST_CHANNELS = 32  # halving stops here, or the finest stage could tell few classes apart
 
@@ -21,7 +24,7 @@ class UNet(ShapeSettings):
     activation: str = "relu"  # of the decoder; any Keras name
     dropout: Fraction = 0.0  # the share of values that are dropped before the logits
 
-    def logits(self, features: Features, images: Any, num_classes: int) -> Any:
+    def logits(self, features: Features, images: "KerasTensor", num_classes: int) -> "KerasTensor":
         from keras import layers
 
         from dbx_lib.models.blocks import Style

@@ -1,12 +1,15 @@
 """Logits for each pixel, by pyramid pooling and a feature pyramid."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from dbx_lib.config.schema import Channels, Fraction
 from dbx_lib.models.backbones import BackboneName
 from dbx_lib.models.base import Features, ShapeSettings
 from dbx_lib.models.heads.pspnet import pool_pyramid
+
+if TYPE_CHECKING:
+    from keras import KerasTensor
 
 _BINS, _MOST_LEVELS, _FINEST_STRIDE = (1, 2, 3, 6), 4, 4
 
@@ -25,7 +28,7 @@ class UPerNet(ShapeSettings):
     def norm_over_batch_alone(self) -> str | None:
         return "UPerNet's 1x1 pyramid branch"
 
-    def logits(self, features: Features, images: Any, num_classes: int) -> Any:
+    def logits(self, features: Features, images: "KerasTensor", num_classes: int) -> "KerasTensor":
         from keras import layers
 
         from dbx_lib.models.blocks import Style
