@@ -1,4 +1,4 @@
-# The jobs in jobs/, as a Databricks Asset Bundle. See docs/databricks.md.
+# The jobs in jobs/, as a Databricks Asset Bundle. See docs/start/databricks.md.
 bundle:
   name: dbx-lib
 

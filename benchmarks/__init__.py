@@ -1,1 +1,1 @@
-"""Scripts that measure the figures in docs/."""
+"""Scripts that measure the figures in benchmarks/README.md."""

@@ -1,4 +1,4 @@
-# Confirms in your workspace what the tests cannot: see docs/databricks.md. It needs no data.
+# Confirms in your workspace what the tests cannot: see docs/start/databricks.md. It needs no data.
 # Tasks on one cluster follow one another, since each takes all of its GPUs.
 resources:
   jobs:

@@ -3,7 +3,8 @@
 # MAGIC # Racing Keras and PyTorch on a GPU
 # MAGIC
 # MAGIC This is `make benchmark-gpu`, with the runtime's own TensorFlow and PyTorch. It runs on the
-# MAGIC driver, so use a single machine that has a GPU and 16 cores. `docs/gpu.md` gives the method.
+# MAGIC driver, so use a single machine that has a GPU and 16 cores.
+# MAGIC `benchmarks/README.md` gives the method.
 
 # COMMAND ----------
 

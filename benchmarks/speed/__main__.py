@@ -1,4 +1,4 @@
-"""Runs the races on two cores, and prints the table of docs/speed.md.
+"""Runs the races on two cores, and prints the tables of benchmarks/README.md.
 
 python -m benchmarks.speed [--pets FOLDER] [--torch PYTHON] [--only PART ...]
 """

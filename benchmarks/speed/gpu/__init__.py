@@ -1,1 +1,1 @@
-"""The races on one GPU, which docs/gpu.md describes."""
+"""The races on one GPU, which benchmarks/README.md describes."""

@@ -1,4 +1,4 @@
-"""Races dbx_lib against Keras and PyTorch on one GPU, or shrunk on a CPU. See docs/gpu.md."""
+"""Races dbx_lib against Keras and PyTorch on a GPU, or shrunk on CPUs. See benchmarks/README.md."""
 
 import argparse
 import json
