@@ -1,6 +1,5 @@
-"""The manual's examples run, in the order of their page: on tiny data, in one process."""
+"""The manual's links hold, and its examples run: on tiny data, and mostly in this process."""
 
-import argparse
 import inspect
 import os
 import re
@@ -22,20 +21,27 @@ from dbx_lib.experiment.definition import load_experiment
 from docs import make_reference
 from tests import audit_data, builders, runs, toy_pets
 from tests.databricks import bundle
-from tests.pictures import encode, smooth_photo, write_image_folder
+from tests.pictures import encode, smooth_photo, write, write_image_folder, write_mask_folder
 
 ROOT = Path(__file__).parents[1]
-PAGES = {file.stem: file for file in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {
+    str(file.relative_to(ROOT).with_suffix("")): file
+    for file in (ROOT / "README.md", ROOT / "benchmarks/README.md", *ROOT.glob("docs/**/*.md"))
+}
+GENERATED = {f"docs/reference/{name}" for name in ("commands", "experiment", "python")}
+WRITTEN = sorted(PAGES.keys() - GENERATED)
 SMALL = ["epochs=1", "steps_per_epoch=2", "global_batch_size=2", "image_size=32", "eager=true"]
 SMALL += ["reports.pictures=false"]
 SHRINKING = {
     r"(workers[= ])\d+": r"\g<1>1",
     r" --launcher [\w-]+": "",
     r"--trials \d+": "--trials 1",
-    r"(search=\{.*\})\)": r"\1, trials=1)",
-    r"(dbx_lib\.models\..*)\)(.*)": r"\1, **{'weights': None})\2",
-    r', weights="(imagenet|pretrained)"': "",
+    r"epochs=10\)": "epochs=1)",
+    r"(spark\.read\..*)": r"\1.coalesce(1)",  # so that one executor imports TensorFlow
 }
+# These commands are only parsed here. They have placeholders, or tests/commands runs them on
+# workers and data of their own.
+ONLY_PARSED = r"\bDIR\b|^dbx-lib (doctor|benchmark)\b|\b(xrays|scenes|parts)\b"
 
 
 def blocks(page):
@@ -43,49 +49,54 @@ def blocks(page):
 
 
 def commands(text):
-    lines = re.sub(r"\\\n|\n +", " ", text).splitlines()
-    return [shlex.split(line, comments=True) for line in lines if line.startswith("dbx-lib ")]
+    lines = re.findall(r"(?m)^(?:\w+=\S+ )?(dbx-lib .*)", re.sub(r"\\\n", " ", text))
+    return [shlex.split(line, comments=True) for line in lines]
 
 
-def is_synopsis(words):
-    """It has optional parts or placeholders, so only its flags can be checked."""
-    return any(re.fullmatch(r"\[.*|EXPERIMENT|(RUN_)?DIR", word) for word in words)
+def prose(file):
+    return re.sub(r"(?ms)^```.*?^```", "", file.read_text())
 
 
-def flags_of(parser, words):
-    for action in parser._actions:
-        if isinstance(action, argparse._SubParsersAction):
-            return flags_of(action.choices[words[0]], words[1:])
-    return set(parser._option_string_actions)
+def links(file):
+    """Each link within the repository, as a file and an anchor."""
+    found = re.findall(r"\]\((?!https://)([^)#]*)#?([^)]*)\)", prose(file))
+    return [((file.parent / name).resolve() if name else file, anchor) for name, anchor in found]
 
 
-@pytest.mark.parametrize("page", PAGES)
+def anchors(file):
+    titles = re.findall(r"(?m)^#+ (.*)", prose(file))
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("page", sorted(PAGES))
+def test_a_link_leads_to_a_file_and_a_heading(page):
+    for file, anchor in links(PAGES[page]):
+        assert file.is_file(), file
+        assert not anchor or anchor in anchors(file), (file, anchor)
+
+
+def test_the_index_lists_every_page():
+    listed = {file for file, _ in links(PAGES["docs/README"])}
+    unlisted = {page for page, file in PAGES.items() if file.resolve() not in listed}
+    assert unlisted == {"README", "docs/README"}
+
+
+@pytest.mark.parametrize("page", WRITTEN)
 def test_what_a_page_names_exists(page):
     text = PAGES[page].read_text()
-    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
-        if file.endswith(".png"):
-            assert (PAGES[page].parent / file).is_file()
-            continue
-        titles = re.findall(
-            r"(?m)^#+ (.*)", ((PAGES[page].parent / file) if file else PAGES[page]).read_text()
-        )
-        assert anchor in {
-            "",
-            *(re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles),
-        }
-    for target in re.findall(r"(?m)(?:^|`)make ([a-z-]+)", text):
-        assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+    shell = "".join(body for kind, body in blocks(page) if not kind)
+    for target in re.findall(r"`make ([a-z-]+)", text) + re.findall(r"(?m)^make (\S+)", shell):
+        assert f"\n{target}:" in (ROOT / "Makefile").read_text(), target
     for path in re.findall(r"\b(?:benchmarks|conf|jobs|notebooks)/[\w/]+\.\w+", text):
         assert (ROOT / path).exists()
     for job in re.findall(r"bundle run (\w+)", text):
         assert job in bundle.deploy()
-    for words in (w for kind, body in blocks(page) if not kind for w in commands(body)):
-        flags = set(re.findall(r"--[a-z0-9-]+", " ".join(words)))
-        assert flags <= flags_of(make_parser(), words[1:])
+    for words in commands(shell):
+        make_parser().parse_args(words[1:])
 
 
 @pytest.mark.parametrize(
-    "text", [body for page in PAGES for kind, body in blocks(page) if kind == "yaml"]
+    "text", [body for page in WRITTEN for kind, body in blocks(page) if kind == "yaml"]
 )
 def test_a_yaml_example_is_part_of_an_experiment(text, experiment, monkeypatch):
     monkeypatch.setenv("PETS", "pets")
@@ -98,60 +109,6 @@ def test_a_yaml_example_is_part_of_an_experiment(text, experiment, monkeypatch):
         keys = yaml.safe_load(part)
         loaded = load_experiment(base | other | keys)
         assert all(getattr(loaded, key) is not None for key in keys)
-
-
-@pytest.fixture
-def reader(tmp_path, monkeypatch):
-    """What the pages take for granted, in the working folder and as Python's names."""
-    toy_pets.write_files(tmp_path / "pets", range(4))
-    write_image_folder(tmp_path / "Volumes/ml/vision/photos", 2, classes=[""])
-    monkeypatch.setenv("PETS", str(tmp_path / "pets"))
-    monkeypatch.setenv("DBX_LIB_MOUNT_ROOT", str(tmp_path))
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
-    shutil.copytree(ROOT / "conf", "conf")
-    experiment = runs.tiny_experiment(tmp_path, "without_dropout")
-    runs.save_yaml(experiment | {"test_data": experiment["train_data"]}, Path("pets.yaml"))
-
-    def apply_and_shrink(plain, overrides, apply=document.apply_overrides):
-        is_built_in = plain["model"].get("name") in ("pspnet", "unet", "resnet18")
-        untrained = ["model.weights=null", "model.freeze_backbone=false", "model.width=0.125"]
-        apply(plain, [*overrides, *SMALL, *untrained * is_built_in])
-
-    def build_compiled_model():
-        model = builders.smooth((128, 128, 3), 2)
-        model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-        return model
-
-    monkeypatch.setattr(document, "apply_overrides", apply_and_shrink)
-    source = runs.write_mask_folder(tmp_path / "many", 64)
-    return {
-        "dbx_lib": dbx_lib,
-        "keras": keras,
-        "run_dir": "run",
-        "log_path": "log.csv",
-        "train_source": source,
-        "validation_source": source,
-        "x": np.ones((4, 1)),
-        "y": np.ones((4, 1)),
-        "build_model": lambda: keras.Sequential([keras.layers.Dense(1)]),
-        "build_compiled_model": build_compiled_model,
-    }
-
-
-def run_examples(page, names, leaving_out=()):
-    count = 0
-    for kind, body in blocks(page):
-        for pattern, replacement in SHRINKING.items():
-            body = re.sub(pattern, replacement, body)
-        if kind == "python":
-            exec(body, names)
-            count += 1
-        for words in commands(body) if not kind else ():
-            if not is_synopsis(words) and words[1] not in leaving_out:
-                cli.main([os.path.expandvars(word) for word in words[1:]])
-                count += 1
-    assert count
-    return names
 
 
 def test_the_reference_is_current_and_explains_every_key_argument_and_flag():
@@ -168,66 +125,160 @@ def test_the_reference_is_current_and_explains_every_key_argument_and_flag():
             assert signature.return_annotation not in (Any, signature.empty), name
 
 
-@pytest.mark.slow
-def test_readme(reader, in_process, monkeypatch):
-    small = f"--backbone resnet18 --weights {audit_data.random_weights()} --image-size 32"
-    monkeypatch.setitem(SHRINKING, r"(dbx-lib audit .*)", rf"\1 {small}")
-    names = run_examples("README", reader, leaving_out=["demo"])
-    assert names["model"].output_shape == (None, 32, 32, 3)
-    assert len(list(Path("runs/masks/overlays").iterdir())) == 6
+@pytest.fixture
+def reader(tmp_path, monkeypatch):
+    """What the pages take for granted, in the working folder and as Python's names."""
+    toy_pets.write_files(tmp_path / "pets", range(4))
+    for number in range(16):
+        name = f"photos/{('cracked', 'good')[number % 2]}/{number}.png"
+        write(Path(name), audit_data.tinted(number, band=number % 2))
+    monkeypatch.setenv("PETS", str(tmp_path / "pets"))
+    monkeypatch.setenv("DBX_LIB_MOUNT_ROOT", str(tmp_path))
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", runs.empty_store(tmp_path))
+    experiment = runs.tiny_experiment(tmp_path, "without_dropout")
+    test_data = write_mask_folder(tmp_path / "test", 8, size=(16, 20), unseen=True)
+    runs.save_yaml(experiment | {"test_data": test_data}, Path("pets.yaml"))
+
+    def apply_and_shrink(plain, overrides, apply=document.apply_overrides):
+        if plain.get("model", {}).get("weights") == "pretrained":  # which would be downloaded
+            builder = "classifier" if plain["task"] == "classification" else "without_dropout"
+            plain["model"] = {"builder": f"{runs.BUILDERS}:{builder}"}
+        apply(plain, [*overrides, *SMALL])
+
+    monkeypatch.setattr(document, "apply_overrides", apply_and_shrink)
+    return {"dbx_lib": dbx_lib, "keras": keras}
+
+
+@pytest.fixture
+def small_backbone(monkeypatch):
+    small = f"--weights {audit_data.random_weights()} --image-size 32"
+    monkeypatch.setitem(SHRINKING, r"(dbx-lib audit .*)", rf"\1 --backbone resnet18 {small}")
+    monkeypatch.setitem(SHRINKING, r"embed dinov2_small(.*)", rf"embed resnet18\1 {small}")
+
+
+def examples(page):
+    """Python's code as text, and each command as its words."""
+    for kind, body in blocks(page):
+        for pattern, replacement in SHRINKING.items():
+            body = re.sub(pattern, replacement, body)
+        if kind == "python":
+            yield body
+        elif not kind:
+            yield from (w for w in commands(body) if not re.search(ONLY_PARSED, " ".join(w)))
+
+
+def run_example(example, names):
+    if isinstance(example, str):
+        exec(example, names)
+    else:
+        cli.main([os.path.expandvars(word) for word in example[1:]])
+
+
+def run_pages(names, *pages):
+    for page in pages:
+        assert any(examples(page)), page
+        for example in examples(page):
+            run_example(example, names)
+
+
+def test_every_page_with_examples_is_run_below():
+    source = Path(__file__).read_text()
+    assert [page for page in WRITTEN if any(examples(page)) and f'"{page}"' not in source] == []
 
 
 @pytest.mark.slow
-def test_data_experiments_and_launchers(reader, in_process):
-    for page in ("preparing-data", "experiments", "launchers", "own-loop"):
-        run_examples(page, reader)
+def test_from_a_folder_of_ones_own(reader, in_process):
+    write_image_folder(Path("new-photos"), 3, classes=[""])
+    run_pages(reader, "README", "docs/start/tutorial")
+    for name in ("report/report.html", "photos-report/report.html", "check/contact_sheet.png"):
+        assert Path("runs", name).exists()
+    assert len(Path("runs/answers/predictions.csv").read_text().splitlines()) == 1 + 3
+    assert reader["model"].output_shape == (None, 2)
+
+
+def test_pets_and_experiments(reader, in_process):
+    Path("pets.yaml").unlink()
+    run_pages(reader, "docs/start/examples", "docs/guides/init", "docs/guides/experiments")
+    assert dbx_lib.load_model("runs/pets").output_shape == (None, 32, 32, 3)
     assert load_experiment("first.yaml").task.num_classes == 2
+    assert Path("cifar.yaml").exists()
+
+
+@pytest.mark.slow
+def test_checking_and_packing(reader, in_process, small_backbone):
+    dbx_lib.init("photos", "photos.yaml")
+    dbx_lib.train("pets.yaml", "runs/pets")
+    run_pages(reader, "docs/guides/checking", "docs/guides/speed")
+    for name in ("runs/audit/labels.csv", "runs/masks-audit/labels.csv"):
+        assert Path(name).exists()
     assert Path("packed/train/_dbx_lib.json").exists()
-    assert len(reader["histories"][0]["loss"]) == 3
 
 
-def test_runs_training_and_moving(reader, in_process, capsys):
-    for page in ("runs", "training", "from-horovod"):
-        run_examples(page, reader)
-    assert reader["scores"]["val_examples"] == 22
-    assert "val_loss" in Path("log.csv").read_text()
-    own = yaml.safe_load(Path("pets.yaml").read_text()) | {"loss": reader["squared_error"]}
-    assert dbx_lib.train(own, "own").status == "finished"
-    assert re.search("(?s)Paused at step 1.*Finished at step 2", capsys.readouterr().out)
-    for page in ("evaluation", "comparing"):
-        run_examples(page, reader)
+def test_runs_and_their_scores(reader, in_process, capsys):
+    run_pages(reader, "docs/guides/runs", "docs/guides/evaluation")
+    assert reader["scores"]["val_examples"] == 8
     assert reader["comparison"].keys.keys() == {"optimizer.learning_rate"}
     assert Path("runs/report/report.html").exists()
+    run_pages(reader, "docs/guides/launchers", "docs/start/from-horovod")
+    assert re.search("(?s)Paused at step 1.*Finished at step 2", capsys.readouterr().out)
 
 
-@pytest.mark.slow
-def test_models_and_augmentation(reader, in_process):
-    for page in ("models", "augmentation"):
-        run_examples(page, reader)
+def test_parts_of_ones_own(reader, in_process):
+    run_pages(reader, "docs/guides/models", "docs/guides/augmentation", "docs/guides/training")
+    assert "val_loss" in Path("log.csv").read_text()
     own = {"model": {"builder": reader["build"]}, "augment": [reader["add_noise"]]}
+    own |= {"loss": reader["squared_error"]}
     result = dbx_lib.train(yaml.safe_load(Path("pets.yaml").read_text()) | own, "run")
     assert result.status == "finished"
 
 
-@pytest.mark.slow
-def test_audit_and_embeddings(reader, in_process, monkeypatch):
-    own = yaml.safe_load(Path("pets.yaml").read_text()) | {"test_data": None}
-    dbx_lib.train(runs.save_yaml(own, Path("pets.yaml")), "runs/pets")
-    small = f" --weights {audit_data.random_weights()} --image-size 32"
-    monkeypatch.setitem(SHRINKING, r"(dbx-lib audit .*)", rf"\1 --backbone resnet18{small}")
-    monkeypatch.setitem(SHRINKING, r"embed dinov2_small(.*)", rf"embed resnet18\1{small}")
-    monkeypatch.setitem(SHRINKING, r".*spark\.table.*\n.*", "")  # test_embed.py starts Spark
-    write_image_folder(Path("photos"), 2)
-    run_examples("audit", reader)
-    assert Path("runs/masks-audit/labels.csv").exists()
-    assert run_examples("embeddings", reader)["vectors"].shape == (2, 512)
+def test_a_loop_of_ones_own(reader, in_process, tmp_path):
+    def build_compiled_model():
+        model = builders.smooth((128, 128, 3), 2)
+        model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+        return model
+
+    reader["build_model"] = lambda: keras.Sequential([keras.layers.Dense(1)])
+    reader["build_compiled_model"] = build_compiled_model
+    reader["x"] = reader["y"] = np.ones((4, 1))
+    reader["train_source"] = write_mask_folder(tmp_path / "many", 64)
+    reader["validation_source"] = write_mask_folder(tmp_path / "few", 2)
+    run_pages(reader, "docs/guides/own-loop")
+    assert len(reader["histories"][0]["loss"]) == 3
+
+
+@pytest.mark.cluster
+def test_tuning(reader, monkeypatch):
+    tune, train_the_best = examples("docs/guides/tuning")
+    run_example(tune, reader)  # which refuses to run inside a group
+    runs.join_group_of_one(monkeypatch)
+    run_example(train_the_best, reader)
+    assert runs.saved_steps("runs/best") == [2]
+
+
+def test_predicting_and_serving(reader, spark, in_process, small_backbone, tmp_path, monkeypatch):
+    import mlflow
+
+    write_image_folder(tmp_path / "Volumes/ml/vision/photos", 2, classes=[""])
+    monkeypatch.setitem(SHRINKING, '"/Volumes', f'"{tmp_path}/Volumes')  # for Spark's own reader
+    monkeypatch.setitem(SHRINKING, r"ml\.vision\.", "default.")
+    Path("cat.jpg").write_bytes(encode(smooth_photo((20, 30), 0), "JPEG"))
+    dbx_lib.train("pets.yaml", "runs/pets")
+    reader |= {"spark": spark, "mlflow": mlflow}
+    run_pages(reader, "docs/guides/predicting", "docs/guides/serving")
+    assert len(list(Path("runs/masks/overlays").iterdir())) == 6
+    assert spark.table("default.scored").where("error IS NULL").count() == 2
+    assert reader["vectors"].shape == (16, 512)
+    assert Path("runs/export/export-1.json").exists()
+    np.testing.assert_allclose(reader["logits"], reader["same_logits"], atol=1e-4)
+    assert [row.found.error for row in reader["found"].collect()] == ["", ""]
 
 
 @pytest.mark.cluster
 def test_extending(reader):
     """On a copy of the package, since the page changes its tables."""
     shutil.copytree(ROOT / "dbx_lib", "dbx_lib")
-    for body in (body for kind, body in blocks("extending") if kind == "python"):
+    for body in (body for kind, body in blocks("docs/extending") if kind == "python"):
         title, *lines = body.splitlines()
         if not (file := Path(title.removeprefix("# "))).exists():
             file.write_text(body)
@@ -238,24 +289,8 @@ def test_extending(reader):
         spread = {"{": "**", "(": "*"}.get(entries[0], "")
         text = text.replace(f"= {old}", "= " + entries.replace("...", spread + old))
         file.write_text(text.replace("\nfrom ", f"\n{lines[0]}\nfrom ", 1))
-    (words,) = commands(blocks("extending")[0][1])
+    (words,) = commands(blocks("docs/extending")[0][1])
     small = [f"--set={change}" for change in SMALL]
     result = runs.Command(*words[1:], *small, PYTHONPATH=os.getcwd()).finish()
     assert 0 < result["metrics"]["val_confidence"] == result["best"]["value"] < 1
     assert "stage3/kernel" in runs.weights_of("runs/extended")
-
-
-def test_tuning_and_serving(reader, spark, tmp_path, monkeypatch):
-    import mlflow
-
-    run_examples("tuning", reader)
-    dbx_lib.register(run_dir := reader["search"].best["run_dir"], "pets", alias="champion")
-    shutil.copytree(run_dir, "runs/pets")
-    monkeypatch.setitem(SHRINKING, '"/Volumes', f'"{tmp_path}/Volumes')  # for Spark's own reader
-    monkeypatch.setitem(SHRINKING, r"ml\.vision\.", "default.")
-    Path("cat.jpg").write_bytes(encode(smooth_photo((20, 30), 0), "JPEG"))
-    names = run_examples("serving", reader | {"spark": spark, "mlflow": mlflow, "run_dir": run_dir})
-    assert Path("runs/export/export-1.json").exists()
-    np.testing.assert_allclose(names["logits"], names["same_logits"], atol=1e-4)
-    assert spark.table("default.scored").where("error IS NULL").count() == 2
-    assert [row.found.error for row in names["found"].collect()] == ["", ""]
