@@ -9,9 +9,14 @@ TORCH := .venv-torch
 DEVICE := gpu
 GPU_STACK := dbr17
 GPU_BIN := .venv-$(GPU_STACK)/bin
+# The files go to the two processes in the order that tests/tiers.py gives them.
+PYTEST = $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+# What test-cluster-short runs.
+CLUSTER_TESTS := killed_host and spark-barrier
 
-.PHONY: setup demo test test-quick test-stacks test-install test-mpi lint reference benchmark wheel
-.PHONY: test-azure test-cluster test-cluster-short setup-gpu test-gpu benchmark-gpu
+.PHONY: setup demo test test-quick test-release test-stacks lint reference benchmark wheel
+.PHONY: test-install test-install-short test-azure test-mpi test-cluster test-cluster-short
+.PHONY: setup-gpu test-gpu benchmark-gpu
 
 setup: $(READY)
 
@@ -23,16 +28,25 @@ demo: $(READY)
 	$(BIN)/dbx-lib demo
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(TESTS)
+	$(PYTEST) -m "not release" $(TESTS)
 
 # All that needs no launched ranks, no Spark and no server, less a few tests marked `slow`.
 test-quick: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --quick $(TESTS)
+	$(PYTEST) --quick $(TESTS)
+
+# What CI leaves out. With TESTS it runs only those of them that are marked `release`.
+test-release: $(READY)
+	$(PYTEST) -m release $(TESTS)
+ifeq ($(TESTS),)
+	$(MAKE) test-azure test-install
+	$(MAKE) test-cluster-short CLUSTER_TESTS="loopback or (one_rank and gloo)"
+	$(MAKE) test-gpu benchmark-gpu DEVICE=cpu
+endif
 
 # A short selection on the other stacks, and a run that moves from dbr15 to dbr17.
 test-stacks:
-	$(MAKE) test STACK=dbr17 TESTS="-m short"
-	$(MAKE) test STACK=current TESTS="-m short"
+	$(MAKE) test STACK=dbr17 TESTS="-m 'short and not release'"
+	$(MAKE) test STACK=current TESTS="-m 'short and not release'"
 	$(MAKE) test STACK=dbr15 TESTS=tests/across_stacks.py
 
 # Azurite is Microsoft's stand-in for Azure's storage. Later versions need a newer Node.js than 20.
@@ -40,12 +54,15 @@ test-azure: $(READY) .azurite/node_modules
 	$(BIN)/pytest tests/on_azure.py $(TESTS)
 
 .azurite/node_modules:
+	@bash conf/apt_install.sh npm:npm
 	npm install --prefix .azurite --ignore-scripts --no-audit --no-fund --loglevel error azurite@3.35.0
 
-test-install: wheel $(READY)
+test-install: test-install-short $(READY)
+	$(BIN)/pytest tests/databricks/dry_install.py
+
+test-install-short: wheel
 	$(MAKE) setup STACK=current
 	tests/install.sh "$(CURDIR)/.venv-current/bin/python"
-	$(BIN)/pytest tests/databricks/dry_install.py
 
 # HorovodRunner uses MPI, so this runs the launchers' contract on a Horovod built with Open MPI.
 test-mpi: $(VENV)-mpi/.ready
@@ -56,8 +73,7 @@ test-cluster: $(VENV)-mpi/.ready
 	tests/cluster/enter.sh $(VENV)-mpi/bin/pytest tests/cluster $(TESTS)
 
 test-cluster-short: $(READY)
-	tests/cluster/enter.sh --if-allowed $(BIN)/pytest tests/cluster \
-		-k "loopback or (killed_host and spark-barrier) or (one_rank and gloo)"
+	tests/cluster/enter.sh --if-allowed $(BIN)/pytest tests/cluster -k "$(CLUSTER_TESTS)"
 
 $(VENV)-mpi/.ready: $(SETUP)
 	@bash conf/apt_install.sh mpicxx:libopenmpi-dev mpirun:openmpi-bin

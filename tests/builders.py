@@ -78,7 +78,8 @@ def held(input_shape, num_classes):
     import tensorflow as tf
 
     def dawdle():
-        time.sleep(0.3 * os.path.exists(os.environ.get("TEST_SLOW", "")))
+        if os.path.exists(os.environ.get("TEST_SLOW", "")):
+            time.sleep(float(os.environ.get("TEST_SLOW_SECONDS", 0.3)))
         return 0.0
 
     class Dawdle(keras.layers.Layer):

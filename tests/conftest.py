@@ -1,5 +1,8 @@
+import contextlib
+import gc
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import absl.logging
@@ -58,6 +61,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("device") != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    gc.set_threshold(*gc.get_threshold()[:2], 10**9)  # see collect_garbage
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -77,6 +81,13 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     os.environ["DBX_LIB_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def collect_garbage():
+    """The only full collections, since each would walk through all of TensorFlow's objects."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
@@ -106,21 +117,51 @@ def s3_client(request, monkeypatch):
     stores._s3.cache_clear()
 
 
+@pytest.fixture(scope="session")
+def working_folders(tmp_path_factory):
+    """Apart from the others, all of which pytest lists each time that it makes one."""
+    return tmp_path_factory.mktemp("cwd")
+
+
 @pytest.fixture(autouse=True)
-def own_working_folder(tmp_path_factory, monkeypatch):
+def own_working_folder(working_folders, monkeypatch):
     """MLflow writes to the working folder."""
-    monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
+    monkeypatch.chdir(tempfile.mkdtemp(dir=working_folders))
+
+
+@pytest.fixture(scope="session")
+def running_spark():
+    """A list with this process's session, while it has one."""
+    yield (sessions := [])
+    while sessions:
+        sessions.pop().stop()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_spark_unless_asked(request, running_spark):
+    """The library uses a session that it finds, so a file that takes none must find none."""
+    if running_spark and request.path not in tiers.files_that_take("spark", request.session.items):
+        running_spark.pop().stop()
 
 
 @pytest.fixture(scope="module")
-def spark(request, tmp_path_factory):
-    """A session as a notebook has one."""
+def spark(request, running_spark, tmp_path_factory):
+    """A session as a notebook has one. It passes to the next file, without its tables."""
     tiers.skip_if_quick(request)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(tmp_path_factory.mktemp("spark"))
-        session = runs.start_spark("local[2]")
-    yield session
-    session.stop()
+    if not running_spark:
+        with contextlib.chdir(tmp_path_factory.mktemp("spark")):
+            running_spark.append(runs.start_spark("local[2]"))
+    yield (session := running_spark[0])
+    for table in session.sql("SHOW TABLES").collect():
+        session.sql(f"DROP {'VIEW' if table.isTemporary else 'TABLE'} {table.tableName}")
+
+
+@pytest.fixture
+def shallow_backbones():
+    from tests import shallow
+
+    with shallow.backbones():
+        yield
 
 
 @pytest.fixture

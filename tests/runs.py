@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import json
 import os
 import shutil
@@ -18,6 +19,7 @@ import psutil
 import safetensors.numpy
 import yaml
 
+from dbx_lib import cli
 from dbx_lib.launch.heartbeat import heartbeat
 from dbx_lib.runs.checkpoints import find_checkpoint, list_checkpoints
 from dbx_lib.runs.mlflow_store import open_client
@@ -86,6 +88,13 @@ def start_spark(master):
     builder = builder.config("spark.sql.warehouse.dir", str(Path("warehouse").absolute()))
     with mock.patch.dict(os.environ, PYSPARK_PYTHON=sys.executable):
         return builder.getOrCreate()
+
+
+def command_here(*arguments):
+    """What `dbx-lib ... --json` prints, with this process as the driver."""
+    with contextlib.redirect_stdout(printed := io.StringIO()):
+        cli.main([*map(str, arguments), "--json"])
+    return json.loads(printed.getvalue())
 
 
 class Command:

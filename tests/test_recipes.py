@@ -16,7 +16,7 @@ RUN_BY_NOTEBOOKS = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize("name", sorted(RECIPES.keys() - RUN_BY_NOTEBOOKS))
 def test_a_recipe_trains_and_evaluates(name, tmp_path, monkeypatch, in_process):
     overrides = [*SMALL, *STAND_INS[name](tmp_path / "data", monkeypatch)]

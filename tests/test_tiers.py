@@ -1,4 +1,4 @@
-"""The rules of `make test-quick`, on a small suite of their own."""
+"""The rules of `make test` and `make test-quick`, on a small suite of their own."""
 
 import os
 import shutil
@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
+
+from tests import tiers
 
 SUITE = """
 import subprocess
@@ -37,6 +39,8 @@ def test_marked():
 
 @pytest.mark.slow
 def test_slow(): ...
+@pytest.mark.release
+def test_release(): ...
 def test_unmarked(server): ...
 def test_with_spark(spark): ...
 def test_with_spark_later(request):
@@ -69,6 +73,12 @@ def test_quick_runs_nothing_that_is_marked_or_takes_spark(outcomes):
         "test_plain PASSED",
         "test_with_spark_later SKIPPED",
     ]
+
+
+def test_a_crossed_table_has_every_pair_and_each_row_and_column_outside_the_release():
+    pairs = tiers.crossed("abc", [1, 2])
+    assert len({pair.values for pair in pairs}) == 6
+    assert [pair.values for pair in pairs if not pair.marks] == [("a", 1), ("b", 2), ("c", 1)]
 
 
 @pytest.mark.cluster

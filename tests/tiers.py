@@ -1,8 +1,10 @@
-"""Which tests `make test-quick` runs, and the order in which `make test` hands out the files.
+"""Which tests each `make` target runs, and the order in which the files are handed out.
 
 A test that launches ranks, or starts Spark or a server, has the marker `cluster`, and `--quick`
 leaves it out. One that lacks the marker and starts such a program fails, and is told so.
 The marker `slow` leaves out the few others that take ten seconds or so, over all their cases.
+
+`make test` leaves out what is marked `release`, and `make test-release` runs it.
 """
 
 import re
@@ -18,8 +20,18 @@ _CLUSTER_PROGRAM = re.compile(
 )
 
 
+def crossed(rows, columns):
+    """Every pair, as parameters. `make test` has each row once, with the columns in turn."""
+    assert len(rows) >= len(columns), "so that it has each column too"
+    return [
+        pytest.param(row, column, marks=[pytest.mark.release] * (turn % len(columns) != place))
+        for turn, row in enumerate(rows)
+        for place, column in enumerate(columns)
+    ]
+
+
 def pytest_addoption(parser):
-    parser.addoption("--quick", action="store_true", help="leave out `cluster` and `slow` tests")
+    parser.addoption("--quick", action="store_true", help="leave out the marked, long tests")
 
 
 def pytest_itemcollected(item):
@@ -28,18 +40,23 @@ def pytest_itemcollected(item):
 
 
 def _is_long(item):
-    return any(marker.name in ("cluster", "slow") for marker in item.iter_markers())
+    return any(marker.name in ("cluster", "slow", "release") for marker in item.iter_markers())
 
 
+def files_that_take(fixture, items):
+    return {item.path for item in items if fixture in item.fixturenames}
+
+
+@pytest.hookimpl(trylast=True)  # once `-m` has made its choice
 def pytest_collection_modifyitems(config, items):
-    long = list(filter(_is_long, items))
     if config.getoption("quick"):
+        config.hook.pytest_deselected(items=list(filter(_is_long, items)))
         items[:] = [item for item in items if not _is_long(item)]
-        config.hook.pytest_deselected(items=long)
-    else:
-        # The short files come last, to fill the gap between the two processes.
-        long_files = {item.path for item in long}
-        items.sort(key=lambda item: item.path not in long_files)
+    # Spark's files follow one another, so that they share its session. The shortest files come
+    # last, to fill the gap between the two processes.
+    long_files = {item.path for item in items if _is_long(item)}
+    turns = files_that_take("spark", items), long_files, files_that_take("in_process", items)
+    items.sort(key=lambda item: [item.path not in files for files in turns])
 
 
 def skip_if_quick(request):

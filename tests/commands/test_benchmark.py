@@ -35,7 +35,7 @@ def test_a_sweep_on_two_ranks_reports_each_and_prints_settings_that_train_takes(
 ):
     file = runs.save_yaml(experiment | {"global_batch_size": 5}, tmp_path / "e.yaml")
     where = ["--workers", 2, "--launcher", "local", "--output", tmp_path / "out"]
-    printed = runs.Command("benchmark", "input", file, "--sweep", "--epochs", 3, *where).finish()
+    printed = runs.command_here("benchmark", "input", file, "--sweep", "--epochs", 3, *where)
 
     assert printed == json.loads((tmp_path / "out/input.json").read_text())
     report = InputReport(**printed)

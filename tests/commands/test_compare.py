@@ -50,7 +50,7 @@ def poor(root, good):
 @pytest.mark.cluster
 def test_two_workers_rank_masks_at_their_own_resolution(good, poor, monkeypatch):
     where = ["--workers", 2, "--launcher", "local", "--output", "out"]
-    found = runs.Command("compare", poor.run_dir, good.run_dir, *where).finish()
+    found = runs.command_here("compare", poor.run_dir, good.run_dir, *where)
     assert (found["best"], found["metric"], found["examples"]) == (good.run_dir, "val_miou", 7)
     assert found["verdict"].startswith("'good' is better than '<poor>', by more than noise")
     assert found["keys"]["image_size"] == [[8, 8], [16, 16]] and "epochs" not in found["keys"]

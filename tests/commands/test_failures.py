@@ -20,13 +20,14 @@ class SlowRun:
     def __init__(self, root, epochs):
         keys = {"epochs": epochs, "checkpoint": {"every_epochs": 2}}
         self.experiment = runs.tiny_experiment(root, "held", **keys)
-        self._file = runs.save_yaml(self.experiment, root / "slow.yaml")
+        self.file = runs.save_yaml(self.experiment, root / "slow.yaml")
         self._brake, self.folder, self._commands = root / "brake", root / "run", []
         self._brake.touch()
 
-    def start(self, *arguments, folder=None):
-        arguments = ["train", self._file, "--run-dir", folder or self.folder, *arguments]
-        self._commands.append(runs.Command(*arguments, TEST_SLOW=str(self._brake)))
+    def start(self, *arguments):
+        arguments = ["train", self.file, "--run-dir", self.folder, *arguments]
+        brake = {"TEST_SLOW": str(self._brake), "TEST_SLOW_SECONDS": "0.1"}
+        self._commands.append(runs.Command(*arguments, **brake))
         return self._commands[-1]
 
     def in_progress(self, *arguments):
@@ -48,7 +49,7 @@ class SlowRun:
 
 @pytest.fixture
 def slow(request, tmp_path):
-    run = SlowRun(tmp_path, epochs=getattr(request, "param", 100))
+    run = SlowRun(tmp_path, epochs=getattr(request, "param", 300))
     yield run
     run.stop_all()
 
@@ -58,7 +59,7 @@ def all_end(processes):
 
 
 @pytest.mark.parametrize("slow", [30], indirect=True)  # fewer epochs, since it runs to its end
-def test_a_run_survives_signals_and_kills_and_ends_like_an_unbroken_one(slow, tmp_path):
+def test_a_run_survives_signals_and_kills_and_ends_like_an_unbroken_one(slow):
     command = slow.in_progress("--workers", 2, "--launcher", "spark-barrier")
     os.killpg(command.process.pid, signal.SIGTERM)
     paused = command.finish()
@@ -80,7 +81,7 @@ def test_a_run_survives_signals_and_kills_and_ends_like_an_unbroken_one(slow, tm
     client, (run,) = runs.mlflow_runs(slow.experiment)
     assert runs.logged_steps(client, run, "loss") == list(range(1, 151))
 
-    unbroken = slow.start("--workers", 2, folder=tmp_path / "unbroken").finish()
+    unbroken = runs.command_here("train", slow.file, "--run-dir", "unbroken", "--workers", 2)
     assert result["weights_sha256"] == unbroken["weights_sha256"]
     assert result["best"] == unbroken["best"]
 

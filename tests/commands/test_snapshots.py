@@ -139,11 +139,11 @@ def test_large_data_is_indexed_checked_and_packed_by_spark_to_the_same_result(
 
     def work(name):
         monkeypatch.setenv("DBX_LIB_CACHE_DIR", str(tmp_path / f"cache-{name}"))
-        before = len(tracker.getJobIdsForGroup())
+        before = set(tracker.getJobIdsForGroup())
         report = dbx_lib.check(experiment, output=tmp_path / "check")
         dbx_lib.pack(experiment, output := tmp_path / name, shards=4)
         packed = {p.relative_to(output): p.read_bytes() for p in output.rglob("*.*")}
-        return len(tracker.getJobIdsForGroup()) - before, report, packed
+        return len(set(tracker.getJobIdsForGroup()) - before), report, packed
 
     jobs, *alone = work("alone")
     monkeypatch.setattr("dbx_lib.data.spark_jobs.LARGE_COUNT", 2)

@@ -53,7 +53,8 @@ def test_pspnet_on_spark_with_dbfs_and_mlflow(tmp_path, monkeypatch):
     assert runs.logged_steps(client, run, "val_miou") == [5, 10]
     assert [item.path for item in client.list_artifacts(run.info.run_id)] == ["experiment.yaml"]
 
-    scored = runs.Command("evaluate", "dbfs:/runs/a", "--checkpoint", "last").finish()
+    runs.join_group_of_one(monkeypatch)
+    scored = runs.command_here("evaluate", "dbfs:/runs/a", "--checkpoint", "last")
     assert scored["workers"] == 1
     assert scored["metrics"] == pytest.approx(result["metrics"], abs=1e-3)
     assert scored["weights_sha256"] == result["weights_sha256"][:1]
@@ -119,8 +120,14 @@ assert not {"tensorflow", "keras"} & set(sys.modules)
     assert "Paused at step 1" in ended.stdout
 
 
-@pytest.mark.cluster
-def test_the_demo_ends_with_what_to_look_at(tmp_path):
+@pytest.mark.slow
+def test_the_demo_ends_with_what_to_look_at(tmp_path, in_process, monkeypatch):
+    """tests/install.sh runs it whole, on launched ranks."""
+
+    def train_here(experiment, run_dir, **launch):
+        return dbx_lib.train(experiment | {"eager": True}, run_dir)
+
+    monkeypatch.setattr(f"{run_demo.__module__}.train", train_here)
     text = run_demo(str(tmp_path / "my demo"), "local", train_scenes=32, epochs=1)
     lines = dict(line.split(":", 1) for line in text.splitlines() if ":" in line)
     assert "Latest scores on the validation data" in text and "\n  val_miou " in text

@@ -125,6 +125,7 @@ def test_the_training_jobs_differ_only_in_their_runtime():
     assert first["aws_attributes"] == {"first_on_demand": 1, "availability": "SPOT_WITH_FALLBACK"}
 
 
+@pytest.mark.release
 def test_the_default_experiment_is_checked_and_a_bad_file_fails_the_task(run_task, workspace):
     pets = workspace / "Volumes/main/default/dbx_lib/oxford-iiit-pet"
     toy_pets.write_files(pets, range(10))
@@ -169,6 +170,7 @@ def test_a_job_trains_through_a_retry_and_its_model_scores(run_task, workspace):
         ]
 
 
+@pytest.mark.release
 @pytest.mark.cluster
 @pytest.mark.parametrize("launcher", ["horovod-runner", "horovod-spark", "spark-barrier"])
 def test_the_checklist_has_doctor_try_each_launcher(launcher, run_task):
@@ -193,6 +195,7 @@ def test_only_a_pause_that_was_asked_for_counts_as_success(experiment, tmp_path,
         cli.task([*command, "--max-steps=400", "--max-minutes=60"])
 
 
+@pytest.mark.release
 def test_wrong_parameters_raise_instead_of_exiting(run_task):
     task = bundle.start(bundle.deploy()["score"], 1)["predict"]
     task["python_wheel_task"]["parameters"].append("--wrokers=2")

@@ -44,6 +44,7 @@ def test_each_notebook_has_a_test():
     } - {"each_notebook_has_a_test"}
 
 
+@pytest.mark.release
 def test_quick_start(spark, capsys):
     """As the checklist job runs it."""
     task = bundle.start(bundle.deploy()["checklist"], 7)["train_with_horovod"]["notebook_task"]
@@ -57,6 +58,7 @@ def test_quick_start(spark, capsys):
     assert "images/s" in capsys.readouterr().err
 
 
+@pytest.mark.release
 def test_pets_pspnet(spark, workspace, horovod_runner):
     """As the notebook job runs it, but on DBFS."""
     task = bundle.start(bundle.deploy()["pets_notebook"], 7)["notebook"]["notebook_task"]
@@ -92,6 +94,7 @@ def test_table_to_scoring(spark, workspace):
     assert all(row.error is None and row.class_name.isdigit() for row in rows)
 
 
+@pytest.mark.release
 def test_cinic10(spark, workspace, in_process):
     widgets = {"data": workspace / "data", "overrides": small("cinic10_resnet50v2", workspace)}
     checked, trained, scored = run_notebook("cinic10", spark, workers=1, **widgets)
@@ -99,6 +102,7 @@ def test_cinic10(spark, workspace, in_process):
     assert np.isfinite(trained.metrics["val_loss"]) and pictures(scored)
 
 
+@pytest.mark.release
 def test_cifar10(spark, workspace, in_process):
     overrides = small("cifar10_resnet50", workspace)
     with np.load(workspace / "data/a.npz") as file:
@@ -110,6 +114,7 @@ def test_cifar10(spark, workspace, in_process):
     assert np.isfinite(scored.metrics["val_loss"])
 
 
+@pytest.mark.release
 def test_efficientnet(spark, workspace, in_process):
     overrides = small("imagenet_efficientnet_b0", workspace)
     widgets = {"data": workspace / "data", "workers": 1, "overrides": overrides}
@@ -118,6 +123,7 @@ def test_efficientnet(spark, workspace, in_process):
     assert np.isfinite(trained.metrics["val_loss"])
 
 
+@pytest.mark.release
 def test_input_formats(spark):
     speeds, quickest = run_notebook("input_formats", spark, examples=64)
     assert [row.format for row in speeds] == ["original", "parquet", "tfrecord"]
@@ -126,7 +132,7 @@ def test_input_formats(spark):
     assert pictures(quickest) == 1
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_gpu_benchmark(workspace, capsys):
     """As the checklist job runs it, but shrunk and without the baselines."""
     assert "benchmarks" not in bundle.BUNDLE["sync"]["exclude"]
@@ -143,6 +149,7 @@ def test_gpu_benchmark(workspace, capsys):
     assert from_files["ratio"] > 0
 
 
+@pytest.mark.release
 def test_tuning(spark, workspace):
     widgets = {"examples": 20, "trials": 1, "workers": 1}
     search, (file, run_dir) = run_notebook(
@@ -153,6 +160,7 @@ def test_tuning(spark, workspace):
     assert runs.saved_steps(f"{workspace}{run_dir}") == [2]
 
 
+@pytest.mark.release
 def test_wrong_labels(spark, workspace, in_process):
     for part, numbers in (("trainval", range(40)), ("test", range(40, 52))):
         names = [f"{('red_cat', 'green_dog')[number % 2]}_{number}" for number in numbers]
@@ -171,6 +179,7 @@ def test_wrong_labels(spark, workspace, in_process):
     assert (compared.examples, list(compared.keys)) == (12, ["leave_out"])
 
 
+@pytest.mark.release
 def test_moving_from_horovod(spark):
     widgets = {"examples": 64, "launcher": stack.SPARK_LAUNCHER}
     sums, paused, finished = run_notebook("moving_from_horovod", spark, **widgets)

@@ -1,4 +1,4 @@
-"""Small trained runs, one for each way that a model may see a picture."""
+"""Small trained runs and their exports, one for each way that a model may see a picture."""
 
 import functools
 
@@ -35,3 +35,16 @@ def trained(tmp_path_factory):
             return experiment, dbx_lib.train(experiment, root / "run")
 
     return train
+
+
+@pytest.fixture(scope="session")
+def exported(trained, tmp_path_factory):
+    """By kind: the export of that run."""
+
+    @functools.cache
+    def export(kind):
+        with pytest.MonkeyPatch.context() as patch:
+            runs.join_group_of_one(patch)
+            return dbx_lib.export(trained(kind)[1], tmp_path_factory.mktemp("exported"))
+
+    return export

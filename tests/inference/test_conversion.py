@@ -12,7 +12,7 @@ from ai_edge_litert.interpreter import Interpreter
 from dbx_lib import InputError, RunError
 from dbx_lib.config.schema import convert
 from dbx_lib.inference.exports import conversion
-from dbx_lib.models.backbones import BACKBONES, FAMILIES, convnext, transformer
+from dbx_lib.models.backbones import BACKBONES, FAMILIES
 from dbx_lib.models.builders import build_model
 from dbx_lib.models.saving import main_model, named_layers
 from dbx_lib.models.settings import AnyModel, head_names
@@ -30,11 +30,7 @@ MODELS = {
 }
 
 
-def build(keys, monkeypatch):
-    """Converting takes time for each layer, so blocks that only repeat are left out."""
-    monkeypatch.setattr(transformer, "_BLOCKS", 2)
-    monkeypatch.setattr(transformer, "_TAPPED_EVERY", 1)
-    monkeypatch.setitem(convnext._VARIANTS, "convnext_atto", (40, (1, 1, 1, 1), ""))
+def build(keys):
     keras.utils.set_random_seed(0)
     model = main_model(build_model(convert(keys, AnyModel, "model"), SHAPE, 5, None))
     # As they start, a block's scale hides its faults, and batch norm lets the picture fade.
@@ -60,8 +56,8 @@ def test_no_head_or_family_goes_untested():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
-def test_a_model_gives_its_logits_in_onnx_and_in_plain_litert(name, monkeypatch):
-    model, images = build(MODELS[name], monkeypatch), np.stack(VIEWS)
+def test_a_model_gives_its_logits_in_onnx_and_in_plain_litert(name, shallow_backbones):
+    model, images = build(MODELS[name]), np.stack(VIEWS)
     function, reference = conversion.as_function(model, (None, *SHAPE))
     wanted = reference(images)
     close = {"atol": 1e-4 * np.abs(wanted).max(), "rtol": 0}

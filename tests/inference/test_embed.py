@@ -46,7 +46,7 @@ def assert_alike(found, expected):
 @pytest.mark.cluster
 def test_ranks_embed_files_in_order_with_a_backbone(photos, backbone):
     keys = ["--weights", random_weights(), "--image-size", 32, "--batch-size", 2, "--workers", 2]
-    result = runs.Command("embed", "resnet18", photos, "--output", "out", *keys).finish()
+    result = runs.command_here("embed", "resnet18", photos, "--output", "out", *keys)
     assert (result["embedded"], result["unreadable"], result["dimensions"]) == (5, 1, 512)
     rows = pq.read_table("out").to_pylist()
     assert [row["file"] for row in rows] == [f"猫/{n}.png" for n in (0, 1, 2, "2b", 3, 4)]

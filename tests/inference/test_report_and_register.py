@@ -22,7 +22,7 @@ def test_a_report_on_two_ranks_goes_to_a_folder_and_a_child_run(trained, monkeyp
     experiment, result = trained("window segmenter")
     where = ["--workers", 2, "--launcher", "local", "--output", "two", "--mlflow"]
     where += ["--set", "mlflow.pictures=true"]
-    scored = runs.Command("evaluate", result.run_dir, "--flip", "--sliding-window", *where).finish()
+    scored = runs.command_here("evaluate", result.run_dir, "--flip", "--sliding-window", *where)
     runs.join_group_of_one(monkeypatch)
     alone = dbx_lib.evaluate(result, flip=True, sliding_window=True, output="one")
     assert scored["metrics"] == pytest.approx(alone.metrics, abs=1e-5)
@@ -63,7 +63,7 @@ def test_a_result_shows_its_pictures_in_a_notebook_and_its_text_stays_text(exper
     assert "&lt;b&gt;run" in shown and "<b>" not in shown
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 def test_only_a_finished_run_that_is_good_enough_is_registered_and_only_once(
     experiment, in_process, monkeypatch
 ):
@@ -76,8 +76,8 @@ def test_only_a_finished_run_that_is_good_enough_is_registered_and_only_once(
     miou, loss = result.metrics["val_miou"], result.metrics["val_loss"]
     assert not dbx_lib.register(result, "it's", threshold=miou + 1e-6).registered
     assert not dbx_lib.register(result, "it's", metric="val_loss", threshold=loss - 1e-6).registered
-    short = runs.Command("register", "run", "--name", "it's", "--threshold", 2)
-    short.finish(1)
+    with pytest.raises(SystemExit, match=r"^1$"):
+        runs.command_here("register", "run", "--name", "it's", "--threshold", 2)
     for keys, message in (({"metric": "miou"}, "'val_miou'"), ({"alias": "v2"}, "be an alias")):
         with pytest.raises(dbx_lib.InputError, match=message):
             dbx_lib.register(result, "it's", **keys)

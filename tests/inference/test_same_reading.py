@@ -115,7 +115,9 @@ def test_numbers_come_back_as_they_were_written(tmp_path, in_process):
 
 
 @pytest.mark.slow
-def test_floats_and_integers_score_as_the_8_bit_picture_does(trained, tmp_path, in_process):
+def test_floats_and_integers_score_as_the_8_bit_picture_does(
+    trained, exported, tmp_path, in_process
+):
     _, run = trained("classifier")
     files = [
         encode(PHOTO),
@@ -126,7 +128,7 @@ def test_floats_and_integers_score_as_the_8_bit_picture_does(trained, tmp_path, 
     *rows, dark = csv.DictReader(
         Path(dbx_lib.predict(run, tmp_path, "out").table).read_text().splitlines()
     )
-    model = mlflow.pyfunc.load_model(dbx_lib.export(run, "export").mlflow_model)
+    model = mlflow.pyfunc.load_model(exported("classifier").mlflow_model)
     served = model.predict(pd.DataFrame({"image": [*files, by_opencv(DEEP)]}))
     np.testing.assert_allclose(
         [*(float(r["probability"]) for r in rows), *served.probability[:3]],

@@ -67,7 +67,7 @@ def assert_same(found, wanted):
 
 
 @pytest.fixture(scope="module")
-def ways(trained, tmp_path_factory):
+def ways(trained, exported, tmp_path_factory):
     """By kind: the export, the photos' bytes, and what `predict` says of them."""
     found, root = {}, tmp_path_factory.mktemp("ways")
     for kind in KINDS:
@@ -75,11 +75,11 @@ def ways(trained, tmp_path_factory):
         with pytest.MonkeyPatch.context() as patch:
             runs.join_group_of_one(patch)
             table = dbx_lib.predict(result, experiment["validation_data"], folder).table
-            export = dbx_lib.export(result, folder)
         rows = list(csv.DictReader(Path(table).read_text().splitlines()))
         if "segmenter" in kind:
             rows = [{"predicted_mask": (folder / row["mask"]).read_bytes()} for row in rows]
-        found[kind] = export, [p.read_bytes() for p in photos_of(experiment)], from_table(rows)
+        files = [photo.read_bytes() for photo in photos_of(experiment)]
+        found[kind] = exported(kind), files, from_table(rows)
     return found
 
 
@@ -189,10 +189,10 @@ def test_arrays_in_a_dataframe_are_not_scaled_by_a_guess(trained, ways, spark):
 
 
 @pytest.mark.cluster
-def test_a_registered_model_answers_a_jpeg_over_http(trained, ways):
+def test_a_registered_model_answers_a_jpeg_over_http(trained, ways, in_process):
     (experiment, result), (_, files, predicted) = trained("classifier"), ways["classifier"]
     arguments = ["--name", "pets", "--alias", "champion", "--threshold", 100]
-    assert runs.Command("register", result.run_dir, *arguments).finish()["version"] == 1
+    assert runs.command_here("register", result.run_dir, *arguments)["version"] == 1
     port, store = runs.free_port(), experiment["mlflow"]["tracking_uri"]
     command = ["mlflow", "models", "serve", "-m", "models:/pets@champion", "--env-manager", "local"]
     server = psutil.Popen(

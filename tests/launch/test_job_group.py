@@ -11,6 +11,13 @@ from tests import runs, stack
 pytestmark = pytest.mark.short
 
 
+@pytest.fixture(autouse=True)
+def no_group_for_later_tests(spark):
+    yield
+    for name in ("jobGroup.id", "job.description", "job.interruptOnCancel", "scheduler.pool"):
+        spark.sparkContext.setLocalProperty(f"spark.{name}", None)
+
+
 @pytest.mark.parametrize("launcher", stack.available(["horovod-spark", "spark-barrier"]))
 def test_ranks_run_in_the_callers_group_and_pool_and_end_with_that_group(
     spark, launcher, experiment, tmp_path

@@ -15,7 +15,7 @@ from dbx_lib.compat.pyspark import task_slots
 from dbx_lib.launch import launchers
 from tests import runs, stack
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.release]
 
 
 def kill_tree(process):

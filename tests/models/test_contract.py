@@ -23,6 +23,7 @@ from dbx_lib.training.objective import Objective
 from dbx_lib.training.state import TrainingState
 from dbx_lib.training.step import TrainingStep
 from dbx_lib.training.updater import Updater
+from tests import tiers
 from tests.runs import BUILDERS
 
 TINY = {"width": 1 / 16}
@@ -116,12 +117,10 @@ def test_a_head_needs_nothing_but_features(name):
     assert last and list(filter(is_last_layer, weights)) == last
 
 
-@pytest.mark.parametrize("name", PAIRS)
-def test_any_head_takes_any_backbone_and_is_stored_without_a_builder(name):
-    settings, images = (
-        settings_of(PAIRS[name]),
-        np.concatenate([pictures(33, 47)] * 2, axis=-1)[..., :5],
-    )
+@pytest.mark.parametrize(("head", "backbone"), tiers.crossed([*head_names(True), None], FIRSTS))
+def test_any_head_takes_any_backbone_and_is_stored_without_a_builder(head, backbone):
+    settings = settings_of(PAIRS[f"{head}-{backbone}" if head else backbone])
+    images = np.concatenate([pictures(33, 47)] * 2, axis=-1)[..., :5]
     model = saving.main_model(build_model(settings, (None, None, 5), 7, None))
     logits, reloaded = model(images), saving.from_architecture(saving.architecture_of(model))
     assert logits.shape == ((1, 33, 47, 7) if settings.per_pixel else (1, 7))
@@ -136,6 +135,7 @@ def test_the_settings_survive_a_runs_record(name):
     assert settings_of(json.loads(json.dumps(to_plain(settings)))) == settings
 
 
+@pytest.mark.usefixtures("shallow_backbones")
 @pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
 @pytest.mark.parametrize("name", HEAD_KEYS)
 def test_a_head_takes_raw_pictures_and_every_weight_gets_a_gradient(name, policy):
@@ -168,6 +168,7 @@ def test_a_head_has_the_same_gradients_under_xla(name):
         np.testing.assert_allclose(found, wanted, atol=1e-4 * np.abs(wanted).max())
 
 
+@pytest.mark.usefixtures("shallow_backbones")
 @pytest.mark.parametrize("name", HEAD_KEYS)
 def test_a_head_reloads_and_gives_the_same_logits_whether_or_not_it_knew_the_size(name):
     settings = settings_of(HEAD_KEYS[name])
@@ -184,8 +185,8 @@ def test_a_head_reloads_and_gives_the_same_logits_whether_or_not_it_knew_the_siz
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.usefixtures("shallow_backbones")
+@pytest.mark.parametrize(("name", "precision"), tiers.crossed(MODELS, ["bfloat16", "float16"]))
 def test_a_model_trains_in_16_bits_and_reloads_in_32(name, precision, monkeypatch):
     monkeypatch.setattr("dbx_lib.training.updater.FIRST_LOSS_SCALE", 1.0)
     settings = settings_of(MODELS[name])

@@ -15,6 +15,7 @@ from dbx_lib.models.heads.unet import UNet
 from dbx_lib.models.kernels import use_faster_kernels
 from dbx_lib.models.settings import AnyModel
 from dbx_lib.training.layers import synchronise_norms
+from tests import shallow
 
 TINY = {"backbone": "resnet18", "width": 1 / 16}
 IMAGES = np.random.RandomState(0).randint(256, size=(4, 37, 50, 3)).astype(np.float32)
@@ -22,7 +23,8 @@ IMAGES = np.random.RandomState(0).randint(256, size=(4, 37, 50, 3)).astype(np.fl
 
 def build(size=(37, 50), **keys):
     keras.utils.set_random_seed(0)
-    return build_model(UNet(**TINY | keys), (*size, 3), 3, None)
+    with shallow.backbones():
+        return build_model(UNet(**TINY | keys), (*size, 3), 3, None)
 
 
 def test_it_takes_the_model_keys_of_the_pets_recipe():

@@ -133,7 +133,7 @@ class Server:
         self.port, self.folder, self.process = runs.free_port(), folder, None
 
     def start(self):
-        store = ["--backend-store-uri", f"sqlite:///{self.folder}/served.db"]
+        store = ["--backend-store-uri", runs.empty_store(self.folder, "served.db")]
         address = ["--host", "127.0.0.1", "--port", str(self.port), "--workers", "1"]
         self.process = subprocess.Popen(["mlflow", "server", *store, *address], cwd=self.folder)
         runs.wait_for(self.answers)

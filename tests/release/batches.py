@@ -77,11 +77,13 @@ def _digest(batches):
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-def first_batches(source, labels, work_dir):
+def first_batches(source, labels, work_dir, only=None):
     """Digests of two epochs under each augmentation of a stored run, and of an evaluation."""
     found, unset = {}, {"loader": None, "initial_epoch": 0, "bands": None, "tiles": None}
     for use, augments in (("training", TRAINING), ("evaluation", EVALUATION)):
         for name, augment in augments.items():
+            if only and f"{use}, {name}" not in only:
+                continue
             keys = unset | {
                 "source": source,
                 "image_size": IMAGE_SIZE,

@@ -17,6 +17,7 @@ from dbx_lib.training.draws import Draws
 from dbx_lib.training.layers import Slots
 from dbx_lib.training.start import assemble
 from dbx_lib.training.step import TrainingStep
+from tests import shallow
 
 SIDE = 8
 
@@ -104,9 +105,10 @@ def trained(model, batch, worker, *, is_auto=False, edition=2, **keys):
     plain |= {"model": {"builder": model} if callable(model) else model, "image_size": SIDE}
     plain |= {"optimizer": "sgd", "global_batch_size": batch, "epochs": 1}
     experiment = load_experiment(plain | keys, edition=edition)
-    network, objective, updater, state, _ = assemble(
-        experiment, RGB, TargetSpec(num_classes=2), worker
-    )
+    with shallow.backbones():
+        network, objective, updater, state, _ = assemble(
+            experiment, RGB, TargetSpec(num_classes=2), worker
+        )
     state.align(worker)
     slots = share(batch, rank=worker.rank, world_size=worker.size)
     step = TrainingStep(

@@ -22,8 +22,10 @@ from dbx_lib.models.settings import AnyModel
 from dbx_lib.training import phases
 from dbx_lib.training import phases as frozen
 from dbx_lib.training.updater import rate_factors
-from tests import runs
+from tests import runs, shallow
 from tests.pictures import encode, write_image_folder
+
+pytestmark = pytest.mark.usefixtures("shallow_backbones")
 
 MODEL = {"name": "unet", "backbone": "convnext_atto", "width": 1 / 8, "head_channels": 32}
 MODEL |= {"activation": "silu", "dropout": 0.2}
@@ -49,7 +51,8 @@ def test_the_rate_falls_block_by_block_from_the_head_down():
 @pytest.fixture(scope="module")
 def first(tmp_path_factory):
     keys = {key: value for key, value in MODEL.items() if key != "head_channels"}
-    values = read_values(named_weights(segmenter((16, 16, 3), 2, **keys)))
+    with shallow.backbones():
+        values = read_values(named_weights(segmenter((16, 16, 3), 2, **keys)))
     values = {n: v + np.float32("scale" in n) for n, v in values.items() if is_backbone(n)}
     top = {f"stage_top_norm/{name}": np.ones(40, np.float32) for name in ("gamma", "beta")}
     save_file(values | top, path := tmp_path_factory.mktemp("first") / "model.safetensors")
@@ -82,22 +85,31 @@ def test_the_head_trains_first_and_a_run_resumes_exactly_on_both_sides(
     experiment |= {
         "eager": True,
         "accumulation_steps": 2,
+        "steps_per_epoch": 2,
         "optimizer": experiment["optimizer"] | {"name": "rmsprop", "learning_rate": 1e-3},
     }
     dbx_lib.train(experiment, "whole")
-    dbx_lib.train(experiment, "broken", max_steps=7)
-    dbx_lib.train(experiment, "broken", max_steps=10)
+    dbx_lib.train(experiment, "broken", max_steps=3)
+    dbx_lib.train(experiment, "broken", max_steps=4)
     assert not moved("broken", first)
-    dbx_lib.train(experiment, "broken", max_steps=12)
+    dbx_lib.train(experiment, "broken", max_steps=5)
     dbx_lib.train(experiment, "broken")
     assert len(moved("broken", first)) == len(first[0])
     assert runs.largest_difference("whole", "broken") < 1e-5
 
 
 @pytest.mark.cluster
-def test_fine_tuning_with_every_new_loss_is_the_same_on_two_workers(experiment):
-    one, two = (dbx_lib.train(experiment, f"on{n}", workers=n, launcher="local") for n in (1, 2))
-    assert runs.largest_difference("on1", "on2") < 1e-4
+def test_fine_tuning_with_every_new_loss_is_the_same_on_two_workers(
+    experiment, tmp_path, monkeypatch
+):
+    def train():
+        with shallow.backbones():
+            return dbx_lib.train(experiment, tmp_path / f"on{dbx_lib.current_worker().size}")
+
+    two, _ = dbx_lib.run(train, workers=2, launcher="local")
+    runs.join_group_of_one(monkeypatch)
+    one = train()
+    assert runs.largest_difference(tmp_path / "on1", tmp_path / "on2") < 1e-4
     assert two.metrics["val_dice"] == pytest.approx(one.metrics["val_dice"], abs=1e-3)
 
 

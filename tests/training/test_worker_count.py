@@ -1,10 +1,12 @@
-"""Promises 1, 3 and 5: several experiments on 1, 2 and 3 ranks, with one launch for each count."""
+"""Promises 1, 3 and 5: several experiments in this process, and in one launch each of 2 and 3."""
+
+import functools
 
 import numpy as np
 import pytest
 
 import dbx_lib
-from tests import multilabel_data, runs
+from tests import multilabel_data, runs, shallow
 from tests.pictures import numbered_scene, write, write_image_folder
 
 SGD = {"name": "sgd", "learning_rate": 0.02, "momentum": 0.9}
@@ -82,7 +84,8 @@ def train_all(root, experiments):
     for name, experiment in experiments.items():
         try:
             limit = 1 if name == "pspnet" else None
-            results[name] = dbx_lib.train(experiment, f"{root}/{name}-{size}", max_steps=limit)
+            with shallow.backbones():
+                results[name] = dbx_lib.train(experiment, f"{root}/{name}-{size}", max_steps=limit)
         except (dbx_lib.RunError, dbx_lib.InputError) as error:
             results[name] = str(error)
             break
@@ -111,18 +114,15 @@ def results(root):
         2: ["uneven", "masks", "losses", "pspnet", "classifier", "drifting"],
         3: ["uneven", "masks", "accumulated", "multilabel"],
     }
+    jobs = {
+        count: functools.partial(train_all, str(root), {name: experiments[name] for name in names})
+        for count, names in plans.items()
+    }
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(root)
-        return {
-            count: dbx_lib.run(
-                train_all,
-                workers=count,
-                launcher="local",
-                root=str(root),
-                experiments={name: experiments[name] for name in names},
-            )
-            for count, names in plans.items()
-        }
+        launched = {n: dbx_lib.run(jobs[n], workers=n, launcher="local") for n in (2, 3)}
+        runs.join_group_of_one(patch)
+        return launched | {1: [jobs[1]()]}
 
 
 @pytest.mark.cluster
@@ -174,6 +174,7 @@ def test_d10_without_synchronised_norm_the_branch_is_named(tmp_path):
 
 
 @pytest.mark.cluster
+@pytest.mark.usefixtures("shallow_backbones")
 def test_unsynchronised_norm_still_gives_every_rank_the_same_moved_statistics(results, root):
     result = results[2][0]["classifier"]
     assert len(set(result.weights_sha256)) == 1

@@ -1,5 +1,7 @@
 """What every source keeps, for both tasks, on uneven, tiny and empty files."""
 
+import functools
+import itertools
 import pickle
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,7 +18,7 @@ from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import load_experiment
 from dbx_lib.inference.evaluator import Evaluator
 from dbx_lib.launch.worker import Worker
-from tests import stack
+from tests import stack, tiers
 from tests.formats import MASK_WRITERS, WRITERS, label_of
 from tests.pictures import numbered_scene, numbers_of
 from tests.splits import (
@@ -33,6 +35,15 @@ from tests.splits import (
 PARTS = [range(27), range(27, 29), range(0), range(29, 30)]
 COUNT = 30
 IN_PYTHON = ("dataframe", "table", "converter", "arrays")
+LABELS = ("classes", "masks")
+ONLY_MASKS = [(name, "masks") for name in MASK_WRITERS]
+each_source = pytest.mark.parametrize(
+    ("name", "labels"), [*itertools.product(WRITERS, LABELS), *ONLY_MASKS]
+)
+# For the slower tests.
+each_format = pytest.mark.parametrize(
+    ("name", "labels"), [*tiers.crossed(WRITERS, LABELS), *ONLY_MASKS]
+)
 
 
 @dataclass
@@ -46,27 +57,39 @@ class Case:
         return open_split(self.keys if keys is None else keys, masks=self.masks, **options)
 
 
-@pytest.fixture(scope="module", params=[False, True], ids=["classes", "masks"])
-def masks(request):
+@pytest.fixture(scope="module")
+def written(spark, tmp_path_factory):
+    @functools.cache
+    def write_all(masks):
+        cases = {}
+        for name, write in (WRITERS | (MASK_WRITERS if masks else {})).items():
+            root = tmp_path_factory.mktemp("source") / "data"
+            case = cases[name] = Case(name, masks, root, write(root, PARTS, masks))
+            # As a rank gets it.
+            case.split = pickle.loads(pickle.dumps(case.open(work=root.with_name("work"))))
+        return cases
+
+    return write_all
+
+
+@pytest.fixture(params=LABELS)
+def labels(request):
     return request.param
 
 
-@pytest.fixture(scope="module")
-def cases(spark, masks, tmp_path_factory):
-    written = {}
-    for name, write in (WRITERS | (MASK_WRITERS if masks else {})).items():
-        root = tmp_path_factory.mktemp("source") / "data"
-        case = written[name] = Case(name, masks, root, write(root, PARTS, masks))
-        # As a rank gets it.
-        case.split = pickle.loads(pickle.dumps(case.open(work=root.with_name("work"))))
-    return written
+@pytest.fixture
+def masks(labels):
+    return labels == "masks"
 
 
-@pytest.fixture(params=WRITERS | MASK_WRITERS)
-def case(request, cases):
-    if request.param not in cases:
-        pytest.skip("the format holds only masks")
-    return cases[request.param]
+@pytest.fixture
+def cases(written, masks):
+    return written(masks)
+
+
+@pytest.fixture
+def case(cases, name):
+    return cases[name]
 
 
 @pytest.fixture
@@ -83,6 +106,7 @@ def test_the_contract_covers_every_type_of_source(cases):
     assert covered == set(get_args(AnySource)) - unfit
 
 
+@each_source
 def test_each_example_is_there_once_with_its_label(case):
     assert sorted(numbers(case.split)) == list(range(COUNT))
     for number, example in zip(numbers(case.split), examples(case.split), strict=True):
@@ -90,6 +114,7 @@ def test_each_example_is_there_once_with_its_label(case):
         np.testing.assert_array_equal(example.labels(), label_of(number, case.masks))
 
 
+@each_format
 def test_the_worker_count_changes_no_step_even_with_more_workers_than_files(loader):
     alone = global_batches(loader, 1)
     assert len(set(numbers_of(np.concatenate(alone[0])))) == 28
@@ -97,20 +122,24 @@ def test_the_worker_count_changes_no_step_even_with_more_workers_than_files(load
         np.testing.assert_equal(global_batches(loader, world_size), alone)
 
 
+@each_format
 def test_helper_processes_change_no_step(loader, capsys):
     assert_helpers_agree(loader, capsys)
 
 
+@each_format
 def test_a_resume_on_other_workers_gets_the_rest_of_the_epoch(case, loader):
     rest = [part[3:] for part in global_batches(loader, 2, epoch=1)]
     np.testing.assert_equal(global_batches(loader, 5, epoch=1, first_step=3), rest)
 
 
+@each_format
 def test_evaluation_sees_each_example_once(loader):
     pairs = [pair for rank in ranks(loader, 7) for pair in evaluated(rank)]
     assert sorted(pixels[0, 0, 0] for pixels, _ in pairs) == list(range(COUNT))
 
 
+@each_source
 def test_a_held_out_part_is_disjoint_from_the_rest(case):
     kept, held = divided(case.split, 0.3)
     assert len(held) == 9 and sorted(numbers(kept) + numbers(held)) == list(range(COUNT))
@@ -142,6 +171,7 @@ def test_every_format_evaluates_to_the_same_metrics(cases, masks):
     assert metrics == dict.fromkeys(cases, pytest.approx(metrics["folders"], rel=1e-6))
 
 
+@each_format
 def test_it_is_the_same_source_on_s3(case, s3):
     if case.name in ("dataframe", "table"):  # executors that can reach the server: see test_s3.py
         keys = {"type": "parquet", "path": case.split.source.shards.folder}
@@ -170,6 +200,7 @@ def test_it_is_the_same_source_on_a_mount(cases, name, home, tmp_path, monkeypat
     assert case.open(keys).fingerprint == case.split.fingerprint
 
 
+@each_source
 def test_what_travels_to_a_rank_is_an_index_and_no_pixels(case):
     pixels = numbered_scene(0)[0]
     payload = pickle.dumps(case.split)
