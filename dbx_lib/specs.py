@@ -1,20 +1,20 @@
 """What a model is given and what it must say. Here data, tasks and training meet."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
+from dbx_lib.config.schema import Settings
 from dbx_lib.portable.scaling import Scaling
 
 T = TypeVar("T")
 Size = tuple[int, int]  # height, width
-# A picture has one class, a class for each pixel, or any number of classes.
-LabelKind = Literal["class", "mask", "set"]
 
 # What `ignore_label`, padding and a skipped example's label become, whatever the user chose.
 IGNORED = -1
+SLIDING_OVERLAP = 1 / 3  # as in PSPNet
 
 
 def as_size(size: int | Size) -> Size:
@@ -41,28 +41,52 @@ RGB = ImageSpec()
 
 
 @dataclass(frozen=True, kw_only=True)
-class TargetSpec:
-    """Labels as batches hold them, in int32. A set is a row with 0 or 1 for each class."""
+class Framing(Settings):
+    """How a picture of any size is brought to the model's, outside training. A run stores it."""
 
-    kind: LabelKind = "class"
-    num_classes: int
-    class_names: tuple[str, ...] | None = None  # if the task gives them
-    ignore_label: int | None = None
+    # All of it, resized; its centre, at its own scale; its centre, resized; or windows of it.
+    kind: Literal["resized", "centre", "resized_centre", "windows"] = "resized"
+    centre_share: float | None = None  # of each side, for `resized_centre`
+    overlap: float = SLIDING_OVERLAP  # of neighbouring windows, wherever a view needs several
+    is_tapered: bool = False  # whether a window counts less towards its edges
 
     @property
-    def per_pixel(self) -> bool:
-        """Whether cropping, turning and resizing a picture move its label too."""
-        return self.kind == "mask"
+    def keeps_scale(self) -> bool:
+        return self.kind in ("centre", "windows")
 
-    def shape(self, size: Size) -> tuple[int, ...]:
-        return {"class": (), "mask": size, "set": (self.num_classes,)}[self.kind]
+    def sliding(self) -> "Framing":
+        return replace(self, kind="windows", overlap=self.overlap or SLIDING_OVERLAP)
 
-    def logits_shape(self, size: Size) -> tuple[int, ...]:
-        return (*size, self.num_classes) if self.per_pixel else (self.num_classes,)
 
-    def indicators(self, labels: np.ndarray) -> np.ndarray:
-        """Shaped like the logits: whether each class is the true one. None is, where ignored."""
-        return labels > 0 if self.kind == "set" else labels[..., None] == range(self.num_classes)
+@dataclass(frozen=True, kw_only=True)
+class ModelInput:
+    """How a model sees a picture, for validation, `predict`, `embed` and every export alike."""
+
+    size: Size
+    scaling: Scaling = field(default_factory=Scaling)
+    framing: Framing = Framing()
+
+    @property
+    def image(self) -> ImageSpec:
+        return ImageSpec.of(self.scaling)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.image.shape(self.size)
+
+    def describe(self) -> dict[str, Any]:
+        """For the user of a bare model. Every run has these keys, so one program can feed any."""
+        scaling, count, share = self.scaling, self.scaling.count, self.framing.centre_share
+        ranges = scaling.pixel_range or ((0, 255),)
+        black, white = zip(*ranges * (count // len(ranges)), strict=True)
+        return {
+            "shape": [None, *self.shape],
+            "bands": list(scaling.bands or (1, 2, 3)),
+            "black": list(black),
+            "white": list(white),
+            "framing": self.framing.kind,
+            **({"centre_share": share} if share else {}),
+        }
 
 
 class Batch(NamedTuple, Generic[T]):

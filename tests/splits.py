@@ -8,14 +8,13 @@ from types import SimpleNamespace
 import numpy as np
 
 from dbx_lib.config.schema import convert
-from dbx_lib.data.augment import find_crop
+from dbx_lib.data.augment import framing_after
 from dbx_lib.data.decode.decoder import Decoder
-from dbx_lib.data.labels.coding import LabelCoding
 from dbx_lib.data.loading.fetching import fetch_in_order
 from dbx_lib.data.loading.framing import evaluation_views
 from dbx_lib.data.loading.helpers import borrowed_stream
 from dbx_lib.data.loading.settings import LoaderSettings
-from dbx_lib.data.record import Record
+from dbx_lib.data.record import Identity, Record
 from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.data.sources import AnySource
 from dbx_lib.driver.preparation import Classes, open_settings, spark_on_demand
@@ -23,6 +22,7 @@ from dbx_lib.driver.splitting import Scored, find_sides
 from dbx_lib.driver.training_data import divide
 from dbx_lib.portable.scaling import Scaling
 from dbx_lib.runs.records import EDITION
+from dbx_lib.targets.base import UNLABELLED
 from dbx_lib.tasks import Classification, Segmentation
 
 
@@ -88,12 +88,12 @@ def assert_helpers_agree(loader, capsys):
 
 def evaluated(loader):
     """The pixels and labels of this rank's share, as pairs."""
-    size, crop = loader.image_size, find_crop(loader.augmentations)
-    views = loader.evaluated(lambda example, *_: evaluation_views(example, size, crop))
+    size, framing = loader.image_size, framing_after(loader.augmentations, loader.split.target)
+    views = loader.evaluated(lambda example, *_: evaluation_views(example, size, framing))
     return [view[:2] for own in views for view in own]
 
 
 def pixels_of(content, name="a", **scaling):
     """Of one file, as a run with that scaling gets them."""
-    record = Record(image=content, image_name=name, label=0, label_name=name)
-    return Decoder(coding=LabelCoding(num_classes=1), scaling=Scaling(**scaling))(record).pixels()
+    record = Record.unlabelled(content, Identity(name))
+    return Decoder(target=UNLABELLED, scaling=Scaling(**scaling))(record).pixels()

@@ -154,14 +154,14 @@ def embed(
     """
     from dbx_lib.data.sources import Table
     from dbx_lib.data.sources.base import SourceSettings
-    from dbx_lib.inference.features import BACKBONE_SIDE, Features, RunFeatures
-    from dbx_lib.tools.predict.embedding import backbone_features, check_free, embed_to_folder
+    from dbx_lib.inference.embedder import BACKBONE_SIDE, Features, RunFeatures
+    from dbx_lib.tools.predict.embedding import backbone_features, embed_to_folder, table_output
 
     options = LaunchOptions.checked(workers, launcher, stall_timeout_seconds, network_interface)
     batch_size = convert(batch_size, BatchSize, "batch_size")
     ranges, is_table = SourceSettings(pixel_range=pixel_range).ranges, Table.adopt(input)
     if output is not None:
-        check_free(storage.absolute(output))
+        table_output(storage.absolute(output)).check()
     elif not is_table:
         raise InputError("Give an output folder. Only a Spark DataFrame is embedded without one.")
     features: Features

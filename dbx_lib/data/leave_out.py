@@ -14,6 +14,7 @@ from dbx_lib import console, storage
 from dbx_lib.config.schema import Location
 from dbx_lib.data.formats.names import has_picture_suffix
 from dbx_lib.data.formats.sheet import read_sheet
+from dbx_lib.data.record import Identity
 from dbx_lib.data.sources.base import Source, Subset
 from dbx_lib.data.sources.files import FileSource
 from dbx_lib.data.sources.sharded import find_ids
@@ -24,8 +25,6 @@ from dbx_lib.errors import InputError
 LeaveOut = Location | tuple[str, ...]  # a file of names, or the names
 NAME_COLUMN = "file"
 _NUMBERED = re.compile(r"example \d+ of [0-9a-f]{8}")
-_TILE = re.compile(r" \(the tile at x=\d+, y=\d+\)$")  # a packed tile goes by its picture too
-_PLACE = re.compile(r" \((?:row|record) \d+ of .*\)$")  # after a name in the table of `predict`
 
 
 def pictures_of(split: Split) -> Source:
@@ -81,7 +80,7 @@ def _read_list(given: LeaveOut) -> tuple[Sequence[str], int]:
             "leave_out.csv, or write the names in brackets, such as [cat/1.jpg]."
         )
     if given.lower().endswith(".txt"):
-        return [*filter(str.strip, storage.read_text(given, "leave_out list").splitlines())], 0
+        return [*storage.read_names(given, "leave_out list").values()], 0
     sheet = read_sheet(given, [NAME_COLUMN])
     if (place := sheet.place(NAME_COLUMN)) is None:
         raise InputError(
@@ -96,7 +95,7 @@ def _read_list(given: LeaveOut) -> tuple[Sequence[str], int]:
 
 def _spelling(name: str) -> str:
     """The same after a spreadsheet or another system has had the name."""
-    name = unicodedata.normalize("NFC", name.encode(errors="backslashreplace").decode())
+    name = unicodedata.normalize("NFC", storage.storable(name))
     return posixpath.normpath(name.strip().removeprefix("'").replace("\\", "/"))
 
 
@@ -104,14 +103,16 @@ def _find(split: Split, listed: Sequence[str]) -> np.ndarray:
     """Their positions among the pictures."""
     source, names, places = pictures_of(split), [*_all_names(split)], defaultdict(list)
     for position, own in enumerate(names):
-        for name in {*own, *(_TILE.sub("", name) for name in own)}:
+        # A packed tile goes by its picture too.
+        for name in {*own, *(Identity.parse(name).picture for name in own)}:
             places[_spelling(name)].append(position)
     # A name may start at any folder above the source's, as those in a user's own sheet often do.
     above = _spelling(source.images.folder).split("/") if isinstance(source, FileSource) else []
     starts = ["", *("/".join([*above[level:], ""]) for level in range(len(above)))]
 
     def key_of(name: str) -> str:
-        forms = _spelling(name), _spelling(_PLACE.sub("", name))
+        given = Identity.parse(name)  # the table of `predict` has a place after each name
+        forms = _spelling(name), _spelling(given.name if given.place else name)
         keys = (form.removeprefix(start) for form in forms for start in starts)
         return next((key for key in keys if key in places), name)
 

@@ -1,23 +1,59 @@
-"""One example as a source stores it, before any decoding."""
+"""One example as a source stores it, before any decoding, and which example it is."""
 
 import hashlib
+import re
 import urllib.parse
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from dbx_lib import storage
-from dbx_lib.data.labels.index import StoredLabel
 from dbx_lib.errors import InputError, UnreadableError
 from dbx_lib.portable.stored import StoredPicture
 from dbx_lib.specs import Size
+from dbx_lib.targets.index import StoredLabel
 
 MAX_RECORD_BYTES = 2**30
 
 Shape = tuple[int, ...]
 # Bytes of a file or of raw pixels, an array, a tile, the path of a file, or nothing for a null.
 Cell = bytes | np.ndarray | StoredPicture | str | None
+
+
+_TEXT = re.compile(
+    r"(.*?)(?: \(((?:row|record) \d+ of .*?)\))?(?: \(the tile at x=(\d+), y=(\d+)\))?", re.DOTALL
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    """Which example this is, as its source says."""
+
+    name: str  # its file's path, its id, or for want of both its place
+    place: str = ""  # beside a name, such as `row 3 of a.parquet, image_id 17`
+    tile: tuple[int, int] | None = None  # x and y of its corner
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Only for `text` that comes from outside: from a user's list, or from packed data."""
+        found = _TEXT.fullmatch(text)
+        assert found
+        return cls(found[1], found[2] or "", (int(found[3]), int(found[4])) if found[3] else None)
+
+    @property
+    def picture(self) -> str:
+        """In words, without the tile. A path stays the very object, which may be pinned."""
+        return f"{self.name} ({self.place})" if self.place else self.name
+
+    @property
+    def corner(self) -> str | None:
+        return "x={}, y={}".format(*self.tile) if self.tile else None
+
+    @property
+    def text(self) -> str:
+        """For messages and tables."""
+        return f"{self.picture} (the tile at {self.corner})" if self.tile else self.picture
 
 
 def too_large(name: str) -> str:
@@ -29,19 +65,27 @@ def too_large(name: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
-    """The names are for messages. A `problem` is raised on use, so that its neighbours survive."""
+    """A `problem` is raised on use, so that its neighbours survive."""
 
     image: Cell
-    image_name: str
+    identity: Identity
     label: StoredLabel | Cell  # from the source's index, or a mask
-    label_name: str
+    label_name: str  # for messages
     shape: Shape | None = None  # of the image, if it is raw
     tile_size: Size | None = None  # of a tile, which comes decoded, and at an edge is smaller
     problem: str | None = None
 
     @classmethod
-    def damaged(cls, name: str, problem: str) -> "Record":
-        return cls(image=None, image_name=name, label=None, label_name=name, problem=problem)
+    def damaged(cls, identity: Identity, problem: str) -> "Record":
+        return cls(image=None, identity=identity, label=None, label_name="", problem=problem)
+
+    @classmethod
+    def unlabelled(cls, image: Cell, identity: Identity, shape: Shape | None = None) -> "Record":
+        return cls(image=image, identity=identity, label=(), label_name="", shape=shape)
+
+    @property
+    def image_name(self) -> str:
+        return self.identity.text
 
     def fetched(self) -> "Record":
         """With the files that it names read in."""

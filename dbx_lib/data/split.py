@@ -1,17 +1,18 @@
 """A source with all that is needed to turn it into examples."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dbx_lib.data.decode.decoder import Decoder
-from dbx_lib.data.labels.coding import LabelCoding
 from dbx_lib.data.sources.base import Source, Subset
 from dbx_lib.data.sources.files import FileSource
 from dbx_lib.data.sources.tiles import Tiles
 from dbx_lib.errors import InputError
-from dbx_lib.specs import IGNORED, ImageSpec
+from dbx_lib.specs import ImageSpec
+from dbx_lib.targets import Target
 
 
 class Origins(NamedTuple):
@@ -66,8 +67,8 @@ class Split:
         return len(self.source)
 
     @property
-    def target(self) -> LabelCoding:
-        return self.decoder.coding
+    def target(self) -> Target:
+        return self.decoder.target
 
     @property
     def skip_limit(self) -> float:
@@ -79,21 +80,8 @@ class Split:
         return ImageSpec.of(self.decoder.scaling)
 
     def class_names(self) -> list[str]:
-        """By class: the task's name, the stored names that became it, or else its number."""
-        if self.target.class_names:
-            return list(self.target.class_names)
-        names: list[list[str]] = [[] for _ in range(self.target.num_classes)]
-        for stored, name in enumerate(self.source.class_names or ()):
-            if (label := self.target.class_of(stored)) not in (None, IGNORED):
-                names[label or 0].append(name)
-        return ["+".join(merged) or str(label) for label, merged in enumerate(names)]
+        return self.target.names(self.source.class_names)
 
-    def stored_labels(self) -> list[list[int]]:
-        """By class, the stored values that became it. Nothing where no key maps them."""
-        if not ((coding := self.target).label_map or coding.label_offset):
-            return []
-        labels = [list[int]() for _ in range(coding.num_classes)]
-        for stored in sorted({*self.values, *coding.label_map}):
-            if (label := coding.class_of(stored)) not in (None, IGNORED):
-                labels[label or 0].append(stored)
-        return [own or [label - coding.label_offset] for label, own in enumerate(labels)]
+    def knowing(self, facts: Mapping[str, Any]) -> "Split":
+        """With what the target's `study` found in the training examples."""
+        return replace(self, decoder=replace(self.decoder, target=self.target.knowing(facts)))

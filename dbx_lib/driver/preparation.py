@@ -22,18 +22,22 @@ from dbx_lib.data.sources.tiles import Tiling, open_tiles
 from dbx_lib.data.spark_jobs import Parallelizer
 from dbx_lib.data.split import Split
 from dbx_lib.errors import InputError
-from dbx_lib.experiment.definition import SPLIT_KEYS, Experiment, without_data_objects
+from dbx_lib.experiment.definition import Experiment, without_data_objects
 from dbx_lib.launch import membership, spark
 from dbx_lib.models.builders import find_builder
 from dbx_lib.models.settings import Custom
 from dbx_lib.portable.scaling import Scaling
 from dbx_lib.runs.records import RunDescription
-from dbx_lib.specs import Size, TargetSpec
+from dbx_lib.specs import Size
+from dbx_lib.targets import Target
+from dbx_lib.targets.classes import ClassTarget, OneClass
+from dbx_lib.targets.masks import Mask
+from dbx_lib.targets.sets import ClassSet
 from dbx_lib.tasks import Segmentation
 from dbx_lib.tasks.base import Task
 
 # Masks that come without a task may hold any value that a file can.
-_ANY_MASKS = TargetSpec(kind="mask", num_classes=2**16, ignore_label=Segmentation.ignore_label)
+_ANY_MASKS = Mask(num_classes=2**16, ignore_label=Segmentation.ignore_label)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,8 +127,8 @@ def open_source(
     """Without a task, the labels say which it is."""
     names = classes.stored_names if classes else None
     if task and not (names or settings.label_map or settings.label_offset):
-        names = task.class_names
-    kind = task.label_kind if task else None
+        names = task.target.class_names
+    kind = task.target.kind if task else None
     request = Request(
         workspace=workspace,
         label_kind=kind,
@@ -139,20 +143,20 @@ def open_source(
         source = replace(source, groups=groups, group_names=group_names)
     target = task.target if task else _target_of(source)
     target = replace(target, num_classes=(classes and classes.count) or target.num_classes)
-    if classes and classes.mapping:
+    if classes and classes.mapping and isinstance(target, ClassTarget):
         settings = _mapped_like_training(source, settings, classes, task, target)
     return source, make_decoder(source, settings, target)
 
 
 def _mapped_like_training(
-    source: Source, own: SourceSettings, train: Classes, task: Task | None, target: TargetSpec
+    source: Source, own: SourceSettings, train: Classes, task: Task | None, target: Target
 ) -> SourceSettings:
     """A stored label means the same class in every split, and what cannot be told is refused."""
     assert train.mapping
     names, theirs = source.class_names, train.stored_names
     if bool(names) == bool(theirs):
         return inherit_mapping(source, own, train.mapping, target)
-    if own.label_map or (task and task.class_names) or not (names or source.labels):
+    if own.label_map or (task and task.target.class_names) or not (names or source.labels):
         return own
     if names and all(name.isdecimal() for name in names):  # folders that are named by number
         offset, known = train.mapping.label_offset, train.mapping.label_map
@@ -173,10 +177,10 @@ def _mapped_like_training(
     )
 
 
-def _target_of(source: Source) -> TargetSpec:
+def _target_of(source: Source) -> Target:
     if source.labels is None:
         return _ANY_MASKS
-    return TargetSpec(kind="class" if source.labels.ends is None else "set", num_classes=0)
+    return OneClass() if source.labels.ends is None else ClassSet()
 
 
 def tell_range(key: str, settings: SourceSettings, split: Split) -> None:
@@ -260,22 +264,14 @@ def open_split(
     return split
 
 
-def check_apart(experiment: Experiment, output: str, *, only_pictures: bool = False) -> None:
-    """Refuse an output folder in which a source would take what is written for data."""
-    for key in SPLIT_KEYS:
-        source = getattr(experiment, key)
-        if source is None or (only_pictures and source.label_kind is None):
-            continue
-        for folder in (getattr(source, name, None) for name in ("path", "url", "images", "masks")):
-            if isinstance(folder, str) and f"{output}/".startswith(f"{folder}/"):
-                raise InputError(f"{output} lies in {key}, {folder}. Give an output outside it.")
-
-
 def with_code_loaded(experiment: Experiment) -> Experiment:
     """The user's code as functions, which travel to ranks that lack their files."""
     if isinstance(model := experiment.model, Custom):
         model = replace(model, builder=find_builder(model.builder))
-    augment, loss = with_functions_loaded(experiment.augment), [x.loaded() for x in experiment.loss]
+    augment, loss = (
+        with_functions_loaded(experiment.augment),
+        [x.loaded() for x in experiment.losses],
+    )
     return replace(experiment, model=model, augment=augment, loss=tuple(loss))
 
 

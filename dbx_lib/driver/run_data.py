@@ -78,6 +78,7 @@ def open_run_split(
     workspace.has_trained = to_record(experiment)[key] == to_record(before)[key]
     classes = _classes_of(trained, key, is_as_trained=workspace.has_trained)
     data = open_split(experiment, key, workspace, classes, description.snapshots.get(key))
+    data = data.knowing(description.label_facts)
     is_unchanged = data.fingerprint == description.data.get(key)
     if key != "train_data":
         return _to_score(data, key, trained, workspace, is_unchanged=is_unchanged)

@@ -68,13 +68,15 @@ class RunManager:
         # Until there is a checkpoint a snapshot is taken anew, or mending a table would not help.
         last = self._last and self._last.manifest.description
         stored = run_folder.latest_description(self.run_dir, last) if last else None
-        experiment = with_version_pinned(experiment, stored)
+        experiment = replace(
+            with_version_pinned(experiment, stored), kept_framing=stored.framing if stored else None
+        )
         self.experiment = with_code_loaded(experiment)
         self._workspace.has_trained = stored is not None
         sides = Sides.read(self.run_dir, stored.split) if stored and stored.split else None
         with spark_on_demand() as self._workspace.parallelizer:
             self._data = open_data(experiment, self._workspace, stored, sides)
-        check_trainable(experiment, self._data.train, self._data.sides)
+        check_trainable(experiment, train := self._data.train, self._data.sides)
         self._description = RunDescription(
             experiment=to_record(experiment),
             edition=experiment.edition,
@@ -82,10 +84,12 @@ class RunManager:
             split=self._data.sides.file_name if experiment.edition > 1 else None,
             snapshots=self._data.snapshots,
             delta=self._data.delta,
-            class_names=self._data.train.class_names(),
-            stored_names=self._data.train.source.class_names,
-            stored_labels=self._data.train.stored_labels(),
-            scaling=self._data.train.decoder.scaling,
+            class_names=train.class_names(),
+            stored_names=train.source.class_names,
+            stored_labels=train.target.stored_labels(train.values),
+            label_facts=train.target.study(train.source.labels),
+            scaling=train.decoder.scaling,
+            framing=experiment.framing,
             builder_sha256=source_digest(getattr(self.experiment.model, "builder", None)),
             code=describe_code(self.experiment),
         )

@@ -114,7 +114,7 @@ def _held(
         check_enough(len(source.group_names), count_folds(fraction) or 2, "groups")
         keys = group_keys(source.group_names)[source.groups]
     is_seen = pictures.among(earlier)
-    owners, classes = _classes_of(whole)
+    owners, classes = _strata_of(whole)
     is_held = hold_out(keys, owners, classes, fraction, experiment.validation_fold, is_seen)
     if is_held.any() and not is_held.all():
         if is_seen.any():
@@ -136,8 +136,8 @@ def _held(
     )
 
 
-def _classes_of(whole: Split) -> tuple[np.ndarray, np.ndarray]:
-    """Pairs of a picture and a class. Masks that would take long to read count as one class."""
+def _strata_of(whole: Split) -> tuple[np.ndarray, np.ndarray]:
+    """Pairs of a picture and a stratum. Masks that would take long to read count as one."""
     source, every = pictures_of(whole), np.arange(len(pictures_of(whole)))
     if source.labels:
         owners, stored = source.labels.owners(), source.labels.values
@@ -147,10 +147,7 @@ def _classes_of(whole: Split) -> tuple[np.ndarray, np.ndarray]:
         stored = np.array([value for values in found for value in values], np.int64)
     else:
         return every, np.zeros_like(every)
-    values = np.unique(stored)
-    known = [-1 if (label := whole.target.class_of(v)) is None else label for v in values.tolist()]
-    classes = np.array(known, np.int64)[np.searchsorted(values, stored)]
-    return owners[classes >= 0], classes[classes >= 0]
+    return whole.target.strata(owners, stored)
 
 
 def _has_few_masks(whole: Split) -> bool:

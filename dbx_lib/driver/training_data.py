@@ -111,7 +111,9 @@ def divide(splits: dict[str, Split], sides: Sides) -> tuple[Split, Split | None]
         validation = scored_part(validation, sides)
     elif sides.is_held.any():
         validation = part_of(whole, sides.held, is_scored=True)
-    return part_of(whole, sides.trained, is_scored=False), validation
+    train = part_of(whole, sides.trained, is_scored=False)
+    facts = train.target.study(train.source.labels)
+    return train.knowing(facts), None if validation is None else validation.knowing(facts)
 
 
 def check_same_sides(sides: Sides, stored: RunDescription, run_dir: str) -> None:

@@ -1,19 +1,17 @@
 """How much each class counts in the training loss."""
 
+from collections import Counter
 from typing import Literal
 
 import numpy as np
 
 from dbx_lib.config.schema import NonNegative, suggest
-from dbx_lib.data.labels.coding import count_values
-from dbx_lib.data.labels.index import NO_LABEL
 from dbx_lib.data.prepare.sampling import sample_positions
 from dbx_lib.data.prepare.statistics import collect_statistics
 from dbx_lib.data.sources.base import Subset
 from dbx_lib.data.spark_jobs import Parallelizer
 from dbx_lib.data.split import Split
 from dbx_lib.errors import InputError
-from dbx_lib.specs import IGNORED
 
 ClassWeights = Literal["balanced"] | tuple[NonNegative, ...] | dict[int | str, NonNegative]
 
@@ -47,19 +45,15 @@ def weights_by_class(setting: ClassWeights | None, train: Split) -> np.ndarray |
 def _balanced(train: Split) -> np.ndarray:
     """Every class that has examples gets the same total weight, and the mean weight is 1."""
     labels = train.source.labels
-    stored = count_values(labels.values) if labels else _count_pixels(train)
-    counts = np.zeros(train.target.num_classes)
-    for value, count in zip(*stored, strict=True):
-        label = None if value == NO_LABEL else train.target.class_of(int(value))
-        if label not in (None, IGNORED):
-            counts[label] += count
+    stored = Counter(labels.values.tolist()) if labels else _count_pixels(train)
+    names = list(map(str, range(train.target.num_classes)))
+    counts = np.array([*train.target.tally(stored, names)[0].values()], np.float64)
     # A class that a sample of masks lacks may still occur, and one pixel must not outweigh a batch.
     least = 1 if labels else counts[counts > 0].min()
     return (counts.sum() / np.count_nonzero(counts) / np.maximum(counts, least)).astype(np.float32)
 
 
-def _count_pixels(train: Split) -> tuple[list[int], list[int]]:
+def _count_pixels(train: Split) -> Counter[int]:
     """By stored value, in a fixed sample, so that a resumed run finds the same."""
     sample = Subset.of(train.source, sample_positions(train.source))
-    values = collect_statistics(sample, train.decoder, Parallelizer(), "the masks").values
-    return list(values), list(values.values())
+    return collect_statistics(sample, train.decoder, Parallelizer(), "the masks").values

@@ -24,7 +24,7 @@ from dbx_lib.config.schema import (
     suggest,
     to_plain,
 )
-from dbx_lib.data.augment import Augmentation
+from dbx_lib.data.augment import Augmentation, framing_after
 from dbx_lib.data.holdout import Grouping, count_folds
 from dbx_lib.data.leave_out import LeaveOut
 from dbx_lib.data.loading.settings import LoaderSettings
@@ -45,11 +45,10 @@ from dbx_lib.models.settings import AnyModel, Application, Custom, head_names
 from dbx_lib.redaction import redact_setting
 from dbx_lib.runs.records import EDITION, RunDescription
 from dbx_lib.runs.settings import CheckpointSettings, MlflowSettings, ReportSettings
-from dbx_lib.specs import as_size
+from dbx_lib.specs import Framing, as_size
 from dbx_lib.tasks import AnyTask
 from dbx_lib.tasks.base import Task
 from dbx_lib.tasks.losses import AnyLoss
-from dbx_lib.tasks.losses.classes import CrossEntropy
 from dbx_lib.tasks.metrics.classes import MAX_MASK_CLASSES
 
 _PREFIX = "recipe:"
@@ -82,11 +81,13 @@ Losses = Annotated[
 
 
 def _sources_for(task: Task) -> list[str]:
-    return [kind.type for kind in get_args(AnySource) if kind.label_kind in (None, task.label_kind)]
+    return [
+        kind.type for kind in get_args(AnySource) if kind.label_kind in (None, task.target.kind)
+    ]
 
 
 def check_source_fits(source: AnySource, key: str, task: Task) -> None:
-    if source.label_kind not in (None, task.label_kind):
+    if source.label_kind not in (None, task.target.kind):
         raise InputError(
             f"{key} is of type {source.type}, which has no labels for {task.type}. "
             f"Use one of: {', '.join(_sources_for(task))}."
@@ -129,7 +130,8 @@ class Experiment(Settings):
     test_data: AnySource | None = None  # examples that only `evaluate` uses
     augment: tuple[Augmentation, ...] = ()  # a list of random changes to training examples
     loader: LoaderSettings = field(default_factory=LoaderSettings)  # how examples are read
-    loss: Losses = (CrossEntropy(),)  # one loss, or a list of losses that are summed
+    # One loss, or a list of losses that are summed. By default it is the task's usual one.
+    loss: Losses | None = None
     optimizer: AnyOptimizer  # how the weights are updated
     global_batch_size: BatchSize  # the examples in one step, over all workers
     epochs: Count  # how many passes to make over the training data
@@ -157,6 +159,24 @@ class Experiment(Settings):
     edition: Annotated[int, at_most(EDITION)] = field(
         default=EDITION, repr=False, metadata={"is_key": False}
     )
+    # Nor is this: a stored run goes on seeing pictures as it began to.
+    kept_framing: Framing | None = field(
+        default=None, repr=False, compare=False, metadata={"is_key": False}
+    )
+
+    @property
+    def losses(self) -> tuple[AnyLoss, ...]:
+        return self.loss or ()
+
+    @property
+    def sources(self) -> dict[str, AnySource]:
+        """Those that it has, by key."""
+        return {key: source for key in SPLIT_KEYS if (source := getattr(self, key))}
+
+    @property
+    def framing(self) -> Framing:
+        overlap = self.tiles.prediction_overlap if self.tiles else None
+        return self.kept_framing or framing_after(self.augment, self.task.target, overlap)
 
     @property
     def height_width(self) -> tuple[int, int]:
@@ -169,9 +189,11 @@ class Experiment(Settings):
 
     def check(self) -> None:
         object.__setattr__(self, "image_size", self.height_width)
-        for key in SPLIT_KEYS:
-            if source := getattr(self, key):
-                check_source_fits(source, key, self.task)
+        object.__setattr__(self, "loss", self.loss or (self.task.usual_loss,))
+        for loss in self.losses:
+            self.task.check_fits(loss)
+        for key, source in self.sources.items():
+            check_source_fits(source, key, self.task)
         check_pictures_fit(self.bands, self.tiles, self.task)
         if self.model.per_pixel not in (None, per_pixel := self.task.target.per_pixel):
             raise InputError(
@@ -196,7 +218,7 @@ class Experiment(Settings):
             if getattr(self, key) and not (self.validation_data or self.validation_fraction):
                 raise InputError(f"{key} needs validation_data or validation_fraction. Add one.")
         for key in ("label_smoothing", "class_weights"):
-            if getattr(self, key) and not any(loss.takes_weighting for loss in self.loss):
+            if getattr(self, key) and not any(loss.takes_weighting for loss in self.losses):
                 raise InputError(
                     f"{key} is for cross_entropy, focal and ohem. Add one to loss, or remove {key}."
                 )
@@ -260,12 +282,12 @@ def load_experiment(
     elif isinstance(experiment, Experiment | Mapping):
         plain = to_plain(experiment)
         if isinstance(experiment, Experiment):
-            del plain["edition"]
+            del plain["edition"], plain["kept_framing"]
     else:
         raise InputError(f"Give the experiment as a path, dict or Experiment, not {experiment!r}.")
     document.apply_overrides(plain, overrides)
-    if "edition" in plain:
-        raise InputError("Unknown key 'edition'. A run folder decides that, so delete it.")
+    for key in plain.keys() & {"edition", "kept_framing"}:
+        raise InputError(f"Unknown key '{key}'. A run folder decides that, so delete it.")
     plain = document.expand_variables(plain) | {"edition": edition}
     if edition == 1:
         plain = first_edition.upgrade(plain, base)
@@ -273,19 +295,21 @@ def load_experiment(
 
 
 def stored_experiment(description: RunDescription, overrides: Sequence[str] = ()) -> Experiment:
-    return load_experiment(description.experiment, overrides, edition=description.edition)
+    experiment = load_experiment(description.experiment, overrides, edition=description.edition)
+    is_reframed = any(one.lstrip().startswith(("augment", "tiles")) for one in overrides)
+    return experiment if is_reframed else replace(experiment, kept_framing=description.framing)
 
 
 def without_data_objects(experiment: Experiment) -> Experiment:
     """With text in place of arrays and DataFrames, whose data is in the run's snapshots."""
-    sources = {key: getattr(experiment, key) for key in SPLIT_KEYS}
-    return replace(experiment, **{k: s.without_objects() for k, s in sources.items() if s})
+    sources: dict[str, Any] = {k: s.without_objects() for k, s in experiment.sources.items()}
+    return replace(experiment, **sources)
 
 
 def to_record(experiment: Experiment) -> dict[str, Any]:
     """The experiment as it is stored and logged: plain values, no code, no credentials."""
     plain = to_plain(without_data_objects(experiment))
-    del plain["edition"]
+    del plain["edition"], plain["kept_framing"]
     steps = ((step, "function") for step in (*plain["augment"], *plain["loss"]))
     for holder, key in [(plain["model"], "builder"), *steps]:
         if callable(code := holder.get(key)):

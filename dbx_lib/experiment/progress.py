@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from dbx_lib.experiment.definition import Experiment
 from dbx_lib.runs.checkpoints import Checkpoint
 from dbx_lib.runs.records import ProgressRecord
+from dbx_lib.tasks.base import Task
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,13 +15,13 @@ class Progress(ProgressRecord):
     def at(cls, checkpoint: Checkpoint | None) -> "Progress":
         return cls(**vars(checkpoint.manifest.progress)) if checkpoint else cls()
 
-    def after_step(self, loss: float, accuracy: float) -> "Progress":
-        sums = [a + b for a, b in zip(self.epoch_sums, (1, loss, accuracy), strict=True)]
+    def after_step(self, loss: float, metric: float) -> "Progress":
+        sums = [a + b for a, b in zip(self.epoch_sums, (1, loss, metric), strict=True)]
         return replace(self, step=self.step + 1, epoch_sums=sums)
 
-    def epoch_means(self) -> dict[str, float]:
-        steps, loss, accuracy = self.epoch_sums
-        return {"loss": loss / steps, "accuracy": accuracy / steps} if steps else {}
+    def epoch_means(self, task: Task) -> dict[str, float]:
+        steps, loss, metric = self.epoch_sums
+        return {"loss": loss / steps, task.step_metric: metric / steps} if steps else {}
 
     def after_epoch(self, metrics: dict[str, float], experiment: Experiment) -> "Progress":
         done = replace(self, epoch=self.epoch + 1, metrics=metrics or self.metrics)
@@ -71,4 +72,4 @@ class Progress(ProgressRecord):
 
 def score_of(value: float, experiment: Experiment) -> float:
     """The monitored value, turned so that higher is better."""
-    return -value if experiment.monitor == "val_loss" else value
+    return experiment.task.score(experiment.monitor, value)

@@ -1,9 +1,10 @@
 """A run's classes as the user wrote them, before `label_map`, `label_offset` or `colors`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dbx_lib.runs.records import RunDescription
+from dbx_lib.targets import Target
 from dbx_lib.tasks.base import Task
 
 
@@ -31,7 +32,8 @@ class WrittenLabels:
     def names(self) -> list[str]:
         """A class without a name is called by its stored numbers."""
         about = self.description
-        if about.stored_names or about.experiment["task"].get("class_names"):
+        is_named = about.stored_names or about.experiment["task"].get("class_names")
+        if is_named or not all(map(str.isdecimal, about.class_names)):
             return list(about.class_names)
         return ["+".join(map(str, values)) for values in self.values]
 
@@ -49,6 +51,12 @@ def shown_names(description: RunDescription, task: Task) -> list[str]:
     return (
         list(description.class_names) if task.target.per_pixel else WrittenLabels(description).names
     )
+
+
+def stored_target(description: RunDescription, task: Task) -> Target:
+    """As the run's training data left it."""
+    target = replace(task.target, num_classes=len(description.class_names))
+    return target.knowing(description.label_facts)
 
 
 def _is_number(key: int | str) -> bool:

@@ -1,30 +1,125 @@
-"""A vector for each record, a bad one among them included, on the path that `predict` takes."""
+"""A vector for each picture, from a run's features or from a pretrained backbone's."""
 
 import hashlib
 import itertools
-from collections.abc import Generator, Iterable, Iterator
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import cv2
 import numpy as np
 
 from dbx_lib.data.decode.decoder import Decoder
 from dbx_lib.data.decode.scenes import Scene, open_windows
+from dbx_lib.data.loading.settings import LoaderSettings
 from dbx_lib.data.record import Record
-from dbx_lib.data.threads import in_groups, read_ahead
+from dbx_lib.data.threads import in_groups
 from dbx_lib.errors import InputError
-from dbx_lib.inference.features import Features
 from dbx_lib.inference.memory import uses_gpu
-from dbx_lib.inference.predictor import AHEAD_BYTES, Answer, describe_fault, describe_loss
+from dbx_lib.inference.pipeline import AHEAD_BYTES, Answer, Answerer, describe_fault, describe_loss
+from dbx_lib.inference.trained import TrainedModel
+from dbx_lib.models.base import Weights
+from dbx_lib.models.builders import build_with_maps
+from dbx_lib.models.heads.classifier import Classifier
+from dbx_lib.models.settings import Custom
 from dbx_lib.portable.tiling import cut_windows
+from dbx_lib.specs import ModelInput
 
+if TYPE_CHECKING:
+    import keras
+
+BACKBONE_SIDE = 224
 EMBEDDING, DIGEST, SKETCH = "embedding", "digest", "sketch"
 SKETCH_SIDE = 12
 Prepared = tuple[Answer, np.ndarray | Scene | None]
 _Window = tuple[int, Answer, np.ndarray | None]  # after the number of its picture
 
 
-class Embedder:
+@dataclass(frozen=True, kw_only=True)
+class Features(ABC):
+    """What a model is given. Describing one needs no TensorFlow."""
+
+    title: str
+    key: Hashable  # the same for the same features
+    input: ModelInput  # where it is framed as windows, their features are averaged
+    enlarges_sharply: bool = False
+    precision: str = "float32"  # on a GPU
+    loader: LoaderSettings = field(default_factory=LoaderSettings)
+    run_dir: str | None = None  # which a worker must see
+
+    @abstractmethod
+    def open(self, precision: str) -> "keras.Model":
+        """From pictures to features, which may still be a map."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackboneFeatures(Features):
+    settings: Classifier
+    weights: Weights | None  # fetched by the driver, since a worker may have no internet
+    enlarges_sharply: bool = True
+
+    def open(self, precision: str) -> "keras.Model":
+        import keras
+
+        model, maps = build_with_maps(self.settings, self.input.shape, 2, self.weights)
+        return keras.Model(model.inputs[0], maps[-1])
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunFeatures(Features):
+    trained: TrainedModel
+
+    @classmethod
+    def of(cls, trained: TrainedModel) -> "RunFeatures":
+        experiment, checkpoint = trained.experiment, trained.checkpoint
+        return cls(
+            trained=trained,
+            title=checkpoint.name,
+            key=(checkpoint.run_dir, checkpoint.name, experiment.precision, trained.input.framing),
+            input=trained.input,
+            precision=experiment.precision,
+            loader=experiment.loader,
+            run_dir=checkpoint.run_dir,
+        )
+
+    def open(self, precision: str) -> "keras.Model":
+        import keras
+
+        from dbx_lib.inference.stored_model import load_weights
+        from dbx_lib.models.saving import computing_in, main_model
+
+        trained, settings = self.trained, self.trained.experiment.model
+        if isinstance(settings, Custom):
+            return _before_last_layer(trained.open(precision))
+        # A stored architecture does not say where its backbone ends, so it is built again.
+        shape, classes = self.input.shape, len(trained.class_names)
+        with computing_in(precision):
+            whole, maps = build_with_maps(settings, shape, classes, None)
+        load_weights(
+            main_model(trained.task.finished(whole, shape, trained.target)), trained.checkpoint
+        )
+        return keras.Model(whole.inputs[0], maps[-1])
+
+
+def _before_last_layer(model: "keras.Model") -> "keras.Model":
+    import keras
+
+    last = [layer for layer in model.layers if layer.trainable_weights][-1:]
+    if not (
+        isinstance(model, keras.Function | keras.Sequential)
+        and last
+        and isinstance(last[0], keras.layers.Dense | keras.layers.Conv2D)
+    ):
+        raise InputError(
+            "The features of your own model are what its last Dense or Conv2D layer takes, and "
+            "this one shows none. Build it with keras.Model(inputs, outputs) and such a last "
+            "layer, or embed with a backbone's name."
+        )
+    return keras.Model(model.inputs[0], last[0].input)
+
+
+class Embedder(Answerer[np.ndarray | Scene]):
     """With `marks`, an answer also has what tells a copy by its pixels. Scenes lack a sketch."""
 
     def __init__(self, features: Features, batch_size: int, *, marks: bool = False) -> None:
@@ -33,26 +128,23 @@ class Embedder:
         from dbx_lib.inference.compiling import as_graph
         from dbx_lib.models.kernels import use_faster_kernels
 
-        self._features, self._batch_size, self._marks = features, batch_size, marks
+        self._features, self._input, self._marks = features, features.input, marks
+        self.batch_size, self.has_large_pictures = batch_size, self._input.framing.kind == "windows"
         use_faster_kernels(model := features.open(features.precision if uses_gpu() else "float32"))
 
         def pooled(pixels: tf.Tensor) -> tf.Tensor:
             found = tf.cast(model(tf.cast(pixels, tf.float32), training=False), tf.float32)
             return tf.reduce_mean(found, list(range(1, found.shape.rank - 1)))
 
-        pictures = tf.TensorSpec((None, *features.image.shape(features.size)), features.image.dtype)
+        pictures = tf.TensorSpec((None, *self._input.shape), self._input.image.dtype)
         self._vectors = as_graph(pooled, pictures, xla=False)
 
-    def prepare(self, record: Record, decoder: Decoder) -> Prepared:
-        """From any thread."""
+    def _prepare(self, record: Record, decoder: Decoder) -> tuple[Answer, np.ndarray | Scene]:
         name = record.image_name
-        try:
-            if self._features.is_windowed and (file := open_windows(record.image, name)):
-                return Answer(name), Scene(file, name, decoder.scaling)
-            stored = decoder.stored(record)
-            pixels = np.ascontiguousarray(decoder.pixels(stored).values)
-        except (InputError, OSError) as error:
-            return Answer(name, error=describe_fault(name, error)), None
+        if self.has_large_pictures and (file := open_windows(record.image, name)):
+            return Answer(name), Scene(file, name, decoder.scaling)
+        stored = decoder.stored(record)
+        pixels = np.ascontiguousarray(decoder.pixels(stored).values)
         fields = _mark(pixels) if self._marks else {}
         lost = describe_loss(pixels, stored.picture, decoder.scaling)
         return Answer(name, fields=fields, lost=lost), self._framed(pixels)
@@ -60,25 +152,18 @@ class Embedder:
     def _framed(self, pixels: np.ndarray) -> np.ndarray:
         from dbx_lib.data.loading.framing import frame_one
 
-        features, (height, width) = self._features, self._features.size
-        if features.is_windowed:
+        features, (height, width) = self._features, self._input.size
+        if self.has_large_pictures:
             return pixels
         if features.enlarges_sharply and pixels.shape[0] <= height and pixels.shape[1] <= width:
             larger = cv2.resize(pixels, (width, height), interpolation=cv2.INTER_CUBIC)
             return larger.clip(0, 255).reshape(height, width, -1)
-        return frame_one(pixels, features.size, features.crop)
+        return frame_one(pixels, self._input.size, self._input.framing)
 
-    def ahead(self, prepared: Generator[Prepared, None, None]) -> Generator[Prepared, None, None]:
-        """Keeps a batch ready. Close what it returns."""
+    def _held_bytes(self, answer: Answer, picture: np.ndarray | Scene) -> int:
+        return AHEAD_BYTES if isinstance(picture, Scene) else picture.nbytes
 
-        def held_bytes(one: Prepared) -> int:
-            return AHEAD_BYTES if isinstance(one[1], Scene) else np.asarray(one[1]).nbytes
-
-        return read_ahead(
-            prepared, most=self._batch_size, most_bytes=AHEAD_BYTES, bytes_of=held_bytes
-        )
-
-    def whole_answers(self, prepared: Iterable[Prepared]) -> Iterator[Answer]:
+    def answers(self, prepared: Iterable[Prepared]) -> Iterator[Answer]:
         for _, own in itertools.groupby(self._embedded(prepared), lambda window: window[0]):
             total: Any = 0.0
             for count, (_, answer, vector) in enumerate(own, 1):  # noqa: B007
@@ -93,7 +178,7 @@ class Embedder:
                 yield answer._replace(fields=(answer.fields or {}) | {EMBEDDING: mean})
 
     def _embedded(self, prepared: Iterable[Prepared]) -> Iterator[_Window]:
-        for group in in_groups(self._windows(prepared), self._batch_size):
+        for group in in_groups(self._windows(prepared), self.batch_size):
             pictures = [window for _, _, window in group if window is not None]
             vectors = iter(self._vectors(np.stack(pictures)).numpy() if pictures else ())
             for number, answer, window in group:
@@ -107,7 +192,7 @@ class Embedder:
             digest = hashlib.sha256(repr(pixels.shape).encode())
             try:
                 # With any overlap the last window ends at the edge, so no black is averaged in.
-                for window in cut_windows(pixels, self._features.size, 1e-9):
+                for window in cut_windows(pixels, self._input.size, 1e-9):
                     if self._marks and isinstance(pixels, Scene):  # which is never held whole
                         digest.update(window.tobytes())
                         answer = answer._replace(fields={DIGEST: digest.digest()[:16]})

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,6 +14,7 @@ from dbx_lib.data.decode.example import Example
 from dbx_lib.data.loading.loader import Loader
 from dbx_lib.data.loading.settings import thread_count
 from dbx_lib.data.loading.skips import SkipLog, too_many
+from dbx_lib.data.record import Identity
 from dbx_lib.data.split import Split
 from dbx_lib.data.threads import delayed, pool_of, read_ahead
 from dbx_lib.errors import InputError
@@ -24,7 +25,6 @@ from dbx_lib.inference.keepers import (
     SampleKeeper,
     Subject,
     make_thumbnail,
-    measure_examples,
     thumbnail_grid,
 )
 from dbx_lib.inference.memory import uses_gpu
@@ -33,7 +33,8 @@ from dbx_lib.inference.scorer import Scorer, Views
 from dbx_lib.inference.tta import ONE_VIEW, TtaSettings
 from dbx_lib.launch.heartbeat import heartbeat
 from dbx_lib.launch.worker import Worker
-from dbx_lib.tasks.metrics.ranking import report_metrics
+from dbx_lib.specs import ModelInput
+from dbx_lib.tasks.metrics import Metric
 from dbx_lib.tasks.scores import by_example
 
 T = TypeVar("T")
@@ -47,6 +48,34 @@ class _Measured(NamedTuple):
     losses: tf.Tensor  # this and the rest have a row for each example
     decisions: tf.Tensor
     for_records: tuple[tf.Tensor, ...]
+
+
+class _Totals:
+    """The metrics' sums so far, or for those that gather, their rows."""
+
+    def __init__(self, metrics: Mapping[str, Metric], first: Mapping[str, tf.Tensor]) -> None:
+        self._rows = {key: [first[key]] for key, metric in metrics.items() if metric.gathers}
+        self._sums = {key: first[key] for key in metrics if key not in self._rows}
+
+    def add(self, more: Mapping[str, tf.Tensor]) -> None:
+        self._sums = {key: own + more[key] for key, own in self._sums.items()}
+        for key, rows in self._rows.items():
+            rows.append(more[key])
+
+    def joined(self) -> dict[str, tf.Tensor]:
+        return self._sums | {key: tf.concat(rows, 0) for key, rows in self._rows.items()}
+
+    def pooled(
+        self, worker: Worker, counts: np.ndarray
+    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """Over all ranks, as are the `counts`. Rows are sorted, so that no worker count shows."""
+        with tf.device("CPU"):
+            pooled = worker.all_reduce((counts, self._sums), name="evaluation")
+        counts, sums = tf.nest.map_structure(np.asarray, pooled)
+        for key, own in self._rows.items():
+            rows = np.concatenate(worker.gather(tf.concat(own, 0).numpy()))
+            sums[key] = rows[np.lexsort(rows.T[::-1])]
+        return counts, sums
 
 
 def make_loader(
@@ -101,17 +130,21 @@ class Evaluator:
         loader = make_loader(split, experiment, worker, self._skips)
         self._loader = replace(loader, global_batch_size=batch_size, skip_limit=None)
         xla, own_size = experiment.xla and self._is_plain, -(-batch_size // worker.size)
-        self._scorer = Scorer(model, experiment, split.image, tta, own_size, xla=xla, logits=logits)
+        seen = ModelInput(
+            size=loader.image_size, scaling=split.decoder.scaling, framing=experiment.framing
+        )
+        self._scorer = Scorer(
+            model, seen, self._task, tta, own_size, eager=experiment.eager, xla=xla, logits=logits
+        )
         self._metrics = self._task.metrics(split.target.num_classes, first_edition=first_edition)
         if sums_curves:
-            has_ranking = "ranking" in self._metrics
-            self._metrics |= report_metrics(split.target.num_classes, has_ranking=has_ranking)
+            self._metrics |= self._task.report_metrics(split.target.num_classes)
         self._worst, self._keeps_records = most_samples * finds_worst, keeps_records
         self._sampled = {len(split) * (2 * n + 1) // (2 * SAMPLES) for n in range(SAMPLES)}
         any_size: Any = (None, None)
         signature = [
             tf.TensorSpec((None, *split.target.logits_shape(any_size)), tf.float32),
-            tf.TensorSpec((None, *split.target.shape(any_size)), tf.int32),
+            tf.TensorSpec((None, *split.target.shape(any_size)), split.target.dtype),
         ]
         self._no_batch = [tf.zeros([n or 0 for n in s.shape], s.dtype) for s in signature]
         self._measure = self._measured
@@ -120,25 +153,29 @@ class Evaluator:
         self._traced = False
 
     def _measured(self, logits: tf.Tensor, labels: tf.Tensor) -> _Measured:
-        scores = self._task.scores(logits, labels)
+        scores = self._task.scores(logits, labels, self._loader.split.target)
         sums = {key: metric.sums(scores) for key, metric in self._metrics.items()}
-        losses = by_example(scores.cross_entropies()) / tf.maximum(by_example(scores.counted), 1)
-        for_records = measure_examples(scores) if self._keeps_records else ()
+        losses = by_example(scores.losses()) / tf.maximum(by_example(scores.counted), 1)
+        for_records = scores.of_examples() if self._keeps_records else ()
         return _Measured(sums, losses, scores.decisions, for_records)
+
+    def _no_totals(self) -> _Totals:
+        return _Totals(self._metrics, self._measure(*self._no_batch).sums)
 
     def _in_strips(self, subject: Subject, views: Views) -> tuple[list[Subject], _Measured]:
         """The labels and the decisions come back at a thumbnail's size."""
         (rows, columns), top, shown = thumbnail_grid(views.size), 0, []
-        totals: Any = None
+        totals, for_records = self._no_totals(), ()
         for logits in self._scorer.strips(views):
             strip = self._measure(logits[None], subject.labels[None, top : top + len(logits)])
-            more = strip.sums, strip.for_records
-            totals = tf.nest.map_structure(tf.add, totals, more) if totals else more
+            totals.add(strip.sums)
+            more = strip.for_records
+            for_records = tf.nest.map_structure(tf.add, for_records, more) if top else more
             inside = rows[(rows >= top) & (rows < top + len(logits))] - top
             shown.append(strip.decisions.numpy()[0][np.ix_(inside, columns)])
             top += len(logits)
             heartbeat.tick()
-        sums, for_records = totals
+        sums = totals.joined()
         loss = tf.cast(sums["loss"][:1] / tf.maximum(sums["loss"][1], 1), tf.float32)
         small = subject._replace(labels=subject.labels[np.ix_(rows, columns)])
         return [small], _Measured(sums, loss, np.concatenate(shown)[None], for_records)
@@ -147,8 +184,8 @@ class Evaluator:
         """Every rank must call it, and gets the same; None if `give_up` came true on any."""
         heartbeat.tick(slow_phase=not self._traced)
         self._traced = True
-        sums, gave_up = self._measure(*self._no_batch).sums, False
-        samples, records = SampleKeeper(worst=self._worst), RecordKeeper(self._loader.split)
+        totals, gave_up, split = self._no_totals(), False, self._loader.split
+        samples, records = SampleKeeper(split.target, worst=self._worst), RecordKeeper(split)
         with contextlib.closing(self._scored()) as groups:
             for subjects, logits in groups:
                 if gave_up := give_up():
@@ -157,19 +194,17 @@ class Evaluator:
                     subjects, found = self._in_strips(subjects[0], logits)
                 else:
                     found = self._measure(logits, np.stack([one.labels for one in subjects]))
-                sums = tf.nest.map_structure(tf.add, sums, found.sums)
+                totals.add(found.sums)
                 samples.add(subjects, found.losses, found.decisions)
                 if self._keeps_records:
                     records.add(subjects, *found.for_records)
                 heartbeat.tick()
-        with tf.device("CPU"):
-            counts = np.array([self._skips.take_count(), gave_up], np.float64)
-            pooled = self._worker.all_reduce((counts, sums), name="evaluation")
-        (skipped, gave_up), sums = tf.nest.map_structure(np.asarray, pooled)
+        counts = np.array([self._skips.take_count(), gave_up], np.float64)
+        (skipped, gave_up), sums = totals.pooled(self._worker, counts)
         heartbeat.tick()
         if gave_up:
             return None
-        if skipped > (split := self._loader.split).skip_limit * len(split):
+        if skipped > split.skip_limit * len(split):
             among, problems = f"the {len(split):,} examples to evaluate", self._skips.latest
             raise too_many(int(skipped), among, split.skip_limit, self._worker.gather(problems))
         if not sums["loss"][1]:
@@ -212,15 +247,15 @@ class Evaluator:
         examples = replace(loader, settings=near, global_batch_size=at_once).evaluated(self._views)
         return read_ahead(examples, most=most, most_bytes=_MOST_AHEAD_BYTES, bytes_of=_held_bytes)
 
-    def _views(self, example: Example, position: int, name: str) -> _Pieces:
+    def _views(self, example: Example, position: int, identity: Identity) -> _Pieces:
         size, is_shown = self._loader.image_size, self._finds_worst or position in self._sampled
         # Windows side by side need no stitching, so a large picture's logits are never all held.
-        is_cut = self._is_plain and self._scorer.keeps_resolution and example.has_mask
+        is_cut = self._is_plain and self._scorer.keeps_resolution and example.target.per_pixel
         found: _Pieces = []
         for piece in example.windows(size) if is_cut else [example]:
             seen = piece.resized(size) if self._resizes_masks else piece
             thumbnail = make_thumbnail(piece) if is_shown and not found else None
-            subject = Subject(name, seen.labels(), thumbnail, position)
+            subject = Subject(identity, seen.labels(), thumbnail, position)
             found.append((subject, self._scorer.views(piece.pixels(), seen.size)))
         return found
 

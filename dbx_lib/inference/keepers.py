@@ -11,24 +11,27 @@ import tensorflow as tf
 from scipy import sparse
 
 from dbx_lib.data.decode.example import Example
+from dbx_lib.data.record import Identity
 from dbx_lib.data.split import Split, find_origins
 from dbx_lib.inference.records import ExampleRecords, Sample
 from dbx_lib.launch.worker import Worker
 from dbx_lib.portable.pictures import as_rgb
 from dbx_lib.specs import Size
-from dbx_lib.tasks.scores import Scores, by_example
-
-# The evaluated examples that are shown. They wait on the device, and are read many at a time.
+from dbx_lib.targets import Target
 
 SAMPLES, _SIDE = 12, 256
 _MOST_WAITING_BYTES = 2**28  # on the host and the device together
 
 
 class Subject(NamedTuple):
-    name: str
+    identity: Identity
     labels: np.ndarray
     thumbnail: np.ndarray | None  # if it may become a sample
     position: int  # in the split
+
+    @property
+    def name(self) -> str:
+        return self.identity.text
 
 
 def _thumbnail_size(size: Size) -> Size:
@@ -47,10 +50,13 @@ def thumbnail_grid(size: Size) -> list[np.ndarray]:
 
 
 class SampleKeeper:
-    """Keeps each subject that has a thumbnail, or with `worst` that many of the highest losses."""
+    """Keeps each subject that has a thumbnail, or with `worst` that many of the highest losses.
 
-    def __init__(self, *, worst: int) -> None:
-        self._worst, self._kept = worst, list[Sample]()
+    They wait on the device, and are read many at a time.
+    """
+
+    def __init__(self, target: Target, *, worst: int) -> None:
+        self._target, self._worst, self._kept = target, worst, list[Sample]()
         self._waiting: list[tuple[list[Subject], tf.Tensor, tf.Tensor]] = []
         self._waiting_bytes = 0
 
@@ -83,7 +89,7 @@ class SampleKeeper:
                 if (new := number - len(self._kept)) < 0:
                     return self._kept[number]
                 subject, decisions, row = places[new]
-                return _as_sample(subject, losses[new], decisions[row].numpy())
+                return _as_sample(subject, losses[new], decisions[row].numpy(), self._target)
 
             self._kept = [*map(sample, self._chosen(keys))]
             self._waiting, self._waiting_bytes = [], 0
@@ -99,36 +105,32 @@ class SampleKeeper:
         return heapq.nsmallest(self._worst, range(len(keys)), key=keys.__getitem__)
 
 
-def _as_sample(subject: Subject, loss: float, said: np.ndarray) -> Sample:
-    name, truth, pixels, position = subject
+def _as_sample(subject: Subject, loss: float, said: np.ndarray, target: Target) -> Sample:
+    pixels = subject.thumbnail
     assert pixels is not None
-    size, labels = (pixels.shape[0], pixels.shape[1]), (truth, said.astype(np.int32))
-    truth, said = (Example(image=pixels, label=one, size=size).labels().copy() for one in labels)
-    return Sample(name, loss, pixels, truth, said, position)
-
-
-def measure_examples(scores: Scores) -> tuple[tf.Tensor, tf.Tensor]:
-    """For `RecordKeeper.add`."""
-    values = scores.cross_entropies(), scores.is_right, scores.counted, scores.confidences()
-    sums = [by_example(tf.cast(one, tf.float64)) for one in values]
-    return tf.stack(sums, axis=1), scores.example_counts()
+    size, labels = (pixels.shape[0], pixels.shape[1]), (subject.labels, said.astype(target.dtype))
+    truth, said = (target.array(target.resized(one, size)).copy() for one in labels)
+    return Sample(subject.name, loss, pixels, truth, said, subject.position)
 
 
 class RecordKeeper:
     def __init__(self, split: Split) -> None:
         self._split, self._parts = split, list[ExampleRecords]()
 
-    def add(self, subjects: Sequence[Subject], sums: tf.Tensor, counts: tf.Tensor) -> None:
+    def add(
+        self, subjects: Sequence[Subject], sums: tf.Tensor, counts: tf.Tensor, details: tf.Tensor
+    ) -> None:
+        """The tensors are from `Outputs.of_examples`."""
         sums, counts = sums.numpy(), counts.numpy().astype(np.int64)
         counts *= np.arange(counts.shape[-1]) != self._split.target.ignore_label  # it is no class
-        names = np.array([subject.name for subject in subjects], object)
         part = ExampleRecords(
             positions=np.array([subject.position for subject in subjects]),
-            names=names,
-            files=names,
+            identities=np.array([subject.identity for subject in subjects], object),
+            files=np.array([subject.identity.picture for subject in subjects], object),
             groups=None,
             totals=sums[:, :3],
             counts=sparse.csr_matrix(counts.reshape(len(subjects), -1)),
+            details=details.numpy(),
             confidences=sums[:, 3] / np.maximum(sums[:, 2], 1),
         )
         self._parts.append(part)
@@ -139,7 +141,7 @@ class RecordKeeper:
         found = ExampleRecords.joined([*itertools.chain(*worker.gather(own))])
         found, origins = found.pooled(found.positions), find_origins(self._split.source)
         files = [
-            origins.file(n) or name for n, name in zip(found.positions, found.names, strict=True)
+            origins.file(n) or name for n, name in zip(found.positions, found.files, strict=True)
         ]
         groups = None if origins.groups is None else origins.groups[found.positions]
         return replace(found, files=np.array(files, object), groups=groups)

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from dbx_lib.compat.tensorflow import memory_failure
 from dbx_lib.errors import RunError
-from dbx_lib.experiment.definition import Experiment
 
 EVALUATION_ADVICE = (
     "Set a smaller evaluation.global_batch_size. By default it is the size of one training pass."
@@ -17,18 +16,6 @@ def uses_gpu() -> bool:
     import tensorflow as tf  # late, since the driver imports this module
 
     return bool(tf.config.get_visible_devices("GPU"))
-
-
-def smaller_model_advice(experiment: Experiment) -> str:
-    half = "precision: float16, " if experiment.precision == "float32" else ""
-    return f"In a new run folder, you can set {half}a smaller image_size or a smaller model."
-
-
-def training_advice(experiment: Experiment) -> str:
-    fix = f"Set accumulation_steps to auto, or to more than {experiment.passes}"
-    if experiment.accumulation_steps == "auto":
-        fix = "Set accumulation_steps to more than the number that auto chose"
-    return f"{fix}, or use more workers. {smaller_model_advice(experiment)}"
 
 
 @contextlib.contextmanager

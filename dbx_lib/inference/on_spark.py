@@ -17,19 +17,19 @@ from dbx_lib.data.decode.decoder import Decoder, Stored
 from dbx_lib.data.decode.image_files import naming
 from dbx_lib.data.formats import parquet
 from dbx_lib.data.prepare.unlabelled import picture_decoder
-from dbx_lib.data.record import Record
+from dbx_lib.data.record import Identity, Record
 from dbx_lib.data.sources import Table
 from dbx_lib.data.sources.fields import ColumnChoice, Columns, shape_of
 from dbx_lib.data.threads import delayed, pool_of
 from dbx_lib.errors import InputError
-from dbx_lib.inference.embedder import EMBEDDING, Embedder
-from dbx_lib.inference.features import Features
+from dbx_lib.inference.embedder import EMBEDDING, Embedder, Features
 from dbx_lib.inference.memory import PREDICTION_ADVICE, advising_on_memory
-from dbx_lib.inference.predictor import Answer, PredictOptions, Predictor
+from dbx_lib.inference.pipeline import Answer, Answerer
+from dbx_lib.inference.predictor import PredictOptions, Predictor
 from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.launch import devices, shipping
 from dbx_lib.portable.pictures import mask_png
-from dbx_lib.portable.predictions import MASK, RANKING, TYPES
+from dbx_lib.portable.predictions import MASK, RANKING
 from dbx_lib.portable.ranges import Extent
 from dbx_lib.portable.scaling import Pixels, Ranges, Scaling
 
@@ -57,7 +57,7 @@ class _Model(NamedTuple):
     classes: int = 0  # of its masks
 
 
-_opened: dict[Hashable, Predictor | Embedder] = {}
+_opened: dict[Hashable, Answerer[Any]] = {}
 
 
 def with_predictions(
@@ -70,7 +70,7 @@ def with_predictions(
         run_dir=checkpoint.run_dir,
         scaling=trained.scaling,
         batch_size=options.batch_size,
-        kinds={n: TYPES[n] for n in (*trained.task.prediction(names).table_columns, "error")},
+        kinds=trained.task.prediction(names).types(served=False),
         classes=len(names),
     )
     return _with_columns(table, model, prefix)
@@ -81,7 +81,7 @@ def with_embeddings(table: Table, features: Features, batch_size: int, prefix: s
         key=(features.key, batch_size),
         opener=shipping.pack(functools.partial(Embedder, features, batch_size)),
         run_dir=features.run_dir,
-        scaling=features.scaling,
+        scaling=features.input.scaling,
         batch_size=batch_size,
         kinds={EMBEDDING: "array<float>", "error": "string"},
     )
@@ -159,7 +159,7 @@ class _Task:
 
     def _predict(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
         """It reads ahead within one of Spark's batches, since a second would double the memory."""
-        predictor: Any = self._open()
+        predictor = self._open()
         size, added = self.model.batch_size, self.model.kinds
         decoder = _RowDecoder(**vars(picture_decoder(self.model.scaling, self.ranges)))
         parts = [batch.slice(start, size) for start in range(0, len(batch), size)]
@@ -179,7 +179,7 @@ class _Task:
                 titles = [*part.schema.names, *(self.prefix + name for name in added)]
                 yield pa.RecordBatch.from_arrays([*part.columns, *new], titles)
 
-    def _open(self) -> Predictor | Embedder:
+    def _open(self) -> Answerer[Any]:
         key, run_dir = self.model.key, self.model.run_dir
         if key not in _opened:
             if run_dir and not storage.exists(run_dir):
@@ -196,14 +196,14 @@ class _Task:
         columns, wanted = self.columns, self.columns.with_ids()
         for cells in zip(*(parquet.cells_of(part.column(name)) for name in wanted), strict=True):
             row = dict(zip(wanted, cells, strict=True))
-            image, name = row[columns.image], columns.identity.describe("The row", row.get)
+            image, identity = row[columns.image], columns.id_fields.identify("The row", row.get)
             if isinstance(image, str) and image and len(image) < 2048 and "\0" not in image:
-                name = image = storage.absolute(image, self.root)
+                identity = Identity(image := storage.absolute(image, self.root))
             elif not isinstance(image, bytes | np.ndarray):
-                yield Record.damaged(name, f"{name} has no picture in '{columns.image}'.")
+                problem = f"{identity.text} has no picture in '{columns.image}'."
+                yield Record.damaged(identity, problem)
                 continue
-            shape = shape_of(columns.sides, image, row.get)
-            yield Record(image=image, image_name=name, label=0, label_name=name, shape=shape)
+            yield Record.unlabelled(image, identity, shape_of(columns.sides, image, row.get))
 
 
 def _claim_devices() -> None:

@@ -1,10 +1,10 @@
-"""Answers for records, a bad one among them included. Files and DataFrames both go through it."""
+"""A run's predictions: the task turns each picture's logits into its answer."""
 
 import itertools
 import math
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,22 +12,23 @@ from dbx_lib.config.schema import BatchSize, Count, Settings
 from dbx_lib.data.decode.decoder import Decoder
 from dbx_lib.data.decode.scenes import Scene, open_windows
 from dbx_lib.data.record import Record
-from dbx_lib.data.threads import read_ahead
-from dbx_lib.errors import InputError, StoreError
+from dbx_lib.errors import InputError
 from dbx_lib.inference.memory import uses_gpu
+from dbx_lib.inference.pipeline import (
+    AHEAD_BYTES,
+    Answer,
+    Answerer,
+    Canvas,
+    describe_fault,
+    describe_loss,
+)
 from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.inference.tta import TtaSettings
 from dbx_lib.portable.pictures import as_rgb, decide_mask
 from dbx_lib.portable.predictions import MASK_COLUMN
-from dbx_lib.portable.scaling import Scaling
-from dbx_lib.portable.stored import StoredPicture
-from dbx_lib.specs import Size
 
 if TYPE_CHECKING:
     from dbx_lib.inference.scorer import Views
-
-AHEAD_BYTES = 256 << 20
-NEARLY_BLANK = "is nearly blank in the run's pixel_range. If it is scaled otherwise, pass its own."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,51 +38,10 @@ class PredictOptions(Settings):
     batch_size: BatchSize = 32
 
 
-class Canvas(NamedTuple):
-    """What a mask needs to know of its picture."""
-
-    size: Size
-    valid: Callable[[slice], np.ndarray | None]  # of some rows, once they have been scored
-    georeference: tuple[Any, ...]
-    preview: np.ndarray | None  # RGB to lay the mask over, of every `preview_step`th pixel
-    preview_step: int = 1
-
-
-class Answer(NamedTuple):
-    name: str
-    error: str | None = None
-    fields: dict[str, Any] | None = None  # of the task's `Prediction`
-    canvas: Canvas | None = None
-    # In place of `fields`, a large picture's mask from the top. It is computed as it is read,
-    # and may then raise what `describe_fault` takes.
-    strips: Iterator[np.ndarray] | None = None
-    lost: str | None = None
-
-
 Prepared = tuple[Answer, "Views | None"]
 
 
-def describe_fault(name: str, error: Exception) -> str:
-    """Raises again what is not one picture's fault."""
-    if isinstance(error, InputError):
-        return str(error)
-    if isinstance(error, StoreError) or not isinstance(error, OSError):
-        raise error
-    return f"Cannot read {name}: {error.strerror or error}."
-
-
-def describe_loss(pixels: np.ndarray, picture: StoredPicture, scaling: Scaling) -> str | None:
-    """Values on another scale than the run's come out nearly all black or all white."""
-    if picture.lost:
-        return picture.lost
-    if not scaling.is_for(picture.dtype.name) or not pixels.any():
-        return None
-    if pixels.max() > 2 and (pixels == 255).mean() < 0.9:
-        return None
-    return NEARLY_BLANK
-
-
-class Predictor:
+class Predictor(Answerer["Views"]):
     """On a GPU it computes in the run's `precision`. On a CPU, float32 is the quickest."""
 
     def __init__(
@@ -91,22 +51,18 @@ class Predictor:
         from dbx_lib.models.kernels import use_faster_kernels
 
         self._precision = trained.experiment.precision if uses_gpu() else "float32"
-        self._batch_size = options.batch_size
+        self.batch_size = options.batch_size
         use_faster_kernels(model := trained.open(self._precision))
-        self._scorer = Scorer(
-            model, trained.experiment, trained.image, options.tta, options.batch_size
-        )
+        parts = trained.input, trained.task, options.tta, options.batch_size
+        self._scorer = Scorer(model, *parts, eager=trained.experiment.eager)
         self._prediction = trained.task.prediction(trained.class_names, options.top_k)
         self._per_pixel, self._previews = trained.task.target.per_pixel, previews
+        self.has_large_pictures = self._per_pixel
 
-    def prepare(self, record: Record, decoder: Decoder) -> Prepared:
-        """From any thread."""
-        try:
-            return self._scene(record, decoder) or self._whole(record, decoder)
-        except (InputError, OSError) as error:
-            return Answer(record.image_name, error=describe_fault(record.image_name, error)), None
+    def _prepare(self, record: Record, decoder: Decoder) -> tuple[Answer, "Views"]:
+        return self._scene(record, decoder) or self._whole(record, decoder)
 
-    def _scene(self, record: Record, decoder: Decoder) -> Prepared | None:
+    def _scene(self, record: Record, decoder: Decoder) -> tuple[Answer, "Views"] | None:
         name = record.image_name
         file = open_windows(record.image, name) if self._scorer.takes_scenes else None
         if not (file and self._scorer.is_large(file.size)):
@@ -116,7 +72,7 @@ class Predictor:
         canvas = Canvas(file.size, scene.valid, file.georeference, preview, scene.preview_step)
         return Answer(name, canvas=canvas), self._scorer.views(scene)
 
-    def _whole(self, record: Record, decoder: Decoder) -> Prepared:
+    def _whole(self, record: Record, decoder: Decoder) -> tuple[Answer, "Views"]:
         stored = decoder.stored(record)
         image, valid = decoder.pixels(stored)
         name, size, placed = record.image_name, stored.size, stored.picture.georeference
@@ -131,16 +87,7 @@ class Predictor:
             )
         return Answer(name, canvas=canvas, lost=lost), self._scorer.views(pixels)
 
-    def ahead(self, prepared: Generator[Prepared, None, None]) -> Generator[Prepared, None, None]:
-        """Keeps a batch ready. Close what it returns."""
-        return read_ahead(
-            prepared, most=self._batch_size, most_bytes=AHEAD_BYTES, bytes_of=self._held_bytes
-        )
-
-    def _held_bytes(self, prepared: Prepared) -> int:
-        answer, views = prepared
-        if views is None:
-            return 0
+    def _held_bytes(self, answer: Answer, views: "Views") -> int:
         if self._scorer.is_large(views.size):  # it is scored alone, so it is a whole batch
             return AHEAD_BYTES
         held = sum(np.asarray(one.canvas).nbytes for one in views.passes if not one.is_flipped)
@@ -181,7 +128,6 @@ class Predictor:
         return f"The model overflows on {name} in float16. Pass --set precision=float32."
 
     def whole_answers(self, prepared: Iterable[Prepared]) -> Iterator[Answer]:
-        """With `fields` for large pictures too."""
         for answer in self.answers(prepared):
             if answer.strips:
                 try:

@@ -21,12 +21,13 @@ class ExampleRecords:
     """Each field has a row for each example that was scored, in the order of the split."""
 
     positions: np.ndarray  # in the split
-    names: np.ndarray  # as messages name them: a path, or a place in a file
+    identities: np.ndarray
     files: np.ndarray  # as the table of `predict` names them; a tile has its picture's
     groups: np.ndarray | None  # numbers, shared by examples that are not independent
     totals: np.ndarray  # three columns: the summed loss, the right labels, and all counted labels
     # Three columns for each class: first all the right counts, then the true, then the predicted.
     counts: sparse.csr_matrix
+    details: np.ndarray  # what else the task keeps of an example that is scored whole
     confidences: np.ndarray  # the mean probability that the model gave its own decisions
 
     def __len__(self) -> int:
@@ -54,7 +55,7 @@ class ExampleRecords:
         return replace(self, **{k: v[rows] for k, v in vars(self).items() if v is not None})
 
     def pooled(self, owners: np.ndarray) -> Self:
-        """One row for each owner, in sorted order, with the names of its first example."""
+        """A row for each owner, in sorted order. What cannot be added is its first example's."""
         add, first = summing(owners), np.unique(owners, return_index=True)[1]
         totals = add @ self.totals
         sure = add @ (self.confidences * self.totals[:, 2]) / np.maximum(totals[:, 2], 1)

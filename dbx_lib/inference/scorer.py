@@ -8,14 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from dbx_lib.data.augment import RandomCrop, find_crop
 from dbx_lib.data.decode.scenes import Scene
-from dbx_lib.data.loading.framing import frame_one
+from dbx_lib.data.loading.framing import CENTRE, RESIZED, frame_one
 from dbx_lib.data.threads import in_groups
-from dbx_lib.experiment.definition import Experiment
 from dbx_lib.inference.compiling import as_graph
 from dbx_lib.inference.memory import uses_gpu
-from dbx_lib.inference.tta import TtaSettings, keeps_resolution
+from dbx_lib.inference.tta import TtaSettings
 from dbx_lib.portable.tiling import (
     cut_windows,
     stitch,
@@ -24,7 +22,8 @@ from dbx_lib.portable.tiling import (
     window_shares,
     window_starts,
 )
-from dbx_lib.specs import ImageSpec, Size
+from dbx_lib.specs import ModelInput, Size
+from dbx_lib.tasks.base import Task
 
 # `portable.tiling.stitch` in TensorFlow, so that a picture's logits can stay on the GPU.
 
@@ -94,7 +93,6 @@ class ResizedRows:
 
 T = TypeVar("T")
 
-_SLIDING_OVERLAP = 1 / 3  # as in PSPNet
 # Past this many logits, a picture is scored alone, in batches of at most so many pixels.
 _LARGE_VALUES, _LARGE_BATCH_PIXELS = 2**25, 2**20
 _MOST_WAITING_PIXELS = 2**26  # of the masks whose pictures wait to fill a batch
@@ -120,32 +118,31 @@ class Scorer:
     def __init__(
         self,
         model: Any,
-        experiment: Experiment,
-        image: ImageSpec,
+        input: ModelInput,
+        task: Task,
         tta: TtaSettings,
         batch_size: int,
         *,
+        eager: bool = False,
         xla: bool = False,
         logits: Callable[[np.ndarray], tf.Tensor] | None = None,
     ) -> None:
-        self._tta, self._batch_size, self._scores = tta, batch_size, experiment.task.scores
-        self._size, self._crop = experiment.height_width, find_crop(experiment.augment)
-        self._per_pixel = experiment.task.target.per_pixel
-        self._tiles, self._classes = experiment.tiles, experiment.task.num_classes or 0
-        is_cropped = isinstance(self._crop, RandomCrop)
-        self.keeps_resolution = tta.sliding_window or keeps_resolution(experiment)
-        # A run on crops is validated on windows side by side, and by default predicts so too.
-        self._overlap = 0 if is_cropped and not tta.sliding_window else _SLIDING_OVERLAP
-        if self._tiles:
-            self._overlap = self._tiles.prediction_overlap
+        self._tta, self._batch_size, self._scores = tta, batch_size, task.scores
+        self._per_pixel, self._classes = task.target.per_pixel, task.target.num_classes
+        self._framing = framing = input.framing.sliding() if tta.sliding_window else input.framing
+        self._size, self._overlap, self.keeps_resolution = (
+            input.size,
+            framing.overlap,
+            framing.keeps_scale,
+        )
 
         def of_model(pixels: tf.Tensor) -> tf.Tensor:
             outputs = model(tf.cast(pixels, tf.float32), training=False)
             return tf.cast(tf.nest.flatten(outputs)[0], tf.float32)
 
-        pictures = tf.TensorSpec((None, *image.shape(self._size)), image.dtype)
+        pictures = tf.TensorSpec((None, *input.shape), input.image.dtype)
         self._logits = logits or of_model
-        if not (experiment.eager or logits):
+        if not (eager or logits):
             self._logits = as_graph(of_model, pictures, xla=xla)
 
     @property
@@ -168,8 +165,8 @@ class Scorer:
             return pixels
         if self._per_pixel:
             return frame_one(pixels, size)
-        pixels = frame_one(pixels, size, None if self.keeps_resolution else self._crop)
-        return pixels if size == self._size else frame_one(pixels, self._size, RandomCrop())
+        pixels = frame_one(pixels, size, RESIZED if self.keeps_resolution else self._framing)
+        return pixels if size == self._size else frame_one(pixels, self._size, CENTRE)
 
     def is_large(self, size: Size) -> bool:
         """Few classes count as more, for what else a waiting picture holds."""
@@ -227,7 +224,9 @@ class Scorer:
         """One pass's logits as `_merge` finds them, but on the device."""
         if not self._per_pixel:
             return windows[0]
-        whole = stitch_whole(tf.stack(windows), one.size, self._overlap, tapered=bool(self._tiles))
+        whole = stitch_whole(
+            tf.stack(windows), one.size, self._overlap, tapered=self._framing.is_tapered
+        )
         whole = tf.reverse(whole, [1]) if one.is_flipped else whole
         return whole if one.size == size else tf.image.resize(whole, size)
 
@@ -249,7 +248,9 @@ class Scorer:
 
     def _merge(self, views: Views, logits: Sequence[Iterator[np.ndarray]]) -> Iterator[np.ndarray]:
         def rows_of(one: _Pass, own: Iterator[np.ndarray]) -> ResizedRows:
-            strips = stitch(own, one.size, self._size, self._overlap, tapered=bool(self._tiles))
+            strips = stitch(
+                own, one.size, self._size, self._overlap, tapered=self._framing.is_tapered
+            )
             unflipped = (strip[:, :: -1 if one.is_flipped else 1] for strip in strips)
             return ResizedRows(unflipped, one.size, views.size)
 

@@ -15,6 +15,7 @@ from dbx_lib import console
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.changes import BUILDER, FoundBuilder, not_the_same
 from dbx_lib.experiment.definition import stored_experiment
+from dbx_lib.experiment.written_labels import stored_target
 from dbx_lib.models import saving
 from dbx_lib.models.builders import build_model
 from dbx_lib.models.saving import computing_in
@@ -120,7 +121,11 @@ def _build(settings: AnyModel, checkpoint: Checkpoint, precision: str) -> keras.
     description = checkpoint.manifest.description
     shape, classes = input_shape(description), len(description.class_names)
     with computing_in(precision):
-        return saving.main_model(build_model(settings, shape, classes, None))
+        model, task = (
+            build_model(settings, shape, classes, None),
+            stored_experiment(description).task,
+        )
+    return saving.main_model(task.finished(model, shape, stored_target(description, task)))
 
 
 def open_model(

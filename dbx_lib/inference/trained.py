@@ -3,20 +3,24 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.changes import FoundBuilder, describe_changes
 from dbx_lib.experiment.definition import HOLD_OUT_KEYS, Experiment, stored_experiment, to_record
 from dbx_lib.experiment.progress import Progress
-from dbx_lib.experiment.written_labels import WrittenLabels, shown_names
+from dbx_lib.experiment.written_labels import WrittenLabels, shown_names, stored_target
 from dbx_lib.models.builders import Builder, find_builder
 from dbx_lib.models.settings import Custom
 from dbx_lib.portable.scaling import Scaling
 from dbx_lib.runs import checkpoints, run_folder
 from dbx_lib.runs.records import RunDescription
-from dbx_lib.specs import ImageSpec
+from dbx_lib.specs import ModelInput
+from dbx_lib.targets import Target
 from dbx_lib.tasks.base import Task
+
+if TYPE_CHECKING:
+    import keras
 
 _MODEL_KEYS = ("model.", "task.type", "task.num_classes", "task.class_names", "image_size", "bands")
 
@@ -37,8 +41,15 @@ class TrainedModel:
         return self.description.picture_scaling
 
     @property
-    def image(self) -> ImageSpec:
-        return ImageSpec.of(self.scaling)
+    def input(self) -> ModelInput:
+        experiment = self.experiment
+        return ModelInput(
+            size=experiment.height_width, scaling=self.scaling, framing=experiment.framing
+        )
+
+    @property
+    def target(self) -> Target:
+        return stored_target(self.description, self.task)
 
     @property
     def mask_values(self) -> list[Any] | None:
@@ -52,7 +63,7 @@ class TrainedModel:
     def progress(self) -> Progress:
         return Progress.at(self.checkpoint)
 
-    def open(self, precision: str = "float32") -> Any:
+    def open(self, precision: str = "float32") -> "keras.Model":
         from dbx_lib.inference.stored_model import open_model
 
         return open_model(self.checkpoint, self.builder, precision)

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from dbx_lib.config.schema import Must, Settings
-from dbx_lib.data.augment import RandomCrop, find_crop
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import Experiment
-from dbx_lib.specs import TargetSpec
+from dbx_lib.targets import Target
 
 _Scale = Annotated[float, Must("between 0.1 and 8", lambda value: 0.1 <= value <= 8)]
 
@@ -19,7 +18,7 @@ class TtaSettings(Settings):
     scales: Annotated[tuple[_Scale, ...], Must("one or more factors", bool)] = (1.0,)
     full_resolution: bool = True  # or else masks are resized to `image_size` to be scored
 
-    def check_fits(self, target: TargetSpec) -> None:
+    def check_fits(self, target: Target) -> None:
         if self.sliding_window and not target.per_pixel:
             raise InputError(
                 "sliding_window is for segmentation, and this is a classifier. Drop it."
@@ -27,7 +26,7 @@ class TtaSettings(Settings):
 
     def resizes_masks(self, experiment: Experiment) -> bool:
         """Whether they are scored at `image_size`, where a thin class may vanish."""
-        is_full = self.full_resolution or self.sliding_window or keeps_resolution(experiment)
+        is_full = self.full_resolution or self.sliding_window or experiment.framing.keeps_scale
         return experiment.task.target.per_pixel and not is_full
 
 
@@ -37,8 +36,3 @@ ONE_VIEW = TtaSettings()
 def validation_view(experiment: Experiment) -> TtaSettings:
     """During training. A run of edition 1 goes on to pick its best checkpoint as it began to."""
     return TtaSettings(full_resolution=experiment.edition > 1)
-
-
-def keeps_resolution(experiment: Experiment) -> bool:
-    """Whether its model sees windows of a picture, and not all of it at `image_size`."""
-    return isinstance(find_crop(experiment.augment), RandomCrop) or bool(experiment.tiles)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .pictures import decide_mask, mask_png
-from .predictions import MASK, MASK_COLUMN, PREDICTIONS, TYPES
+from .predictions import MASK, MASK_COLUMN, PREDICTIONS
 from .reading import read_picture
 from .scaling import Scaling
 from .stored import PictureError
@@ -30,7 +30,8 @@ class _Model:
         self._size, self._overlap = tuple(about["image_size"]), about.get("tile_overlap")
         # With no nulls, which would change a column's type.
         blanks = _BLANKS | {"array<double>": [0.0] * self._classes}
-        self._blank = {n: blanks[TYPES[n]] for n in (*self._prediction.served_columns, "error")}
+        self._types = self._prediction.types(served=True)
+        self._blank = {name: blanks[kind] for name, kind in self._types.items()}
 
     def predict(self, rows: Any, params: Any = None) -> Any:
         import pandas as pd
@@ -51,7 +52,9 @@ class _Model:
         else:
             fields = self._prediction.fields(self._logits(np.asarray(image)), valid)
         return {
-            name: self._plain(fields[name], TYPES[name]) for name in self._blank if name in fields
+            name: self._plain(fields[name], kind)
+            for name, kind in self._types.items()
+            if name in fields
         }
 
     def _logits(self, pixels: np.ndarray) -> np.ndarray:

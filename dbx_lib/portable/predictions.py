@@ -35,6 +35,12 @@ class Prediction(ABC):
     def fields(self, logits: np.ndarray, valid: np.ndarray | None = None) -> dict[str, Any]:
         """A value for each of the columns. `valid` says which pixels have data."""
 
+    def types(self, *, served: bool) -> dict[str, str]:
+        """Of the columns of an MLflow model, or else of those that a DataFrame gains."""
+        return {
+            n: TYPES[n] for n in (*(self.served_columns if served else self.table_columns), "error")
+        }
+
     def sheet_titles(self) -> list[str]:
         """In a spreadsheet, which has one plain value in each cell."""
         return []

@@ -42,6 +42,16 @@ def cut_windows(
             yield part if part.shape[:2] == window else np.pad(part, lacking)
 
 
+def cut_window(values: np.ndarray, top: int, left: int, size: Size, outside: int) -> np.ndarray:
+    """A view where it lies inside, and otherwise a copy that is filled with `outside`."""
+    inside = values[max(top, 0) : max(top + size[0], 0), max(left, 0) : max(left + size[1], 0)]
+    if inside.shape[:2] == size:
+        return inside
+    canvas = np.full((*size, *values.shape[2:]), outside, values.dtype)
+    canvas[max(-top, 0) :, max(-left, 0) :][: len(inside), : inside.shape[1]] = inside
+    return canvas
+
+
 def strip_height(width: int, classes: int) -> int:
     """How many rows of logits are handled at once."""
     return max(1, _STRIP_VALUES // (width * classes))

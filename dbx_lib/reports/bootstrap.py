@@ -4,30 +4,20 @@ A unit is an example, or a group of examples that are not independent. The draws
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
 
 from dbx_lib.inference.records import ExampleRecords, summing
+from dbx_lib.tasks.metrics.base import Metric, share
 
 LEVEL = 0.95
 # Fewer would all fall to one side by chance in more than one case out of twenty.
 LEAST_DIFFERING = 6
 _MOST_DRAWS, _LEAST_DRAWS, _MOST_VALUES = 1000, 100, 2**22
 _Z = float(special.ndtri((1 + LEVEL) / 2))
-# The metrics that records give, and for each the figure whose mean over the classes it is.
-POOLED = {
-    "val_loss": None,
-    "val_accuracy": None,
-    "val_exact_match": None,
-    "val_f1": "f1",
-    "val_dice": "f1",
-    "val_miou": "iou",
-}
-# Of the others, the two columns of `Resampled.totals` whose sums are divided.
-_RATIOS = {"val_loss": (0, 2), "val_accuracy": (1, 2), "val_exact_match": (3, 4)}
 
 
 class Estimate(NamedTuple):
@@ -54,17 +44,13 @@ def plain(values: Iterable[Any]) -> list[float | None]:
     return [None if math.isnan(value) else float(value) for value in values]
 
 
-def _share(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
-    return part / np.where(whole > 0, whole, np.nan)
-
-
 def class_figure(name: str, right: np.ndarray, true: np.ndarray, said: np.ndarray) -> np.ndarray:
     """NaN for a class with no example, even where it is predicted."""
     if name in ("precision", "recall"):
         whole = said if name == "precision" else true
     else:
         whole = (true + said) / 2 if name == "f1" else true + said - right
-    return _share(right, whole * (true > 0))
+    return share(right, whole * (true > 0))
 
 
 def _student(count: np.ndarray | int, level: float) -> np.ndarray:
@@ -98,40 +84,45 @@ class Resampled:
     Any two with the same number of units and classes have the same draws, and so are paired.
     """
 
-    def __init__(self, records: ExampleRecords) -> None:
+    def __init__(self, records: ExampleRecords, metrics: Mapping[str, Metric]) -> None:
+        """`metrics` are by name. Those that records cannot give are left out."""
         self.units = units = records if records.groups is None else records.pooled(records.groups)
-        is_counted = records.totals[:, 2] > 0
-        totals = [records.totals, is_counted & (records.error_shares == 0), is_counted]
-        self.totals = np.column_stack(totals)  # the records' own, and then of whole examples
-        if records.groups is not None:
-            self.totals = summing(records.groups) @ self.totals
+        owners = np.arange(len(records)) if records.groups is None else records.groups
+        found = {n: one.example_sums(records.totals, records.details) for n, one in metrics.items()}
+        self.sums = {n: summing(owners) @ own for n, own in found.items() if own is not None}
+        self.metrics = {n: one for n, one in metrics.items() if one.figure or n in self.sums}
         classes, count = units.classes, len(units)
         self._present = np.unique(units.counts.indices % classes)
         counts = units.counts[:, np.add.outer(np.arange(3) * classes, self._present).ravel()]
         draws = int(np.clip(_MOST_VALUES // classes, _LEAST_DRAWS, _MOST_DRAWS))
         random, by_column = np.random.RandomState(0), counts.T.tocsr()
-        self._totals = np.empty((draws + 1, self.totals.shape[1]))
+        self._drawn = {name: np.empty((draws + 1, own.shape[1])) for name, own in self.sums.items()}
         self._counts = np.empty((3, draws + 1, len(self._present)))
         weights = np.ones(count, np.int64)
         for draw in range(draws + 1):
-            self._totals[draw] = weights @ self.totals
-            self._counts[:, draw] = (by_column @ weights).reshape(3, -1)
+            for name, own in self.sums.items():
+                self._drawn[name][draw] = weights @ own
+            self._counts[:, draw] = (by_column @ weights).reshape(3, len(self._present))
             weights = np.bincount(random.randint(count, size=count), minlength=count)
 
     def draws(self, metric: str) -> np.ndarray:
-        """Of one of `POOLED`. The first is its value."""
-        if figure := POOLED[metric]:
+        """Of one of `metrics`. The first is its value."""
+        if figure := self.metrics[metric].figure:
             by_class = class_figure(figure, *self._counts)
-            return _share(np.nansum(by_class, axis=1), np.isfinite(by_class).sum(axis=1))
-        return _share(*self._totals[:, _RATIOS[metric]].T)
+            return share(np.nansum(by_class, axis=1), np.isfinite(by_class).sum(axis=1))
+        return self.metrics[metric].of_resamples(self._drawn[metric])
 
-    def estimate(self, metric: str) -> Estimate:
-        draws, count = self.draws(metric), len(self.units)
+    def estimate(
+        self, metric: str, of_sums: Callable[[np.ndarray], np.ndarray] | None = None
+    ) -> Estimate:
+        """`of_sums` stands in for the metric's `of_resamples`, and may give several figures."""
+        draws = of_sums(self._drawn[metric]) if of_sums else self.draws(metric)
+        count, others = len(self.units), draws[1:]
         # Around their own mean, since draws that miss rare classes shift a mean over the classes.
-        offsets = _quantiles(draws[1:]) - np.nanmean(draws[1:])
+        offsets = _quantiles(others) - share(np.nansum(others, 0), np.isfinite(others).sum(0))
         ends = draws[0] + offsets * _student(count, LEVEL) / _Z
-        if metric == "val_loss":
-            return Estimate(draws[0], *np.maximum(ends, 0))
+        if limits := self.metrics[metric].limits:
+            return Estimate(draws[0], *np.clip(ends, *limits))
         return _as_shares(draws[0], ends, count)
 
     def by_class(self, figure: str) -> Estimate:
@@ -151,12 +142,12 @@ def difference(one: Resampled, other: Resampled, metric: str, runs: int = 2) -> 
 
     With more `runs` it is wider, so that a false alarm among all their pairs stays as rare.
     """
-    if POOLED[metric]:
+    if one.metrics[metric].figure:
         differing = np.count_nonzero((one.units.counts != other.units.counts).getnnz(axis=1))
     else:
-        own, others = (x.totals[:, _RATIOS[metric][0]] for x in (one, other))
-        rounding = 1e-5 if metric == "val_loss" else 0
-        differing = np.count_nonzero(~np.isclose(own, others, rounding, rounding))
+        rounding = 1e-5 if one.metrics[metric].limits else 0  # shares are of whole numbers
+        is_alike = np.isclose(one.sums[metric], other.sums[metric], rounding, rounding)
+        differing = np.count_nonzero(~is_alike.all(axis=1))
     draws, count = one.draws(metric) - other.draws(metric), len(one.units)
     reach = math.nan
     if differing >= LEAST_DIFFERING:

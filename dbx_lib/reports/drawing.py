@@ -18,6 +18,7 @@ from matplotlib.text import Text
 from dbx_lib import console
 from dbx_lib.portable.pictures import as_rgb, colours_of
 from dbx_lib.specs import IGNORED
+from dbx_lib.storage import storable
 
 # Finds fonts for the names in a PNG file. A page needs none, since the browser sets its text.
 
@@ -88,7 +89,7 @@ def _colour(label: int) -> tuple[float, ...]:
 
 def as_text(name: str, width: int = 22, lines: int = 2) -> str:
     """A name that is too long loses its middle, since similar names mostly differ at an end."""
-    name = " ".join(name.encode(errors="backslashreplace").decode().split())
+    name = " ".join(storable(name).split())
     name = "".join(letter if family_for(letter) else "?" for letter in name)
     # A filler after each wide letter makes it count twice.
     name = "".join(x + "\0" * (unicodedata.east_asian_width(x) in ("W", "F")) for x in name)

@@ -13,12 +13,16 @@ import re
 import tempfile
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import IO
+from typing import IO, Literal
 
 from dbx_lib import storage
+from dbx_lib.data.sources.base import SourceSettings
+from dbx_lib.data.sources.sharded import would_find
+from dbx_lib.data.sources.tables import Parquet
 from dbx_lib.errors import InputError, refuse_newer_format
 
 _FORMAT_VERSION, _LARGEST_RECORD = 1, 2**20
+_FOLDER_KEYS = ("path", "url", "images", "masks")  # of sources
 
 
 class _InUseError(InputError):
@@ -34,10 +38,31 @@ class OutputFolder:
     _: KW_ONLY
     kind: str | None = None  # a result replaces an earlier one of its kind; None replaces nothing
     record_name: str | None = None
+    # What it has that a source around it would take for its own: pictures, a Parquet table, or
+    # files of any kind.
+    holds: Literal["pictures", "table", "data"] | None = "pictures"
 
-    def check(self) -> None:
-        """Raise unless the result can be written."""
+    def check(self, sources: Mapping[str, SourceSettings] | None = None) -> None:
+        """Raise unless the result can be written, and would stay out of the `sources`."""
+        self.check_apart(sources or {})
         self._find_earlier(self.names)
+
+    def check_apart(self, sources: Mapping[str, SourceSettings]) -> None:
+        for key, source in sources.items():
+            if self.holds == "table" and isinstance(source, Parquet):
+                for name in self.names:
+                    if would_find(source.path, storage.join(self.path, name)):
+                        raise InputError(
+                            f"{name} in {self.path} would become part of the data {source.path}. "
+                            "Give an output outside it."
+                        )
+            lists_pictures = source.label_kind is not None  # the others are files of rows
+            if self.holds == "data" or (self.holds == "pictures" and lists_pictures):
+                for folder in (getattr(source, name, None) for name in _FOLDER_KEYS):
+                    if isinstance(folder, str) and f"{self.path}/".startswith(f"{folder}/"):
+                        raise InputError(
+                            f"{self.path} lies in {key}, {folder}. Give an output outside it."
+                        )
 
     def write(self, files: Mapping[str, bytes | IO[bytes]]) -> None:
         """Write all the files, in their order, or none. Put last the one that readers wait for."""
@@ -47,7 +72,7 @@ class OutputFolder:
             with storage.writing_to(self.path):
                 for name in earlier:
                     storage.remove(storage.join(self.path, name))
-                self._create(self._with_record(sources))
+                self.create(self._with_record(sources).items())
         except InputError as error:
             raise InputError(f"{error}{_keep_aside(sources)}") from None
 
@@ -63,6 +88,17 @@ class OutputFolder:
             place = replace(place, path=storage.join(self.path, f"{self.kind}-{number}"))
         place.write(files)
         return place.path
+
+    def create(self, sources: Iterable[tuple[str, IO[bytes]]]) -> None:
+        """New files by name, in their order: all or none, and never in place of another's."""
+        with contextlib.ExitStack() as undo:
+            for name, source in sources:
+                try:
+                    storage.create_file(path := storage.join(self.path, name), source)
+                except FileExistsError:
+                    raise self._refusal(name) from None
+                undo.callback(storage.discard, path)
+            undo.pop_all()
 
     def _is_usable(self) -> bool:
         try:
@@ -82,16 +118,6 @@ class OutputFolder:
         digests = {name: _digest(source) for name, source in sources.items()}
         record = {f"dbx_lib_{self.kind}": {"format_version": _FORMAT_VERSION, "sha256": digests}}
         return {self._record: io.BytesIO(json.dumps(record, indent=2).encode()), **sources}
-
-    def _create(self, sources: Mapping[str, IO[bytes]]) -> None:
-        with contextlib.ExitStack() as undo:
-            for name, source in sources.items():
-                try:
-                    storage.create_file(path := storage.join(self.path, name), source)
-                except FileExistsError:
-                    raise self._refusal(name) from None
-                undo.callback(storage.discard, path)
-            undo.pop_all()
 
     def _find_earlier(self, names: Collection[str]) -> list[str]:
         """The files of an untouched earlier result, in the order in which to remove them."""

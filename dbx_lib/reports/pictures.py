@@ -1,7 +1,7 @@
 """Draws the picture files: a run's curves, samples and confusions, and a contact sheet."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -10,20 +10,11 @@ from matplotlib.ticker import MaxNLocator
 from dbx_lib.inference.records import Evaluation, Sample
 from dbx_lib.reports import drawing
 from dbx_lib.reports.drawing import Panel, as_text, draw_panels, drawable_names
-from dbx_lib.specs import IGNORED, Batch
+from dbx_lib.specs import Batch
 from dbx_lib.tasks.base import Task
 
 History = Mapping[str, Mapping[int, float]]  # by metric and step
 
-_PANELS = {
-    "Loss": ("loss", "val_loss"),
-    "Score": (
-        *("accuracy", "val_accuracy", "val_exact_match", "val_top5_accuracy"),
-        *("val_miou", "val_f1", "val_auc"),
-    ),
-    "Learning rate": ("learning_rate",),
-    "Images per second": ("images_per_second",),
-}
 _MOST_NAMED, _MOST_NUMBERED = 40, 20
 
 
@@ -51,8 +42,15 @@ def confusion_files(evaluation: Evaluation, names: Sequence[str]) -> dict[str, b
 
 def _curves(history: History, task: Task) -> Figure:
     shown = task.shown(dict.fromkeys(history, 0))
+    scores = (key for key in shown if key.startswith("val_") and key != "val_loss")
+    panels = {
+        "Loss": ("loss", "val_loss"),
+        "Score": (task.step_metric, *scores),
+        "Learning rate": ("learning_rate",),
+        "Images per second": ("images_per_second",),
+    }
     figure = Figure(figsize=(11, 7), layout="constrained")
-    for axis, (title, keys) in zip(figure.subplots(2, 2).ravel(), _PANELS.items(), strict=True):
+    for axis, (title, keys) in zip(figure.subplots(2, 2).ravel(), panels.items(), strict=True):
         axis.set(title=title, xlabel="step")
         axis.xaxis.set_major_locator(MaxNLocator(integer=True))
         drawn = [key for key in keys if key in shown]
@@ -65,23 +63,18 @@ def _curves(history: History, task: Task) -> Figure:
     return figure
 
 
-def draw_samples(
-    samples: Sequence[Sample],
-    task: Task,
-    names: Sequence[str],
-    title: str,
-    caption: Callable[[Sample], str] = lambda _: "",
-) -> bytes:
-    """A `caption` has been through `as_text`, and ends its last line."""
+def draw_samples(samples: Sequence[Sample], task: Task, names: Sequence[str], title: str) -> bytes:
     panels, names = [], drawable_names(names)
     for sample in samples:
         truth, said = (task.show(label, names) for label in (sample.truth, sample.prediction))
         if isinstance(truth, str) and isinstance(said, str):
             lines = [said, f"should be {truth}"][: 1 + (said != truth)]
             text = "\n".join(as_text(line, lines=4) for line in lines)
-            panels.append(Panel(sample.pixels, None, caption(sample) + text, said != truth))
+            panels.append(
+                Panel(sample.pixels, None, text, task.is_mistake(sample.truth, sample.prediction))
+            )
         else:
-            panels.append(Panel(sample.pixels, sample.truth, f"{caption(sample)}truth"))
+            panels.append(Panel(sample.pixels, sample.truth, "truth"))
             panels.append(Panel(sample.pixels, sample.prediction, "prediction"))
     return drawing.draw_panels(panels, names, title)
 
@@ -119,7 +112,7 @@ def draw_contact_sheet(batch: Batch[np.ndarray], task: Task, names: Sequence[str
     names = drawable_names(names)
 
     def panel(pixels: np.ndarray, label: np.ndarray) -> Panel:
-        shown = "skipped" if (label == IGNORED).all() else task.show(label, names)
+        shown = "skipped" if task.target.is_blank(label) else task.show(label, names)
         return (
             Panel(pixels, None, as_text(shown, lines=4))
             if isinstance(shown, str)

@@ -32,7 +32,7 @@ class ProgressBar:
 
     def _scores(self, report: EpochDone) -> str:
         task = self._experiment.task
-        metrics, data = report.progress.epoch_means(), "the training batches"
+        metrics, data = report.progress.epoch_means(task), "the training batches"
         if report.evaluated:
             metrics = report.progress.metrics
             data = describe_split("validation", is_learned=report.is_learned)

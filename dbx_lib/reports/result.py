@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -39,6 +39,7 @@ class Scoring:
     repeats_validation: bool = False  # test data that is the run's validation data
     resizes_masks: bool = False
     first_edition: bool = False  # of the metrics
+    label_facts: Mapping[str, Any] = field(default_factory=dict)  # of the training examples
     absent: Sequence[str] = ()  # the classes with no example
 
     @classmethod

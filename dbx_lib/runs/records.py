@@ -10,6 +10,7 @@ from typing import Any, NotRequired, Self, TypedDict, get_args, get_origin, get_
 from dbx_lib import storage
 from dbx_lib.errors import refuse_newer_format
 from dbx_lib.portable.scaling import Scaling
+from dbx_lib.specs import Framing
 
 # The small JSON files of a run folder. Each has a format version and a checksum of its own.
 
@@ -106,7 +107,9 @@ class RunDescription:
     class_names: list[str] = field(default_factory=list)
     stored_names: Sequence[str] | None = None  # of the training data's labels, before any mapping
     stored_labels: list[list[int]] = field(default_factory=list)  # by class, if they were mapped
+    label_facts: dict[str, Any] = field(default_factory=dict)  # from the target's `study`
     scaling: Scaling | None = None
+    framing: Framing | None = None  # for runs without one, their augmentations tell
     pixel_range: Sequence[float] | None = None  # all that runs without a `scaling` noted of it
     builder_sha256: str | None = None
     # By key, what recognises each function of the user's; see experiment/changes.py.
@@ -147,7 +150,7 @@ class ProgressRecord:
     rate_factor: float = 1.0
     skipped_examples: int = 0  # in training, over all epochs
     recent_skips: list[list[int]] = field(default_factory=list)  # pairs of a step and a count
-    epoch_sums: list[float] = field(default_factory=lambda: [0.0] * 3)  # steps, loss, accuracy
+    epoch_sums: list[float] = field(default_factory=lambda: [0.0] * 3)  # steps, loss, metric
     callback_factor: float = 1.0  # of the rate
     stopped_by_callback: bool = False
     callback_memory: list[CallbackState] = field(default_factory=list)

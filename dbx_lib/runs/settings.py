@@ -44,5 +44,5 @@ class MlflowSettings(Settings):
     experiment: str | None = None
     # the store to log to; without it, MLflow's own setting is used, or else `sqlite:///mlflow.db`
     tracking_uri: Annotated[str, Anchor(_anchor_tracking_uri)] | None = None
-    # also send the files that show your pictures: `samples.png`, `worst.png` and `report.html`
+    # also send the files that show your pictures: `samples.png` and `report.html`
     pictures: bool = False

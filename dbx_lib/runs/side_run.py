@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 Point = tuple[str, float, int]  # a metric's name, value and step
 # Any other file may show the user's pictures, and more people may read MLflow than the data.
 _WITHOUT_PICTURES = re.compile(
-    r".*\.(json|yaml|csv)|(curves|confusion_matrix|classes|input|train|predict)\.png"
+    r".*\.(json|yaml|csv)|(curves|confusion_matrix|input|train|predict)\.png"
 )
 
 

@@ -1,20 +1,28 @@
-"""The Task seam: all that differs between one kind of label and another."""
+"""The Task seam: how a model's outputs are trained, judged, shown and turned into answers."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, ClassVar
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
 import numpy as np
 
 from dbx_lib.config.schema import Must, Settings, at_most
 from dbx_lib.errors import InputError
 from dbx_lib.portable.predictions import PREDICTIONS, Prediction
-from dbx_lib.specs import LabelKind, TargetSpec
+from dbx_lib.targets import Target
+from dbx_lib.tasks.losses.base import Loss
+from dbx_lib.tasks.losses.classes import CrossEntropy
 from dbx_lib.tasks.metrics import METRICS, Metric
+from dbx_lib.tasks.metrics.base import Mean
 from dbx_lib.tasks.metrics.first_edition import FIRST_EDITION
-from dbx_lib.tasks.scores import Scores
+from dbx_lib.tasks.metrics.ranking import report_metrics
+from dbx_lib.tasks.scores import Outputs, Scores
 from dbx_lib.tasks.tensors import Tensor
+
+if TYPE_CHECKING:
+    import keras
 
 ClassCount = Annotated[
     int, Must("2 or more, counting any background", lambda value: value >= 2), at_most(10_000_000)
@@ -26,50 +34,70 @@ ClassNames = Annotated[tuple[str, ...], Must("two or more names", lambda n: len(
 class Task(Settings):
     """The keys of every task."""
 
-    label_kind: ClassVar[LabelKind]
-    scores: ClassVar[type[Scores]]  # how its logits are read
-    labels: ClassVar[str] = "labels"  # what its loss and its accuracy count, in words
+    target_type: ClassVar[type[Target]]  # what its labels are
+    scores: ClassVar[type[Outputs]]  # how its logits are read
+    usual_loss: ClassVar[Loss]
+    labels: ClassVar[str] = "labels"  # what its loss and its metrics count, in words
+    plain_loss: ClassVar[str]  # what `val_loss` is the mean of, in words
+    step_metric: ClassVar[str]  # the key of the `Mean` that each training step reports
+    chief_metric: ClassVar[str]  # by which `compare` ranks runs
+    chief_figure: ClassVar[str | None] = None  # by which a report ranks the classes
     # What `shown` leaves out, by the start of its name.
     unshown: ClassVar[tuple[str, ...]] = ("examples", "skipped", "iou_")
-    chief_figure: ClassVar[str] = "f1"  # by which a report ranks the classes
-    chief_metric: ClassVar[str] = "val_f1"  # by which `compare` ranks runs
 
     type: str  # which task it is
-    num_classes: ClassCount | None = None  # by default, as many as the training data has
-    class_names: ClassNames | None = None  # the classes in order, which also gives their number
-
-    def check(self) -> None:
-        if not (names := self.class_names):
-            return
-        if twice := [name for name, count in Counter(names).items() if count > 1]:
-            raise InputError(f"class_names has '{twice[0]}' twice. Give each class its own name.")
-        if self.num_classes not in (None, len(names)):
-            raise InputError(
-                f"class_names has {len(names)} names, but num_classes is {self.num_classes}. "
-                "Correct one, or set num_classes to null."
-            )
-        object.__setattr__(self, "num_classes", len(names))
 
     @property
-    def target(self) -> TargetSpec:
-        """It has 0 classes if only the data can tell their number."""
-        return TargetSpec(
-            kind=self.label_kind,
-            num_classes=self.num_classes or 0,
-            class_names=self.class_names,
-            ignore_label=getattr(self, "ignore_label", None),
-        )
+    def target(self) -> Target:
+        """Before the data has had its say."""
+        return self.target_type()
+
+    def check_fits(self, loss: Loss) -> None:
+        if loss.kinds is not None and self.target_type.kind not in loss.kinds:
+            name, usual = (getattr(one, "name", "") for one in (loss, self.usual_loss))
+            raise InputError(f"The loss {name} is not for {self.type}. Use one such as {usual}.")
+
+    def finished(self, model: "keras.Model", shape: Sequence[int], target: Target) -> "keras.Model":
+        """The model to train and to store, from what its builder made for pictures of `shape`."""
+        return model
+
+    def describe_wrong_end(self, activation: str, outputs: np.ndarray, room: float) -> str | None:
+        """Of a user's model: the `activation` of its last layer, and its outputs on some noise."""
+        return None
+
+    def step_mean(self) -> Mean:
+        metric = METRICS[self.step_metric]
+        assert isinstance(metric, Mean)
+        return metric
 
     def metrics(self, classes: int, *, first_edition: bool = False) -> dict[str, Metric]:
         table = METRICS | FIRST_EDITION if first_edition else METRICS
-        suited = (key for key, one in table.items() if one.suits(self.label_kind, classes))
+        suited = (key for key, one in table.items() if one.suits(self.target_type.kind, classes))
         return {key: table[key].for_target(self.target) for key in suited}
+
+    def headline_metrics(self, classes: int) -> dict[str, Metric]:
+        """By the first name that each gives, which is the one that may have an interval."""
+        metrics = self.metrics(classes).values()
+        return {f"val_{name}": one for one in metrics for name in one.names(classes)[:1]}
+
+    def report_metrics(self, classes: int) -> dict[str, Metric]:
+        """What only an evaluation for a report collects."""
+        return {}
 
     def metric_names(self) -> list[str]:
         """Of any edition. Some of them may not suit the classes that the data turns out to have."""
-        classes = self.num_classes or 0
+        classes = self.target.num_classes
         metrics = self.metrics(classes, first_edition=True).values()
         return [f"val_{name}" for one in metrics for name in one.names(classes)]
+
+    def lower_is_better(self, name: str) -> bool:
+        """Of a metric's name, which may end in the number of a class or of an output."""
+        stem = re.sub(r"^val_|_\d+$", "", name)
+        return any(one.lower_is_better and stem in one.names(0) for one in self.metrics(0).values())
+
+    def score(self, name: str, value: float) -> float:
+        """A metric's value, turned so that higher is better."""
+        return -value if self.lower_is_better(name) else value
 
     def check_monitor(self, monitor: str, classes: int) -> None:
         """Once the data has told the number of classes."""
@@ -84,7 +112,7 @@ class Task(Settings):
         """What each metric counts, in words."""
         metrics = self.metrics(len(class_names), first_edition=True).values()
         return {
-            f"val_{name}": words.replace("{labels}", self.labels)
+            f"val_{name}": words.replace("{labels}", self.labels).replace("{loss}", self.plain_loss)
             for one in metrics
             for name, words in one.meanings(class_names).items()
         }
@@ -108,6 +136,64 @@ class Task(Settings):
         """Where each class is decided alone: its best threshold in an evaluation, and that F1."""
         return []
 
+    def absent(self, sums: Mapping[str, np.ndarray]) -> list[int]:
+        """The outputs for which an evaluation had no example."""
+        return []
+
+    def is_mistake(self, truth: np.ndarray, prediction: np.ndarray) -> bool:
+        return not np.array_equal(truth, prediction)
+
     def show(self, label: np.ndarray, names: Sequence[str]) -> str | np.ndarray:
         """A label for people: words for a caption, or a mask to lay over the picture."""
         raise TypeError(f"{self.type} does not define show().")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassTask(Task):
+    """The keys of every task that decides between classes."""
+
+    scores: ClassVar[type[Scores]]
+    usual_loss = CrossEntropy()
+    plain_loss = "cross-entropy"
+    step_metric = "accuracy"
+    chief_metric = "val_f1"
+    chief_figure = "f1"
+
+    num_classes: ClassCount | None = None  # by default, as many as the training data has
+    class_names: ClassNames | None = None  # the classes in order, which also gives their number
+
+    def check(self) -> None:
+        if not (names := self.class_names):
+            return
+        if twice := [name for name, count in Counter(names).items() if count > 1]:
+            raise InputError(f"class_names has '{twice[0]}' twice. Give each class its own name.")
+        if self.num_classes not in (None, len(names)):
+            raise InputError(
+                f"class_names has {len(names)} names, but num_classes is {self.num_classes}. "
+                "Correct one, or set num_classes to null."
+            )
+        object.__setattr__(self, "num_classes", len(names))
+
+    @property
+    def target(self) -> Target:
+        return self.target_type(
+            num_classes=self.num_classes or 0,
+            class_names=self.class_names,
+            ignore_label=getattr(self, "ignore_label", None),
+        )
+
+    def describe_wrong_end(self, activation: str, outputs: np.ndarray, room: float) -> str | None:
+        are_shares = (outputs >= 0).all() and np.allclose(outputs.sum(-1), 1, 0, room)
+        if activation != self.scores.activation and not are_shares:
+            return None
+        return (
+            "returns probabilities, but the loss takes logits. Remove the softmax or sigmoid from "
+            "its last layer."
+        )
+
+    def absent(self, sums: Mapping[str, np.ndarray]) -> list[int]:
+        lacking = np.flatnonzero(sums["class_counts"][1] == 0).tolist()
+        return [number for number in lacking if number != self.target.ignore_label]
+
+    def report_metrics(self, classes: int) -> dict[str, Metric]:
+        return report_metrics(classes, has_ranking="ranking" in self.metrics(classes))

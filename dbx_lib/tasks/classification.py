@@ -6,16 +6,17 @@ from typing import Literal
 
 import numpy as np
 
-from dbx_lib.tasks.base import Task
+from dbx_lib.targets.classes import OneClass
+from dbx_lib.tasks.base import ClassTask
 from dbx_lib.tasks.scores import Softmax
 from dbx_lib.tasks.tensors import Tensor, tf
 
 
 @dataclass(frozen=True, kw_only=True)
-class Classification(Task):
+class Classification(ClassTask):
     """Each picture has one class."""
 
-    label_kind = "class"
+    target_type = OneClass
     scores = Softmax
     labels = "pictures"
     chief_metric = "val_accuracy"

@@ -7,7 +7,8 @@ from typing import Literal
 import numpy as np
 
 from dbx_lib.portable.predictions import NAME_SEPARATOR
-from dbx_lib.tasks.base import Task
+from dbx_lib.targets.sets import ClassSet
+from dbx_lib.tasks.base import ClassTask
 from dbx_lib.tasks.metrics.ranking import best_thresholds
 from dbx_lib.tasks.scores import Scores, log_mean
 from dbx_lib.tasks.tensors import Tensor, tf
@@ -59,14 +60,14 @@ class Sigmoid(Scores):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Multilabel(Task):
+class Multilabel(ClassTask):
     """Each picture has any number of classes, or none."""
 
-    label_kind = "set"
+    target_type = ClassSet
     scores = Sigmoid
     labels = "yes-or-no answers"
     # Any model's accuracy is high where classes are rare, and it reads as a share of the pictures.
-    unshown = (*Task.unshown, "accuracy")
+    unshown = (*ClassTask.unshown, "accuracy")
 
     type: Literal["multilabel"] = "multilabel"
 

@@ -6,20 +6,50 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import ClassVar
 
+from dbx_lib.targets import Target
 from dbx_lib.tasks.tensors import Tensor, tf
 
 
-class Scores(ABC):
-    """`logits` are float32 with the classes last, and `labels` are negative where ignored.
+class Outputs(ABC):
+    """All that the step and the evaluator ask of a task's arithmetic. `logits` are float32."""
+
+    activation: ClassVar[str | None] = None  # Keras' name for what makes them probabilities
+
+    def __init__(self, logits: Tensor, labels: Tensor, target: Target | None = None) -> None:
+        self.logits, self.labels = tf.cast(logits, tf.float32), labels
+        self.classes: int = logits.shape[-1]
+
+    @staticmethod
+    @abstractmethod
+    def mean_of(logits: Tensor, other: Tensor, share: float) -> Tensor:
+        """The logits of the mean of two views, in which `other` has that `share`."""
+
+    @property
+    @abstractmethod
+    def decisions(self) -> Tensor:
+        """The predicted labels."""
+
+    @abstractmethod
+    def losses(self) -> Tensor:
+        """The task's plain loss, shaped like the labels; 0 where blank."""
+
+    @abstractmethod
+    def of_examples(self) -> tuple[Tensor, Tensor, Tensor]:
+        """For `ExampleRecords`, in float64: `totals` and confidence, `counts`, and `details`."""
+
+    @cached_property
+    def counted(self) -> Tensor:
+        return is_counted(self.labels)
+
+
+class Scores(Outputs):
+    """Of a task that decides between classes. They are last, and `labels` are negative if ignored.
 
     Labels and decisions are int64, since TensorFlow moves int32 to the host to compute with it.
     """
 
-    activation: ClassVar[str]  # Keras' name for what turns the logits into probabilities
-
-    def __init__(self, logits: Tensor, labels: Tensor) -> None:
-        self.logits, self.labels = tf.cast(logits, tf.float32), tf.cast(labels, tf.int64)
-        self.classes: int = logits.shape[-1]
+    def __init__(self, logits: Tensor, labels: Tensor, target: Target | None = None) -> None:
+        super().__init__(logits, tf.cast(labels, tf.int64))
 
     @staticmethod
     @abstractmethod
@@ -29,11 +59,6 @@ class Scores(ABC):
     @abstractmethod
     def decide(logits: Tensor) -> Tensor:
         """The predicted labels."""
-
-    @staticmethod
-    @abstractmethod
-    def mean_of(logits: Tensor, other: Tensor, share: float) -> Tensor:
-        """The logits of a mean of probabilities, in which `other` has that `share`."""
 
     @abstractmethod
     def by_class(self) -> tuple[Tensor, Tensor]:
@@ -72,9 +97,13 @@ class Scores(ABC):
     def decisions(self) -> Tensor:
         return tf.cast(self.decide(self.logits), tf.int64)
 
-    @cached_property
-    def counted(self) -> Tensor:
-        return is_counted(self.labels)
+    def losses(self) -> Tensor:
+        return self.cross_entropies()
+
+    def of_examples(self) -> tuple[Tensor, Tensor, Tensor]:
+        values = self.losses(), self.is_right, self.counted, self.confidences()
+        sums = tf.stack([by_example(tf.cast(one, tf.float64)) for one in values], axis=1)
+        return sums, self.example_counts(), sums[:, :0]
 
     @cached_property
     def is_right(self) -> Tensor:
@@ -82,7 +111,10 @@ class Scores(ABC):
 
 
 def is_counted(labels: Tensor) -> Tensor:
-    return tf.cast(labels >= 0, tf.float32)
+    """A blank is negative among whole numbers, and NaN among others."""
+    return tf.cast(
+        tf.math.is_finite(labels) if labels.dtype.is_floating else labels >= 0, tf.float32
+    )
 
 
 def by_example(values: Tensor) -> Tensor:
@@ -132,7 +164,7 @@ class Softmax(Scores):
 
     activation = "softmax"
 
-    def __init__(self, logits: Tensor, labels: Tensor) -> None:
+    def __init__(self, logits: Tensor, labels: Tensor, target: Target | None = None) -> None:
         super().__init__(logits, labels)
         self._entropies: dict[float, Tensor] = {}  # by smoothing
 

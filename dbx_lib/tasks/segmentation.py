@@ -7,16 +7,17 @@ from typing import Literal
 import numpy as np
 
 from dbx_lib.errors import InputError
-from dbx_lib.tasks.base import Task
+from dbx_lib.targets.masks import Mask
+from dbx_lib.tasks.base import ClassTask
 from dbx_lib.tasks.scores import Softmax
 from dbx_lib.tasks.tensors import Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
-class Segmentation(Task):
+class Segmentation(ClassTask):
     """Each pixel has one class. It needs `num_classes` or `class_names`."""
 
-    label_kind = "mask"
+    target_type = Mask
     scores = Softmax
     labels = "pixels"
     chief_figure = "iou"

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import get_args
+from typing import IO, get_args
 
 from dbx_lib import extras, storage
 from dbx_lib.data.scratch.workspace import Workspace
@@ -22,13 +22,14 @@ from dbx_lib.inference.exports.conversion import (
     TITLES,
     Agreement,
     Conversion,
-    Findings,
+    ConversionChecks,
     Format,
     Int8Cost,
 )
 from dbx_lib.inference.exports.job import KERAS_FILE, MLFLOW_MODEL, SAVED_MODEL, ExportJob, describe
 from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.launch.options import LaunchOptions
+from dbx_lib.reports.outputs import OutputFolder
 from dbx_lib.runs import run_folder
 
 FORMATS: tuple[Format, ...] = get_args(Format)
@@ -83,7 +84,7 @@ def choose_formats(given: str | Sequence[str] | None, *, int8: bool) -> tuple[Fo
 @contextlib.contextmanager
 def exported(
     trained: TrainedModel, formats: tuple[Format, ...] = (), *, int8: bool = False
-) -> Iterator[tuple[Path, Findings | None]]:
+) -> Iterator[tuple[Path, ConversionChecks | None]]:
     """A temporary folder that has the exports. Another process makes them, and takes any GPU."""
     extras.require("mlflow")
     with (
@@ -135,32 +136,24 @@ def write_export(
             checks=checks,
             int8_cost=findings.int8_cost if findings else None,
         )
-        copies = [(local / KERAS_FILE, result.keras)] if result.keras else []
-        for name, target in places.items():
+        copies = [(local / KERAS_FILE, f"model-{version}.keras")] if has_keras else []
+        for name in _FOLDERS:
             files = filter(Path.is_file, (local / name).rglob("*"))
-            copies += [(file, f"{target}/{file.relative_to(local / name)}") for file in files]
+            copies += [
+                (file, f"{name}/{version}/{file.relative_to(local / name)}") for file in files
+            ]
         # These keys only add to an export that is whole without them, so its version stays.
         about = describe(trained) | ({"files": converted, **asdict(findings)} if findings else {})
         (manifest := local / f"export-{version}.json").write_text(json.dumps(about, indent=2))
         copies.sort(key=lambda copy: copy[0].name in _LAST_FILES)
-        _copy_all([*copies, (manifest, storage.join(folder, manifest.name))])
+        OutputFolder(folder, ()).create(_opened([*copies, (manifest, manifest.name)]))
     return result
 
 
-def _copy_all(copies: Sequence[tuple[Path, str]]) -> None:
-    """Or none, if one fails or another program has taken its name meanwhile."""
-    with contextlib.ExitStack() as undo:
-        for file, path in copies:
-            with file.open("rb") as source:
-                try:
-                    storage.create_file(path, source)
-                except FileExistsError:
-                    raise InputError(
-                        f"{path} has appeared during the export, which overwrites nothing. Export "
-                        "again, to get the next number."
-                    ) from None
-            undo.callback(storage.discard, path)
-        undo.pop_all()
+def _opened(copies: Sequence[tuple[Path, str]]) -> Iterator[tuple[str, IO[bytes]]]:
+    for file, name in copies:
+        with file.open("rb") as source:
+            yield name, source
 
 
 def _next_version(folder: str) -> int:

@@ -50,6 +50,7 @@ class Promotion:
     meaning: str = ""  # of the metric
     value: float | None = None
     holder_value: float | None = None
+    lower_is_better: bool = False
     examples: int = 0  # validation pictures that neither model learned from
     added_classes: list[str] = field(default_factory=list)  # which the comparison leaves out
     obstacle: str | None = None  # why the two could not be compared
@@ -59,7 +60,7 @@ class Promotion:
         if self.metric is None or self.value is None or self.holder_value is None:
             return False
         is_tie = math.isclose(self.value, self.holder_value, rel_tol=_ROUNDING)
-        return is_tie or reaches(self.metric, self.value, self.holder_value)
+        return is_tie or _reaches(self.value, self.holder_value, self.lower_is_better)
 
     def __str__(self) -> str:
         holder = f"version {self.holder}"
@@ -80,9 +81,9 @@ class Promotion:
         )
 
 
-def reaches(metric: str, value: float, mark: float) -> bool:
+def _reaches(value: float, mark: float, lower_is_better: bool) -> bool:
     """NaN reaches nothing."""
-    return value <= mark if metric == "val_loss" else value >= mark
+    return value <= mark if lower_is_better else value >= mark
 
 
 class Holder(NamedTuple):
@@ -149,6 +150,7 @@ def _compare(
         meaning=trained.task.meanings(trained.class_names).get(metric, metric),
         value=value_of(metric, new.metrics),
         holder_value=value_of(metric, old.metrics),
+        lower_is_better=trained.task.lower_is_better(metric),
         examples=len(new.records),
         added_classes=classes.unshared[0],
     )
@@ -232,7 +234,8 @@ def register_if_good(trained: TrainedModel, terms: Terms, options: LaunchOptions
             threshold=terms.threshold,
             scored_on=own and ("training" if own.data.is_learned else "validation"),
         )
-        if terms.threshold is not None and not reaches(metric, scores[metric], terms.threshold):
+        mark, is_error = terms.threshold, trained.task.lower_is_better(metric)
+        if mark is not None and not _reaches(scores[metric], mark, is_error):
             return result
         if version is None:
             about = describe_metrics(trained.task.shown(scores, metric), per_class=False)

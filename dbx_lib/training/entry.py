@@ -1,7 +1,7 @@
 """What a rank is sent to run. The driver can name it without loading TensorFlow."""
 
-from dbx_lib.inference.memory import advising_on_memory, training_advice
-from dbx_lib.training.jobs import Outcome, TrainingJob
+from dbx_lib.inference.memory import advising_on_memory
+from dbx_lib.training.jobs import Outcome, TrainingJob, training_advice
 
 
 def train_job(job: TrainingJob) -> Outcome:

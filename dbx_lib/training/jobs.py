@@ -61,3 +61,15 @@ class EpochDone:
     progress: Progress
     evaluated: bool
     is_learned: bool = False  # the validation data is the training data
+
+
+def smaller_model_advice(experiment: Experiment) -> str:
+    half = "precision: float16, " if experiment.precision == "float32" else ""
+    return f"In a new run folder, you can set {half}a smaller image_size or a smaller model."
+
+
+def training_advice(experiment: Experiment) -> str:
+    fix = f"Set accumulation_steps to auto, or to more than {experiment.passes}"
+    if experiment.accumulation_steps == "auto":
+        fix = "Set accumulation_steps to more than the number that auto chose"
+    return f"{fix}, or use more workers. {smaller_model_advice(experiment)}"

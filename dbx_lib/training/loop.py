@@ -199,7 +199,11 @@ class _Loop:
             if self.calls.steps:
                 continue
             step, (asked, out_of_time, overdue) = self.progress.step, tally
-            self.notify("on_train_batch_end", step - first - 1, self.progress.epoch_means())
+            self.notify(
+                "on_train_batch_end",
+                step - first - 1,
+                self.progress.epoch_means(self.experiment.task),
+            )
             if step == first + length or self.progress.stopped_by_callback:
                 break  # saved after its evaluation
             at_limit = out_of_time or self.is_at_step_limit()
@@ -267,8 +271,8 @@ class _Loop:
                 f"bfloat16. {DIVERGENCE_ADVICE}"
             )
         if step % max(1, self.job.steps_per_epoch // _LOGGED_STEPS_PER_EPOCH) == 0:
-            values = scores._asdict() | {"learning_rate": rate} | scaling | self.meter.take()
-            self.saver.log(step, values)
+            values = {"loss": scores.loss, self.experiment.task.step_metric: scores.metric}
+            self.saver.log(step, values | {"learning_rate": rate} | scaling | self.meter.take())
         self.report(StepDone(step=step, loss=scores.loss, seconds=seconds))
 
     def score(self) -> dict[str, float] | None:
@@ -301,7 +305,11 @@ class _Loop:
         if metrics is None:  # a resume evaluates first
             self.saver.save(self.progress, evaluated=False)
             return "asked"
-        self.notify("on_epoch_end", self.progress.epoch, self.progress.epoch_means() | metrics)
+        self.notify(
+            "on_epoch_end",
+            self.progress.epoch,
+            self.progress.epoch_means(self.experiment.task) | metrics,
+        )
         if self.progress.stopped_by_callback and not metrics:
             metrics = self.score() or {}
         progress = self.progress = self.progress.after_epoch(metrics, self.experiment)

@@ -25,12 +25,12 @@ from dbx_lib.experiment.passes import (
     is_per_worker,
 )
 from dbx_lib.experiment.progress import Progress
-from dbx_lib.inference.memory import smaller_model_advice, uses_gpu
+from dbx_lib.inference.memory import uses_gpu
 from dbx_lib.inference.stored_model import read_values
 from dbx_lib.launch.heartbeat import heartbeat
 from dbx_lib.launch.worker import Worker
 from dbx_lib.specs import Batch
-from dbx_lib.training.jobs import TrainingJob
+from dbx_lib.training.jobs import TrainingJob, smaller_model_advice
 from dbx_lib.training.layers import learning_norms, synchronise_norms
 from dbx_lib.training.objective import Tensors
 from dbx_lib.training.start import Trainee
@@ -139,7 +139,7 @@ def _blank_batch(experiment: Experiment, split: Split, count: int) -> Tensors:
     """Every label counts, which is the most work for a loss."""
     size = experiment.height_width
     images = tf.zeros((count, *split.image.shape(size)), split.image.dtype)
-    labels = tf.zeros((count, *split.target.shape(size)), tf.int32)
+    labels = tf.zeros((count, *split.target.shape(size)), split.target.dtype)
     if any(isinstance(step, Mixing) for step in experiment.augment):
         return Batch(images, labels, labels, tf.ones(count))
     return Batch(images, labels)

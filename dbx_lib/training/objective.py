@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from dbx_lib.experiment.definition import Experiment
 from dbx_lib.specs import Batch
+from dbx_lib.targets import Target
 from dbx_lib.tasks.losses.base import Loss, Weighting
 from dbx_lib.tasks.scores import by_example
 
@@ -64,10 +65,12 @@ class Objective:
     def __init__(
         self,
         experiment: Experiment,
+        target: Target,
         class_weights: np.ndarray | None,
         summed_penalties: Collection[int] = (),
     ) -> None:
         self._experiment, self._summed_penalties = experiment, summed_penalties
+        self._target, self._metric = target, experiment.task.step_mean()
         self._weighting = Weighting(experiment.label_smoothing, class_weights)
 
     def counts(self, batch: Tensors) -> tf.Tensor:
@@ -77,23 +80,24 @@ class Objective:
             parts = (share * loss.counts(labels) for labels, share in _targets(batch))
             return tf.reduce_sum(tf.cast(sum(parts), tf.float64))
 
-        return tf.stack([count(loss) for loss in (*self._experiment.loss, Loss())])
+        return tf.stack([count(loss) for loss in (*self._experiment.losses, Loss())])
 
     def __call__(
         self, outputs: list[tf.Tensor], batch: Tensors, counts: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """These examples' part of the loss, and of the main output's accuracy."""
-        experiment, loss, accuracy = self._experiment, 0.0, 0.0
+        """These examples' part of the loss, and of the task's metric on the main output."""
+        experiment, loss, metric = self._experiment, 0.0, 0.0
+        terms: Sequence[Loss] = experiment.losses
         counts = tf.cast(tf.where(counts > 0, counts, 1), tf.float32)
         for labels, share in _targets(batch):
-            main, *auxiliary = (experiment.task.scores(logits, labels) for logits in outputs)
-            accuracy += tf.reduce_sum(share * by_example(main.is_right)) / counts[-1]
+            main, *auxiliary = (experiment.task.scores(x, labels, self._target) for x in outputs)
+            metric += tf.reduce_sum(share * by_example(self._metric.of_labels(main))) / counts[-1]
             for scores in (main, *auxiliary):
                 weight = 1.0 if scores is main else experiment.model.auxiliary_weight
-                for number, term in enumerate(experiment.loss):
+                for number, term in enumerate(terms):
                     summed = tf.reduce_sum(share * term.sums(scores, self._weighting))
                     loss += weight * term.weight * summed / counts[number]
-        return loss, accuracy
+        return loss, metric
 
     def penalty(self, penalties: Sequence[tf.Tensor], batch: Tensors) -> tf.Tensor:
         """These examples' part of the model's own losses. A sum over them is a part already."""

@@ -18,7 +18,8 @@ from dbx_lib.models.builders import build_with_maps
 from dbx_lib.models.kernels import use_faster_kernels
 from dbx_lib.models.saving import computing_in, main_model
 from dbx_lib.models.settings import Custom
-from dbx_lib.specs import ImageSpec, TargetSpec
+from dbx_lib.specs import ImageSpec
+from dbx_lib.targets import Target
 from dbx_lib.training.jobs import PRETRAINED_FILE, XLA_WITH_SYNC, TrainingJob
 from dbx_lib.training.layers import synchronise_norms
 from dbx_lib.training.objective import Objective, find_summed_penalties
@@ -67,7 +68,7 @@ def start(job: TrainingJob, worker: Worker) -> Trainee:
 def assemble(
     experiment: Experiment,
     image: ImageSpec,
-    target: TargetSpec,
+    target: Target,
     worker: Worker,
     class_weights: np.ndarray | None = None,
     pretrained: Weights | None = None,
@@ -83,6 +84,7 @@ def assemble(
         noise = tf.random.stateless_uniform((2, *shape), (0, 0), 0, 255)
         _check_custom_model(model, noise, experiment, target)
         summed_penalties = find_summed_penalties(model, noise)
+    model = experiment.task.finished(model, shape, target)
     updater = Updater(experiment, model)
     state = TrainingState(model, updater.state, updater.averages, experiment.precision)
     if (
@@ -91,12 +93,12 @@ def assemble(
     ):
         raise InputError(XLA_WITH_SYNC)
     use_faster_kernels(model, deterministic_xla=experiment.xla and experiment.deterministic)
-    objective = Objective(experiment, class_weights, summed_penalties)
+    objective = Objective(experiment, target, class_weights, summed_penalties)
     return Trainee(model, objective, updater, state, maps)
 
 
 def _check_custom_model(
-    model: keras.Model, noise: tf.Tensor, experiment: Experiment, target: TargetSpec
+    model: keras.Model, noise: tf.Tensor, experiment: Experiment, target: Target
 ) -> None:
     try:
         outputs = model(noise, training=False)
@@ -121,12 +123,10 @@ def _check_custom_model(
             )
     values = np.asarray(tf.nest.flatten(outputs)[0], np.float32)
     tolerance = 1e-5 if experiment.precision == "float32" else 1e-2
-    activation = keras.activations.get(experiment.task.scores.activation)
-    is_activated = any(getattr(x, "activation", None) is activation for x in model.layers[-1:])
-    if is_activated or ((values >= 0).all() and np.allclose(values.sum(-1), 1, 0, tolerance)):
-        raise InputError(
-            "model.builder's model returns probabilities, but the loss takes logits. "
-            "Remove the softmax or sigmoid from its last layer."
-        )
+    activation = getattr(
+        getattr([model, *model.layers][-1], "activation", None), "__name__", "linear"
+    )
+    if problem := experiment.task.describe_wrong_end(activation, values, tolerance):
+        raise InputError(f"model.builder's model {problem}")
     if not model.trainable_weights:
         raise InputError("model.builder's model has no trainable weights. Unfreeze a layer.")

@@ -76,7 +76,7 @@ class StepScores(NamedTuple):
     """Of one global batch."""
 
     loss: float
-    accuracy: float
+    metric: float  # the task's `step_metric`
 
 
 class StepResults(NamedTuple):
@@ -328,11 +328,11 @@ class TrainingStep:
         model, scale = self._model, self._updater.loss_scale()
         with self._at_slots(key, first_slot, tf.shape(batch.images)[0]), tf.GradientTape() as tape:
             outputs = tf.nest.flatten(self._forward(tf.cast(batch.images, tf.float32)))
-            loss, right = self._objective(outputs, batch, counts)
+            loss, metric = self._objective(outputs, batch, counts)
             loss += self._objective.penalty(model.losses, batch)
             scaled = loss if scale is None else loss * scale
         gradients = tape.gradient(scaled, [weight.value for weight in model.trainable_weights])
         gradients = [g if g is None else tf.convert_to_tensor(g) for g in gradients]
         if scale is not None:
             gradients = [g if g is None else g / scale for g in gradients]
-        return tf.stack([loss, right]), gradients
+        return tf.stack([loss, metric]), gradients

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
+from dbx_lib.data.labels.coding import LabelCoding
 from PIL import Image
 
 from dbx_lib.data.decode.decoder import Decoder
 from dbx_lib.data.decode.image_files import decode_image, decode_mask
-from dbx_lib.data.labels.coding import LabelCoding
 from dbx_lib.data.record import Record
 from dbx_lib.errors import InputError
 from dbx_lib.specs import IGNORED

@@ -8,12 +8,12 @@ import numpy as np
 import onnxruntime
 import pytest
 from ai_edge_litert.interpreter import Interpreter
+from dbx_lib.inference.input_description import describe_input
 
 import dbx_lib
 from dbx_lib import InputError, RunError, extras
 from dbx_lib.inference.exports import tflite_file
 from dbx_lib.inference.exports.job import ExportJob
-from dbx_lib.inference.input_description import describe_input
 from dbx_lib.inference.trained import find_trained
 from tests import deep_pictures, multilabel_data, runs
 

@@ -14,10 +14,10 @@ import dbx_lib
 from dbx_lib.data.formats import tfrecord
 from dbx_lib.data.prepare.unlabelled import open_pictures
 from dbx_lib.data.scratch.workspace import Workspace
-from dbx_lib.inference.on_files import output_stems
 from dbx_lib.portable.scaling import Scaling
 from dbx_lib.reports.outputs import csv_rows
 from dbx_lib.tools.benchmark.predict import summarise_calls
+from dbx_lib.tools.predict.rows import output_stems
 from tests import runs
 from tests.pictures import encode, smooth_photo, write
 

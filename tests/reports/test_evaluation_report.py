@@ -21,7 +21,7 @@ from dbx_lib.reports.result import Scoring
 from dbx_lib.tasks.metrics import ranking
 from dbx_lib.tasks.multilabel import Sigmoid
 from dbx_lib.tasks.scores import Softmax
-from dbx_lib.tools.evaluate.page import frequent_confusions
+from dbx_lib.tools.evaluate.classes import frequent_confusions
 from dbx_lib.tools.evaluate.report import report_files
 from tests.pictures import numbered_scene, write, write_mask_folder
 

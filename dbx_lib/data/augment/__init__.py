@@ -19,7 +19,8 @@ from dbx_lib.data.augment.mixing import CutMix, Mixing, Mixup
 from dbx_lib.data.augment.own import OwnFunction
 from dbx_lib.data.augment.policies import AutoAugment, RandAugment
 from dbx_lib.data.decode.example import Example
-from dbx_lib.specs import Size
+from dbx_lib.specs import Framing, Size
+from dbx_lib.targets import Target
 
 Augmentation = (
     RandomFlip
@@ -44,6 +45,20 @@ Augmentation = (
 def find_crop(augmentations: Sequence[Augmentation]) -> RandomCrop | RandomResizedCrop | None:
     """The step that cuts pictures to the image size. Without one they are resized to it."""
     return next((s for s in augmentations if isinstance(s, RandomCrop | RandomResizedCrop)), None)
+
+
+def framing_after(
+    augmentations: Sequence[Augmentation], target: Target, tile_overlap: float | None = None
+) -> Framing:
+    """How a model that was trained so is to see a picture. Only tiles have a `tile_overlap`."""
+    crop = find_crop(augmentations)
+    if tile_overlap:
+        return Framing(kind="windows", overlap=tile_overlap, is_tapered=True)
+    if isinstance(crop, RandomCrop):
+        return Framing(kind="windows" if target.per_pixel else "centre", overlap=0.0)
+    if crop and not target.per_pixel:
+        return Framing(kind="resized_centre", centre_share=crop.evaluation_crop)
+    return Framing()
 
 
 def needed_size(augmentations: Sequence[Augmentation], image_size: Size) -> Size | None:

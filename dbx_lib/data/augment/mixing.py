@@ -14,6 +14,7 @@ import numpy as np
 
 from dbx_lib.config.schema import Positive, Probability, Settings
 from dbx_lib.specs import Batch
+from dbx_lib.targets import Target
 
 Mixed = Batch[np.ndarray]  # here, of one example
 
@@ -24,7 +25,7 @@ class Mixup(Settings):
     alpha: Positive = 0.2  # of the Beta distribution that the share is drawn from
     probability: Probability = 1.0  # the share of examples that are mixed
 
-    def mix(self, own: Mixed, other: Mixed, random: Random) -> Mixed:
+    def mix(self, own: Mixed, other: Mixed, target: Target, random: Random) -> Mixed:
         share = random.betavariate(self.alpha, self.alpha)
         share = max(share, 1 - share)  # so that each example of an epoch leads once
         pixels, rest = own.images.astype(np.float32), other.images.astype(np.float32)
@@ -42,17 +43,15 @@ class CutMix(Settings):
     alpha: Positive = 1.0  # of the Beta distribution that the box's area is drawn from
     probability: Probability = 1.0  # the share of examples that are mixed
 
-    def mix(self, own: Mixed, other: Mixed, random: Random) -> Mixed:
+    def mix(self, own: Mixed, other: Mixed, target: Target, random: Random) -> Mixed:
         half = math.sqrt(1 - random.betavariate(self.alpha, self.alpha)) / 2
         centres = [(side, random.random()) for side in own.images.shape[:2]]
         box = tuple(slice(max(0, round(s * (c - half))), round(s * (c + half))) for s, c in centres)
-        pixels, labels = own.images.copy(), own.labels.copy()
-        pixels[box] = other.images[box]
-        if labels.shape == pixels.shape[:2]:
-            labels[box] = other.labels[box]
+        (pixels := own.images.copy())[box] = other.images[box]
+        if (labels := target.pasted(own.labels, other.labels, box)) is not None:
             return unmixed(Batch(pixels, labels))
         share = 1 - pixels[box].size / pixels.size
-        return Batch(pixels, labels, other.labels, np.array(share, np.float32))
+        return Batch(pixels, own.labels, other.labels, np.array(share, np.float32))
 
 
 Mixing = Mixup | CutMix
@@ -62,8 +61,9 @@ def unmixed(own: Mixed) -> Mixed:
     return Batch(own.images, own.labels, own.labels, np.ones((), np.float32))
 
 
-def mix(own: Mixed, other: Mixed, mixings: Sequence[Mixing], key: str) -> Mixed:
+def mix(own: Mixed, other: Mixed, target: Target, mixings: Sequence[Mixing], key: str) -> Mixed:
     """With both kinds listed, each example gets one of them."""
     random = Random(key)
     mixing = mixings[int(random.random() * len(mixings))]
-    return mixing.mix(own, other, random) if random.random() < mixing.probability else unmixed(own)
+    is_due = random.random() < mixing.probability
+    return mixing.mix(own, other, target, random) if is_due else unmixed(own)

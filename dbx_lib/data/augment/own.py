@@ -28,7 +28,7 @@ class OwnFunction(Settings):
 
     def apply(self, example: Example, image_size: Size, random: Random) -> Example:
         assert callable(self.function)
-        before = example.labels().copy() if example.has_mask else None
+        before = example.labels().copy() if example.target.per_pixel else None
         generator = np.random.default_rng(random.getrandbits(64))
         name = getattr(self.function, "__name__", "The augmentation")
         try:
@@ -58,4 +58,4 @@ class OwnFunction(Settings):
                 )
             label = mask.astype(np.int32)
         size = pixels.shape[0], pixels.shape[1]
-        return Example(image=pixels.copy(), label=label, size=size)
+        return Example(image=pixels.copy(), label=label, target=example.target, size=size)

@@ -1,4 +1,4 @@
-"""Turns a record of any source into an example, in two steps: as it is stored, then as classes."""
+"""Turns a record of any source into an example, in two steps: as it is stored, then for a batch."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,15 +15,14 @@ from dbx_lib.data.decode.image_files import (
     mask_values,
     naming,
 )
-from dbx_lib.data.labels.coding import LabelCoding, count_values, list_values
-from dbx_lib.data.labels.index import StoredLabel
 from dbx_lib.data.record import Record, fetch
-from dbx_lib.errors import InputError, UnreadableError
+from dbx_lib.errors import UnreadableError
 from dbx_lib.portable.scaling import Pixels, Scaling
 from dbx_lib.portable.stored import StoredPicture
-from dbx_lib.specs import IGNORED, Size
-
-_MOST_JPEG_VALUES = 24  # more than a mask has classes, and fewer than one blurred edge gives
+from dbx_lib.specs import Size
+from dbx_lib.targets import Target
+from dbx_lib.targets.index import StoredLabel
+from dbx_lib.targets.masks import Mask
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +35,7 @@ class Stored:
 
 @dataclass(frozen=True, kw_only=True)
 class Decoder:
-    coding: LabelCoding
+    target: Target
     colors: Colors | None = None
     snap: bool = False
     scaling: Scaling = field(default_factory=Scaling)
@@ -45,10 +44,10 @@ class Decoder:
     def __call__(self, record: Record) -> Example:
         stored = self.stored(record)
         image, valid = self.pixels(stored)
-        label = self.coding.code(stored.label, record.label_name)
-        if valid is not None and np.ndim(label) == 2 and not self.scaling.is_flattening:
-            label = np.where(valid, label, np.int32(IGNORED))
-        example = Example(image=image, label=label, size=stored.size)
+        label = self.target.code(stored.label, record.label_name)
+        if valid is not None and not self.scaling.is_flattening:
+            label = self.target.only_where(label, valid)
+        example = Example(image=image, label=label, target=self.target, size=stored.size)
         return example.window(0, 0, record.tile_size) if record.tile_size else example
 
     def reduced(self, record: Record, needed: Size | None) -> Example:
@@ -67,7 +66,8 @@ class Decoder:
         label = self.read_label(record, size)
         return Example(
             image=image,
-            label=self.coding.code(label, record.label_name),
+            label=self.target.code(label, record.label_name),
+            target=self.target,
             size=(image.shape[0], image.shape[1]),
             is_reduced=True,
         )
@@ -106,8 +106,8 @@ class Decoder:
             mask = self.mask_values(values, name)
         else:
             mask = decode_mask(cell, name, self.colors, self._levels)
-            if cell.startswith(b"\xff\xd8") and not self.snap:
-                self._refuse_blurred(mask, name)
+            if cell.startswith(b"\xff\xd8") and not self.snap and isinstance(self.target, Mask):
+                self.target.refuse_blurred(mask, name)
         check_mask_size(record, size, mask.shape)
         return mask
 
@@ -116,17 +116,7 @@ class Decoder:
 
     @property
     def _levels(self) -> list[int] | None:
-        return sorted(self.coding.label_map) if self.snap else None
-
-    def _refuse_blurred(self, mask: np.ndarray, name: str) -> None:
-        values = count_values(mask)[0].tolist()
-        unlisted = set(values) - self.coding.label_map.keys()
-        if len(unlisted) > _MOST_JPEG_VALUES or None in map(self.coding.class_of, values):
-            raise InputError(
-                f"{name} is a JPEG, whose compression left it the values {list_values(values)}. "
-                "Save the masks as PNG, or give the source snap: true and the true values, such as "
-                "label_map: {0: 0, 255: 1}."
-            )
+        return sorted(self.target.label_map) if self.snap else None
 
 
 def check_mask_size(record: Record, size: Size, mask: tuple[int, ...]) -> None:

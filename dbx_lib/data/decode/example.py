@@ -1,4 +1,4 @@
-"""A decoded picture with its label, and the geometry that moves a picture and its mask alike."""
+"""A decoded picture with its label, and the geometry that moves both alike."""
 
 import math
 from collections.abc import Callable
@@ -9,13 +9,14 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from dbx_lib.portable.tiling import window_corners
-from dbx_lib.specs import IGNORED, Size
+from dbx_lib.portable.tiling import cut_window, window_corners
+from dbx_lib.specs import Size
+from dbx_lib.targets.base import UNLABELLED, Label, Target, Warp
+from dbx_lib.targets.masks import FLIPS
 
 # Arrays are cropped without a copy and may lie in the cache, so nothing changes one in place.
 Raster: TypeAlias = Image.Image | np.ndarray
 
-_FLIPS = {Image.Transpose.FLIP_LEFT_RIGHT: 1, Image.Transpose.FLIP_TOP_BOTTOM: 0}
 # Up to this, plain bilinear sampling still touches every pixel.
 _MOST_PLAIN_SHRINKING = 2
 _OPENCV_SIDE = 2**15 - 1  # it warps only what is shorter
@@ -24,14 +25,11 @@ _OPENCV_SIDE = 2**15 - 1  # it warps only what is shorter
 @dataclass(frozen=True, kw_only=True)
 class Example:
     image: Raster
-    label: Any  # a mask, which geometry moves, or whatever belongs to the whole picture
+    label: Label
+    target: Target = UNLABELLED  # which knows how to move the label
     # Resizing waits until pixels are needed, so that several in a row blur only once.
     size: Size
     is_reduced: bool = False  # whether a slight resize may go without antialiasing
-
-    @property
-    def has_mask(self) -> bool:
-        return isinstance(self.label, Image.Image) or getattr(self.label, "ndim", 0) == 2
 
     def resized(self, size: Size) -> "Example":
         return self if size == self.size else self._with(self.image, self.label, size)
@@ -41,7 +39,7 @@ class Example:
         return self._with(self._sized_image(), self._sized_label(), self.size)
 
     def transposed(self, how: Image.Transpose) -> "Example":
-        label = _transposed(self.label, how) if self.has_mask else self.label
+        label = self.target.transposed(self.label, how)
         is_turned = how in (Image.Transpose.ROTATE_90, Image.Transpose.ROTATE_270)
         size = (self.size[1], self.size[0]) if is_turned else self.size
         return self._with(_transposed(self.image, how), label, size)
@@ -55,39 +53,39 @@ class Example:
         affine = (self.size[::-1], Image.Transform.AFFINE, matrix)
         return self._warped(
             lambda image, *how, **fill: image.transform(*affine, *how, **fill),
-            ((1, x), (y, 1)) if fast else None,
+            ((1, x), (y, 1)),
+            fast=fast,
         )
 
     def rotated(self, degrees: float, *, fast: bool = False) -> "Example":
         cosine, sine = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
         return self._warped(
             lambda image, *how, **fill: image.rotate(degrees, *how, **fill),
-            ((cosine, -sine), (sine, cosine)) if fast else None,
+            ((cosine, -sine), (sine, cosine)),
+            fast=fast,
         )
 
-    def _warped(self, warp: Callable[..., Image.Image], linear: Any) -> "Example":
-        """Given the same warp as a `linear` map, OpenCV moves 8-bit pixels, to 1/32 of a pixel."""
+    def _warped(self, warp: Callable[..., Image.Image], linear: Any, *, fast: bool) -> "Example":
+        """With `fast`, OpenCV applies the `linear` map to 8-bit pixels, to 1/32 of a pixel."""
         image, label = self._sized_image(), self._sized_label()
-        if linear and not _is_deep(image) and max(self.size) < _OPENCV_SIDE:
+        if fast and not _is_deep(image) and max(self.size) < _OPENCV_SIDE:
             centre = (np.array(self.size[::-1]) - 1) / 2
             matrix = np.column_stack([linear, centre - np.dot(linear, centre)])
             flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
             image = cv2.warpAffine(np.asarray(image), matrix, self.size[::-1], flags=flags)
         else:
             image = _moved(image, lambda own: warp(own, Image.Resampling.BILINEAR))
-        if self.has_mask:
-            label = warp(_as_picture(label), Image.Resampling.NEAREST, fillcolor=IGNORED)
+        label = self.target.warped(label, Warp(self.size, linear, warp))
         return self._with(image, label, self.size)
 
     def window(self, top: int, left: int, size: Size) -> "Example":
-        """A part of this example. What lies outside it is black, and ignored in the mask."""
+        """A part of this example. What lies outside it is black, and has no label."""
         image, label = self._sized_image(), self._sized_label()
         if isinstance(image, np.ndarray):
-            image = _window(image, top, left, size, 0)
+            image = cut_window(image, top, left, size, 0)
         else:
             image = image.crop((left, top, left + size[1], top + size[0]))
-        if self.has_mask:
-            label = _window(np.asarray(label), top, left, size, IGNORED)
+        label = self.target.window(label, self.size, top, left, size)
         return self._with(image, label, size)
 
     def windows(self, size: Size) -> list["Example"]:
@@ -98,10 +96,12 @@ class Example:
         return np.asarray(self._sized_image())
 
     def labels(self) -> np.ndarray:
-        return np.asarray(self._sized_label(), np.int32)
+        return self.target.array(self._sized_label())
 
-    def _with(self, image: Raster, label: Any, size: Size) -> "Example":
-        return Example(image=image, label=label, size=size, is_reduced=self.is_reduced)
+    def _with(self, image: Raster, label: Label, size: Size) -> "Example":
+        return Example(
+            image=image, label=label, target=self.target, size=size, is_reduced=self.is_reduced
+        )
 
     def _sized_image(self) -> Raster:
         if (have := _size_of(self.image)) == self.size:
@@ -111,10 +111,8 @@ class Example:
             return cv2.resize(np.asarray(self.image), self.size[::-1])  # 6 times Pillow's speed
         return resize(self.image, self.size)
 
-    def _sized_label(self) -> Any:
-        if not self.has_mask or _size_of(self.label) == self.size:
-            return self.label
-        return _as_picture(self.label).resize(self.size[::-1], Image.Resampling.NEAREST)
+    def _sized_label(self) -> Label:
+        return self.target.resized(self.label, self.size)
 
 
 def resize(image: Raster, size: Size) -> Raster:
@@ -142,19 +140,10 @@ def _size_of(raster: Raster) -> Size:
 def _as_picture(raster: Raster) -> Image.Image:
     if not isinstance(raster, np.ndarray):
         return raster
-    return Image.fromarray(np.ascontiguousarray(raster, np.uint8 if raster.ndim == 3 else np.int32))
+    return Image.fromarray(np.ascontiguousarray(raster, np.uint8))
 
 
 def _transposed(raster: Raster, how: Image.Transpose) -> Raster:
-    if isinstance(raster, np.ndarray) and how in _FLIPS:
-        return np.flip(raster, _FLIPS[how]) if _is_deep(raster) else cv2.flip(raster, _FLIPS[how])
+    if isinstance(raster, np.ndarray) and how in FLIPS:
+        return np.flip(raster, FLIPS[how]) if _is_deep(raster) else cv2.flip(raster, FLIPS[how])
     return _moved(raster, lambda own: own.transpose(how))
-
-
-def _window(values: np.ndarray, top: int, left: int, size: Size, outside: int) -> np.ndarray:
-    inside = values[max(top, 0) : max(top + size[0], 0), max(left, 0) : max(left + size[1], 0)]
-    if inside.shape[:2] == size:
-        return inside
-    canvas = np.full((*size, *values.shape[2:]), outside, values.dtype)
-    canvas[max(-top, 0) :, max(-left, 0) :][: len(inside), : inside.shape[1]] = inside
-    return canvas

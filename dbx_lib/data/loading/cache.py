@@ -43,7 +43,8 @@ class ExampleCache:
         weakref.finalize(self, os.close, descriptor)
         self._content = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
         self._offsets = np.frombuffer(self._content, np.int64, len(split))
-        self._image, self._label_type = split.image, np.min_scalar_type(-split.target.num_classes)
+        self._image, self._target = split.image, split.target
+        self._label_type = split.target.compact_type
         self._used = np.frombuffer(self._content, np.int64, 1, self._offsets.nbytes)
         self._is_full = False
 
@@ -62,12 +63,18 @@ class ExampleCache:
         image: np.ndarray = np.ndarray(shape, self._image.dtype, self._content, start)
         start += image.nbytes
         label: np.ndarray = np.ndarray(sides[:axes], self._label_type, self._content, start)
-        return Example(image=image, label=label, size=(height, width), is_reduced=bool(is_reduced))
+        return Example(
+            image=image,
+            label=label,
+            target=self._target,
+            size=(height, width),
+            is_reduced=bool(is_reduced),
+        )
 
     def put(self, position: int, example: Example) -> None:
         if self._is_full or self._offsets[position]:
             return
-        label = np.asarray(example.label).astype(self._label_type)
+        label = np.asarray(example.label, self._label_type)
         sides = (*label.shape, 0, 0)[:2]
         header = _HEADER.pack(*example.size, label.ndim, *sides, example.is_reduced)
         content = b"".join([header, example.pixels().tobytes(), label.tobytes()])

@@ -73,8 +73,8 @@ class Filler:
 
     def layout(self, *, mixed: bool) -> list[tuple[tuple[int, ...], np.dtype]]:
         """The shape and type of each part of a batch."""
-        count, image = len(self.slots), self.split.image
-        labels = (count, *self.split.target.shape(self.image_size)), np.dtype(np.int32)
+        count, image, target = len(self.slots), self.split.image, self.split.target
+        labels = (count, *target.shape(self.image_size)), np.dtype(target.dtype)
         parts = [((count, *image.shape(self.image_size)), np.dtype(image.dtype)), labels]
         return [*parts, labels, ((count,), np.dtype(np.float32))] if mixed else parts
 
@@ -84,12 +84,13 @@ class Filler:
     def fill(self, filled: Filled, rows: range, examples: list[Due]) -> None:
         """Augment straight into the batch, so that a crop of a cached picture is one copy."""
         (epoch, _), batch, problems = filled
-        has_own_step = any(isinstance(step, OwnFunction) for step in self.augmentations)
+        is_own = any(isinstance(step, OwnFunction) for step in self.augmentations)
+        has_own_step = is_own and self.split.target.per_pixel  # no other label is handed over
         for row in rows:
             position, record = examples[row]
             example = self._unaugmented(position, record)
             if isinstance(example, str):
-                batch.images[row], batch.labels[row] = 0, IGNORED
+                batch.images[row], batch.labels[row] = 0, self.split.target.blank
                 problems[row] = example
                 continue
             key = f"{self.seed}/{epoch}/{position}"
@@ -113,7 +114,8 @@ class Filler:
             if own.problems[row] or others.problems[row]:
                 mixed = unmixed(one)
             else:
-                mixed = mix(one, other, self.mixings, f"{self.seed}/{epoch}/{step}/{slot}")
+                key = f"{self.seed}/{epoch}/{step}/{slot}"
+                mixed = mix(one, other, self.split.target, self.mixings, key)
             for part, value in zip(place.parts, mixed.parts, strict=True):
                 part[row] = value
         return place

@@ -6,25 +6,24 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dbx_lib.data.augment.geometry import RandomCrop, RandomResizedCrop
 from dbx_lib.data.decode.example import Example
-from dbx_lib.specs import Batch, Size
+from dbx_lib.specs import Batch, Framing, Size
 
-Crop = RandomCrop | RandomResizedCrop | None
+RESIZED, CENTRE = Framing(), Framing(kind="centre")
 
 
-def frame(pixels: tf.Tensor, size: Any, crop: Crop, *, rounded: bool) -> tf.Tensor:
+def frame(pixels: tf.Tensor, size: Any, framing: Framing, *, rounded: bool) -> tf.Tensor:
     """Pictures of any size as float32 at `size`: whole, or the centre if training cut them.
 
     Resizing is bilinear and antialiased, as Pillow's is, and `rounded` for 8-bit pixels.
     """
     size = tf.convert_to_tensor(size, tf.int32)
-    if isinstance(crop, RandomCrop):
+    if framing.kind == "centre":
         return tf.cast(_centre(pixels, size), tf.float32)
-    if isinstance(crop, RandomResizedCrop):
+    if framing.centre_share:
         sides = tf.cast(size, tf.float64)
         fitting = tf.reduce_min(tf.cast(tf.shape(pixels)[1:3], tf.float64) / sides)
-        box = tf.round(sides * (crop.evaluation_crop * fitting))
+        box = tf.round(sides * (framing.centre_share * fitting))
         pixels = _centre(pixels, tf.maximum(tf.cast(box, tf.int32), 1))
 
     def resized() -> tf.Tensor:
@@ -45,31 +44,31 @@ def _centre(pixels: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
 
 
 @functools.cache
-def _framer(crop: Crop, bands: int, dtype: np.dtype) -> Any:
+def _framer(framing: Framing, bands: int, dtype: np.dtype) -> Any:
     signature = [tf.TensorSpec((None, None, bands), dtype), tf.TensorSpec([2], tf.int32)]
 
     def framed(pixels: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
         with tf.device("CPU"):
             return tf.saturate_cast(
-                frame(pixels[None], size, crop, rounded=dtype == np.uint8)[0], dtype
+                frame(pixels[None], size, framing, rounded=dtype == np.uint8)[0], dtype
             )
 
     return tf.function(framed, signature, autograph=False).get_concrete_function()
 
 
-def frame_one(pixels: np.ndarray, size: Size, crop: Crop = None) -> np.ndarray:
+def frame_one(pixels: np.ndarray, size: Size, framing: Framing = RESIZED) -> np.ndarray:
     """`frame` for one picture, from any thread."""
-    if crop is None and pixels.shape[:2] == size:
+    if not framing.centre_share and pixels.shape[:2] == size:
         return pixels
     with tf.device("CPU"):
-        return _framer(crop, pixels.shape[2], pixels.dtype)(
+        return _framer(framing, pixels.shape[2], pixels.dtype)(
             tf.constant(pixels), tf.constant(size)
         ).numpy()
 
 
-def evaluation_views(example: Example, size: Size, crop: Crop) -> list[Batch[np.ndarray]]:
+def evaluation_views(example: Example, size: Size, framing: Framing) -> list[Batch[np.ndarray]]:
     """Pixels and labels at `size` that between them hold each label once."""
-    if example.has_mask and isinstance(crop, RandomCrop):
+    if framing.kind == "windows":
         return [Batch(tile.pixels(), tile.labels()) for tile in example.windows(size)]
-    pixels = frame_one(example.pixels(), size, None if example.has_mask else crop)
+    pixels = frame_one(example.pixels(), size, framing)
     return [Batch(pixels, example.resized(size).labels())]

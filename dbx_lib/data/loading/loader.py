@@ -21,7 +21,7 @@ from dbx_lib.data.loading.filling import Arrays, Filled, Filler, decode_or_skip
 from dbx_lib.data.loading.settings import LoaderSettings, thread_count
 from dbx_lib.data.loading.skips import SkipsInARow
 from dbx_lib.data.order import TrainingOrder, share
-from dbx_lib.data.record import Record
+from dbx_lib.data.record import Identity, Record
 from dbx_lib.data.split import Split
 from dbx_lib.data.threads import delayed, in_groups, pool_of
 from dbx_lib.specs import Size
@@ -209,14 +209,14 @@ class Loader:
             previous = own
 
     def evaluated(
-        self, view: Callable[[Example, int, str], list[T]]
+        self, view: Callable[[Example, int, Identity], list[T]]
     ) -> Generator[list[T], None, None]:
-        """`view(example, position, name)`, in threads, for this rank's share; empty if skipped."""
+        """`view(example, position, identity)`, in threads, of its share; empty if skipped."""
 
         def prepare(position: int, record: Record) -> list[T] | str:
             if isinstance(example := decode_or_skip(self.split, record, self.split.decoder), str):
                 return example
-            return view(example, position, record.image_name)
+            return view(example, position, record.identity)
 
         source, positions = self.split.source, self.evaluation_positions
         ahead = self.settings.prefetch_batches * -(-self.global_batch_size // self.world_size)

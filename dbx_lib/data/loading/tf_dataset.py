@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import operator
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -9,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from dbx_lib.data.augment import RandomCrop, find_crop
+from dbx_lib.data.augment import framing_after
 from dbx_lib.data.loading.helpers import Passes
 from dbx_lib.data.loading.loader import Loader
 from dbx_lib.data.order import share
 from dbx_lib.specs import IGNORED, Batch
+from dbx_lib.targets import Target
 
 _ALIGNMENT = 64  # TensorFlow copies any other array once more, and holds Python's lock meanwhile
 _KEPT = 3
@@ -46,44 +48,44 @@ Arrays = tuple[np.ndarray, np.ndarray]
 
 def training_dataset(loader: Loader, first_epoch: int) -> Any:
     steps, upcoming, passes = loader.order.steps_per_epoch, first_epoch, Passes(loader)
+    target = loader.split.target
 
     def one_epoch() -> Iterator[Arrays]:
         nonlocal upcoming
         epoch = upcoming
         with contextlib.closing(passes.borrowed(epoch)) as batches:
-            whole: Iterator[Arrays] = (_softened(batch, loader) for batch in batches)
+            filled: Iterator[Batch[np.ndarray]] = batches
             if loader.split.skip_unreadable:
-                whole = _without_blanks(whole)
-            for step, batch in enumerate(whole):
+                filled = _without_blanks(filled, target)
+            for step, batch in enumerate(filled):
                 # Not at the first, or a rank that looked at one batch would be an epoch ahead.
                 if step == min(1, steps - 1):
                     upcoming = epoch + 1
-                yield batch
+                yield _softened(batch, target)
 
     return _as_dataset(one_epoch, loader, steps, is_exact=True, is_soft=bool(loader.mixings))
 
 
-def _softened(batch: Batch[np.ndarray], loader: Loader) -> Arrays:
+def _softened(batch: Batch[np.ndarray], target: Target) -> Arrays:
     """Mixed labels as a probability for each class; all zero where the label is ignored."""
     if batch.share is None or batch.partner_labels is None:
         return batch.images, batch.labels
-    own, other = map(loader.split.target.indicators, (batch.labels, batch.partner_labels))
+    own, other = map(target.dense, (batch.labels, batch.partner_labels))
     share = batch.share.reshape(-1, *[1] * (own.ndim - 1))
     return batch.images, share * own + (1 - share) * other
 
 
-def _without_blanks(batches: Iterator[Arrays]) -> Iterator[Arrays]:
+def _without_blanks(
+    batches: Iterator[Batch[np.ndarray]], target: Target
+) -> Iterator[Batch[np.ndarray]]:
     """A batch that loses every example repeats one of its neighbour's, to keep the rank in step."""
     spare, owed = None, 0
-    for images, labels in batches:
-        pairs = zip(images, labels, strict=True)
-        kept = [
-            image.any() or (label > (0 if label.dtype.kind == "f" else IGNORED)).any()
-            for image, label in pairs
-        ]
+    for batch in batches:
+        pairs = zip(batch.images, batch.labels, strict=True)
+        kept = [image.any() or not target.is_blank(label) for image, label in pairs]
         if any(kept):
-            spare = images[kept][:1], labels[kept][:1]
-            yield images[kept], labels[kept]
+            yield (batch := batch.map(operator.itemgetter(kept)))
+            spare = batch.map(lambda part: part[:1])
         else:
             owed += 1
         if spare is not None:
@@ -95,14 +97,14 @@ def evaluation_dataset(loader: Loader) -> Any:
     """Each rank cuts its share into as many batches as the others, if it has that many examples."""
     from dbx_lib.data.loading.framing import evaluation_views
 
-    size, crop = loader.image_size, find_crop(loader.augmentations)
-    is_tiled = isinstance(crop, RandomCrop) and loader.split.target.per_pixel
+    size, framing = loader.image_size, framing_after(loader.augmentations, loader.split.target)
+    is_tiled = framing.kind == "windows"
     global_batch_size = loader.world_size if is_tiled else loader.global_batch_size
     own = len(loader.evaluation_positions)
     steps = min(own, -(-len(loader.split) // global_batch_size))
 
     def batches() -> Iterator[Arrays]:
-        examples = loader.evaluated(lambda example, *_: evaluation_views(example, size, crop))
+        examples = loader.evaluated(lambda example, *_: evaluation_views(example, size, framing))
         with contextlib.closing(examples):
             for step in range(steps):
                 part = itertools.islice(examples, len(share(own, rank=step, world_size=steps)))
@@ -133,7 +135,7 @@ def _as_dataset(
             yield for_images.copy(images, np.float32), for_labels.copy(labels, labels.dtype)
 
     soft = tf.TensorSpec((None, *target.logits_shape(size)), tf.float32)
-    labels = soft if is_soft else tf.TensorSpec((None, *target.shape(size)), tf.int32)
+    labels = soft if is_soft else tf.TensorSpec((None, *target.shape(size)), target.dtype)
     signature = tf.TensorSpec((None, *loader.split.image.shape(size)), tf.float32), labels
     dataset = tf.data.Dataset.from_generator(converted, output_signature=signature)
     if is_exact:

@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from dbx_lib.data.decode.decoder import Decoder
-from dbx_lib.data.labels.coding import LabelCoding, count_values, list_values
 from dbx_lib.data.loading.fetching import fetch_in_order
 from dbx_lib.data.prepare.pixels import Glance, PixelRequest, doubt_pixels, fit_scaling, glance_at
 from dbx_lib.data.record import Record
@@ -15,7 +14,6 @@ from dbx_lib.data.sources.tiles import Tiles
 from dbx_lib.data.split import Split, refusal
 from dbx_lib.errors import InputError, UnreadableError
 from dbx_lib.portable.scaling import Scaling
-from dbx_lib.specs import IGNORED
 
 # Part of the stored fingerprint's definition. Workers check every example as they read it.
 SAMPLE_SIZE = 1000
@@ -58,7 +56,7 @@ class _SampleScan:
                 continue
             digest, name, values, glance = found
             self.content.update(digest)
-            self._decoder.coding.classes_of(values, name)
+            self._decoder.target.check_values(values, name)
             for value in values:
                 self.holders.setdefault(value, name)
             self.glances += [glance] * (len(self.glances) < SAMPLE_SIZE)
@@ -69,7 +67,7 @@ class _SampleScan:
         except UnreadableError as error:
             return str(error)
         glance = glance_at(stored.picture, record.image_name, self._request)
-        values = count_values(stored.label)[0].tolist()
+        values = self._decoder.target.count(stored.label)[0].tolist()
         return stored.record.digest(), record.label_name, values, glance
 
 
@@ -78,7 +76,7 @@ def glance_at_sample(source: Source, decoder: Decoder, request: PixelRequest) ->
 
     def look(_: int, record: Record) -> Glance | None:
         try:
-            picture = decoder.read_picture(replace(record, label=0).fetched())
+            picture = decoder.read_picture(replace(record, label=()).fetched())
         except UnreadableError:
             return None
         return glance_at(picture, record.image_name, request)
@@ -97,7 +95,7 @@ def read_stored_labels(source: Source, decoder: Decoder, positions: np.ndarray) 
 
     def look(_: int, record: Record) -> list[int]:
         try:
-            return count_values(decoder.stored(record).label)[0].tolist()
+            return decoder.target.count(decoder.stored(record).label)[0].tolist()
         except InputError:
             return []
 
@@ -119,7 +117,7 @@ def check_sample(
     request: PixelRequest,
 ) -> Split:
     """Raise `InputError` for whatever a sample of the data shows to be wrong."""
-    coding, found = decoder.coding, _SampleScan(source, decoder, request)
+    target, found = decoder.target, _SampleScan(source, decoder, request)
 
     def look_at(positions: np.ndarray) -> None:
         found.look_at(positions)
@@ -147,22 +145,24 @@ def check_sample(
     scaling = fit_scaling(found.glances, request)
     doubts = doubt_pixels(found.glances, scaling)
 
+    def sameness() -> str | None:
+        return target.describe_sameness(found.holders, training=training)
+
     if source.labels:
-        values, firsts = np.unique(source.labels.values, return_index=True)
-        for value, first in zip(values.tolist(), source.labels.owners()[firsts], strict=True):
-            if coding.class_of(value) is None:
-                look_at(np.array([first]))  # for its name
-            else:
+        for value, first in target.first_holders(source.labels).items():
+            if target.knows(value):
                 found.holders.setdefault(value, f"example {first}")
-    elif not is_varied(found.holders, coding, training):
+            else:
+                look_at(np.array([first]))  # for its name
+    elif sameness():
         unseen = np.setdiff1d(np.arange(len(source)), sample)
         for start in range(0, len(unseen), SAMPLE_SIZE):  # until a second class turns up
             look_at(unseen[start : start + SAMPLE_SIZE])
-            if is_varied(found.holders, coding, training):
+            if not sameness():
                 break
     source.release()
-    if not is_varied(found.holders, coding, training):
-        raise InputError(_explain_one_class(found.holders, coding))
+    if problem := sameness():
+        raise InputError(problem)
     return Split(
         source=source,
         decoder=replace(decoder, scaling=scaling),
@@ -171,27 +171,4 @@ def check_sample(
         values=frozenset(found.holders),
         doubts=doubts,
         unreadable_share=unreadable_share,
-    )
-
-
-def is_varied(holders: dict[int, str], coding: LabelCoding, training: bool) -> bool:
-    found = {coding.class_of(value) for value in holders}
-    # One class can be evaluated, but beside ignored pixels it means a forgotten label_map.
-    return len(found - {IGNORED}) >= (2 if training or IGNORED in found else 1)
-
-
-def _explain_one_class(holders: dict[int, str], coding: LabelCoding) -> str:
-    if not holders:
-        return "No example has any class. Check which column or key the source takes labels from."
-    found = f"The labels hold only the values {list_values(holders)}"
-    if ignored := [value for value in holders if coding.class_of(value) == IGNORED]:
-        value = ignored[0]
-        return (
-            f"{found}, and {value}, as in {holders[value]}, is ignored (task.ignore_label), which "
-            f"leaves nothing to tell apart. If it is a class, give the source label_map: "
-            f"{{{value}: 1}}."
-        )
-    return (
-        f"{found}, as in {next(iter(holders.values()))}, which is a single class. "
-        "Add examples of another, or correct the source's path or label_map."
     )

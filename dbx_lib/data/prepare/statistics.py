@@ -9,7 +9,6 @@ import numpy as np
 
 from dbx_lib import console
 from dbx_lib.data.decode.decoder import Decoder, Stored
-from dbx_lib.data.labels.coding import count_values
 from dbx_lib.data.loading.fetching import cut_into_pieces, fetch_in_order
 from dbx_lib.data.prepare.pixels import describe_loss, is_whole
 from dbx_lib.data.record import Record
@@ -100,11 +99,10 @@ def _count_one(decoder: Decoder, position: int, record: Record) -> Statistics:
         return Statistics(unreadable=[str(error)], hashes=bytearray(8))
     except InputError as error:
         return Statistics(misconfigured=str(error), misconfigured_count=1, hashes=bytearray(8))
-    label, pixels = stored.label, np.asarray(image)
-    no_data = int(np.sum(~valid)) if valid is not None and isinstance(label, np.ndarray) else 0
-    values, counts = (
-        part.tolist() for part in count_values(np.asarray(label)[valid] if no_data else label)
-    )
+    label, pixels, no_data = stored.label, np.asarray(image), 0
+    if valid is not None and decoder.target.per_pixel:
+        label, no_data = np.asarray(label)[valid], int(np.sum(~valid))
+    values, counts = (part.tolist() for part in decoder.target.count(label))
     palette, mask_doubt = ({}, None) if decoder.colors else look_at_mask(stored, values)
     is_rounded = decoder.scaling.dtype == "uint8" and stored.picture.dtype != np.uint8
     if is_rounded:

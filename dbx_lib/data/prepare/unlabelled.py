@@ -16,8 +16,6 @@ from dbx_lib.config import document
 from dbx_lib.config.schema import convert, to_plain
 from dbx_lib.data.decode.decoder import Decoder
 from dbx_lib.data.formats.names import has_picture_suffix
-from dbx_lib.data.labels.coding import LabelCoding
-from dbx_lib.data.labels.index import Labels
 from dbx_lib.data.prepare.pixels import PixelRequest, with_given_range
 from dbx_lib.data.prepare.sampling import sample_scaling
 from dbx_lib.data.record import Record
@@ -30,6 +28,7 @@ from dbx_lib.data.sources.sharded import find_gaps
 from dbx_lib.data.split import refusal
 from dbx_lib.errors import InputError
 from dbx_lib.portable.scaling import Ranges, Scaling
+from dbx_lib.targets.base import UNLABELLED
 
 # What `predict` writes, which a later listing of the same folder must not take for pictures.
 TABLE = "predictions.csv"
@@ -40,9 +39,9 @@ _FILES_TO_LOOK_AT, _MOST_NAMED = 1000, 20
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class _AllClassZero(Subset):
+class _WithoutLabels(Subset):
     def read(self, positions: Sequence[int]) -> list[Record]:
-        return [dataclasses.replace(record, label=0) for record in super().read(positions)]
+        return [dataclasses.replace(record, label=()) for record in super().read(positions)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,17 +57,15 @@ class Pictures:
 
 
 def picture_decoder(trained: Scaling, given: Ranges = ()) -> Decoder:
-    """For records whose label is 0. Each picture is judged alone, unless a range is `given`."""
+    """For records without labels. Each picture is judged alone, unless a range is `given`."""
     scaling = with_given_range(trained, given) if given else trained
-    return Decoder(
-        coding=LabelCoding(num_classes=1), scaling=scaling, has_range=bool(given or trained.clips)
-    )
+    return Decoder(target=UNLABELLED, scaling=scaling, has_range=bool(given or trained.clips))
 
 
 def without_labels(source: Source, decoder: Decoder, positions: np.ndarray) -> Pictures:
     """Some pictures of a source that is open for training, read as they are there."""
-    decoder = dataclasses.replace(decoder, coding=LabelCoding(num_classes=1))
-    return Pictures(source=_AllClassZero.of(source, positions), decoder=decoder, files=None)
+    decoder = dataclasses.replace(decoder, target=UNLABELLED)
+    return Pictures(source=_WithoutLabels.of(source, positions), decoder=decoder, files=None)
 
 
 def allowed_gaps(source: Source, *, skip_unreadable: bool) -> tuple[str, ...]:
@@ -89,21 +86,21 @@ def open_pictures(
     elif isinstance(settings, MaskFolder):
         files, missing = settings.pictures()
     if files is not None:
-        labels = Labels(np.zeros(len(files), np.int64))
+        labels = UNLABELLED.index(len(files))
         whole: Source = FileSource.of(files, labels=labels, left_out=missing)
     else:
         no_labels = {key: "" for key in ("label_key", "label_column") if hasattr(settings, key)}
-        purpose = Request(workspace=workspace, label_kind="class", wants_labels=False)
+        purpose = Request(workspace=workspace, label_kind=UNLABELLED.kind)
         whole = dataclasses.replace(settings, **no_labels).open(purpose)
         if isinstance(whole, FileSource):
-            files, labels = whole.images, Labels(np.zeros(len(whole), np.int64))
+            files, labels = whole.images, UNLABELLED.index(len(whole))
             whole = FileSource.of(files, labels=labels, left_out=whole.left_out)
     if not len(whole):
         raise InputError(" ".join([*whole.left_out[:1], "There are no pictures. Check the input."]))
     gaps = allowed_gaps(whole, skip_unreadable=getattr(settings, "skip_unreadable", False))
     for problem in gaps[:_MOST_NAMED]:
         console.warn(f"Skipped: {problem}")
-    source = _AllClassZero.of(whole, np.arange(len(whole)))
+    source = _WithoutLabels.of(whole, np.arange(len(whole)))
     ranges = ranges or getattr(settings, "ranges", ())
     decoder = picture_decoder(trained, ranges)
     if files is None:  # arrays are scaled alike, so a sample tells more than each one can

@@ -14,15 +14,14 @@ import numpy as np
 from dbx_lib import storage
 from dbx_lib.config.schema import Location
 from dbx_lib.data.formats import npz
-from dbx_lib.data.labels.classes import join_labels
-from dbx_lib.data.labels.column import LabelColumn
-from dbx_lib.data.labels.sets import stack_names
-from dbx_lib.data.record import MAX_RECORD_BYTES, Cell, Record, too_large
+from dbx_lib.data.record import MAX_RECORD_BYTES, Cell, Identity, Record, too_large
 from dbx_lib.data.scratch.staging import Stage
 from dbx_lib.data.sources import fields
 from dbx_lib.data.sources.base import ContainerSettings, Request, Source, object_is_gone
+from dbx_lib.data.sources.fields import LabelColumn
 from dbx_lib.data.sources.sharded import reading
 from dbx_lib.errors import InputError
+from dbx_lib.targets.sets import stack_names
 
 BLOCK_BYTES = 2**20
 _FILE = "arrays.npz"
@@ -127,7 +126,7 @@ class Arrays(ContainerSettings):
             block_sizes=np.array([per_block] * whole + [rest]),
             example_bytes=example_bytes,
             listing_digest="",
-            labels=found and join_labels([found], request.class_names, title),
+            labels=found and request.target.join([found], request.class_names, title),
             images=images,
             masks=None if found else labels,
             title=title,
@@ -193,7 +192,9 @@ class _ArrayRows(Source):
         names = [f"example {position} of {self.title}" for position in positions]
         images = _take(self.images, positions, self.stage)
         return [
-            Record(image=image, image_name=name, label=label, label_name=name, shape=self.shape)
+            Record(
+                image=image, identity=Identity(name), label=label, label_name=name, shape=self.shape
+            )
             for image, label, name in zip(images, labels, names, strict=True)
         ]
 

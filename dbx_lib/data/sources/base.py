@@ -7,12 +7,13 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import numpy as np
 
 from dbx_lib.config.schema import MAX_PICTURE_PIXELS, Must, Settings
-from dbx_lib.data.labels.index import Labels
 from dbx_lib.data.record import Cell, Record
 from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.errors import InputError
 from dbx_lib.portable.scaling import Ranges
-from dbx_lib.specs import LabelKind
+from dbx_lib.targets import TARGETS, Target, Unlabelled
+from dbx_lib.targets.classes import OneClass
+from dbx_lib.targets.index import Labels
 
 _Channel = Annotated[int, Must("between 0 and 255", lambda value: 0 <= value <= 255)]
 _Side = Annotated[
@@ -114,17 +115,41 @@ class Request:
     """What a source is opened for."""
 
     workspace: Workspace
-    label_kind: LabelKind | None = None  # None leaves it to the data
-    wants_labels: bool = True
+    label_kind: str | None = None  # None leaves it to the data
     class_names: tuple[str, ...] | None = None  # the task's, or else the training data's
     is_numbered: bool = False  # whether the training data's classes have no names
     group_column: str | None = None  # to keep in a snapshot
     snapshot: str | None = None  # the one that the run has been using
 
+    @property
+    def wants_labels(self) -> bool:
+        return self.label_kind != Unlabelled.kind
+
+    @property
+    def target(self) -> type[Target]:
+        """Labels that are left to the data and that an index holds are classes."""
+        return TARGETS[self.label_kind or OneClass.kind]
+
+    def check_columns(self, given: str | Sequence[str]) -> Sequence[str]:
+        """The titles of a `label_column`."""
+        titles = [given] if isinstance(given, str) else given
+        if not titles or len(set(titles)) < len(titles):
+            raise InputError("'label_column' must list each column once. Correct it.")
+        if len(titles) > 1 and self.label_kind and not self.target.takes_columns:
+            raise several_labels()
+        return titles
+
+
+def several_labels() -> InputError:
+    return InputError(
+        "A label_separator or a list of columns gives a picture several labels. Use "
+        "task: multilabel, or name the one column that has the label."
+    )
+
 
 @dataclass(frozen=True, kw_only=True)
 class SourceSettings(Settings):
-    label_kind: ClassVar[LabelKind | None] = None  # where the format can hold only one
+    label_kind: ClassVar[str | None] = None  # where the format can hold only one
     object_keys: ClassVar[tuple[str, ...]] = ()  # those that take Python objects
 
     label_offset: int = 0  # is added to the stored values that `label_map` does not list

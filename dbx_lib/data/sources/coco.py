@@ -14,7 +14,7 @@ from dbx_lib.data.sources.base import Request, Source, SourceSettings
 from dbx_lib.data.sources.drawn import Drawing, open_drawings, read_json
 from dbx_lib.data.sources.files import PictureFinder
 from dbx_lib.errors import InputError
-from dbx_lib.specs import LabelKind, Size
+from dbx_lib.specs import Size
 
 
 def _polygons(segmentation: list[Any]) -> list[list[float]]:
@@ -63,7 +63,7 @@ def _unpacked(text: str) -> list[int]:
 
 @dataclass(frozen=True, kw_only=True)
 class Coco(SourceSettings):
-    label_kind: ClassVar[LabelKind] = "mask"
+    label_kind: ClassVar[str] = "mask"
 
     type: Literal["coco"] = "coco"  # pictures, with polygons or run lengths in one JSON file
     path: Location  # the JSON file

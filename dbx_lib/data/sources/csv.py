@@ -7,18 +7,18 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-import numpy as np
-
 from dbx_lib.config.schema import Location
 from dbx_lib.data.formats.names import has_picture_suffix
 from dbx_lib.data.formats.sheet import Sheet, read_sheet
-from dbx_lib.data.labels import cells
-from dbx_lib.data.labels.classes import join_labels
-from dbx_lib.data.labels.index import Labels
 from dbx_lib.data.sources import fields
-from dbx_lib.data.sources.base import MaskSettings, Request, Source
+from dbx_lib.data.sources.base import MaskSettings, Request, Source, several_labels
 from dbx_lib.data.sources.files import FileSource, PictureFinder
 from dbx_lib.errors import InputError
+from dbx_lib.targets import Target
+from dbx_lib.targets.classes import OneClass
+from dbx_lib.targets.index import LabelCells, Row, only_row, plain
+from dbx_lib.targets.masks import Mask
+from dbx_lib.targets.sets import ClassSet
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,7 @@ class Csv(MaskSettings):
     type: Literal["csv"] = "csv"  # a sheet with a row for each picture file
     path: Location  # the CSV file
     image_column: str = "image"  # the column of the pictures' names
-    label_column: str | tuple[str, ...] = "label"  # for `multilabel`, it may be a list of columns
+    label_column: str | tuple[str, ...] = "label"  # the column of labels, or a list of several
     label_separator: str | None = None  # for `multilabel`, what stands between a cell's names
     root: Location | None = None  # the folder to find the pictures in; by default the sheet's
 
@@ -52,19 +52,21 @@ class Csv(MaskSettings):
                 raise InputError(f"{where} gives {name} a second '{extra[0]}'. Give it one.")
         names = sorted(rows)  # so that sorting the sheet changes nothing
         pictures = [rows[name] for name in names]
-        labels, masks = None, []
-        if self._has_masks(pictures, request):
-            masks = [_mask_of(own, finder) for own in pictures]
-        else:
-            labels = self._labels(pictures, [sheet.titles[place] for place in places], request)
+        titles, is_listed = (
+            [sheet.titles[n] for n in places],
+            not isinstance(self.label_column, str),
+        )
+        cells = LabelCells(self.path, titles, pictures, is_listed, self.label_separator)
+        target = request.target if request.label_kind else _guess_target(cells)
+        labels = None if target.per_pixel else target.read_sheet(cells, request.class_names)
+        masks = [] if labels else [_mask_of(own, finder) for own in pictures]
         source = _Listed.of(
             finder.files(names),
             None if labels else finder.files(masks),
             labels=labels,
             left_out=tuple(left_out),
             notes=finder.describe_unused([*names, *masks], "are not in the sheet")
-            + cells.doubt_names((labels and labels.names) or ())
-            + cells.doubt_sets(labels),
+            + (target.doubt(labels) if labels else ()),
             group_cells=[groups.get(name, "") for name in names] if extra else [],
         )
         # Unlike a folder's name, a label can be edited without changing the list of files.
@@ -76,33 +78,16 @@ class Csv(MaskSettings):
     def _label_titles(self, request: Request) -> Sequence[str]:
         if not request.wants_labels:
             return []
-        if isinstance(self.label_column, str):
-            titles: Sequence[str] = [self.label_column]
-        elif not (titles := self.label_column) or len(set(titles)) < len(titles):
-            raise InputError("'label_column' must list each class's column once. Correct it.")
-        if (len(titles) > 1 or self.label_separator) and request.label_kind not in (None, "set"):
-            raise InputError(
-                "A label_separator or a list of columns gives a picture several labels. Use "
-                "task: multilabel, or name the one column that has the label."
-            )
-        return titles
+        if self.label_separator and request.label_kind not in (None, ClassSet.kind):
+            raise several_labels()
+        return request.check_columns(self.label_column)
 
-    def _has_masks(self, pictures: cells.Rows, request: Request) -> bool:
-        first = [cell for rows in pictures[:1] for cell in rows[0][1]]
-        looks_so = len(first) == 1 and has_picture_suffix(first[0])
-        return request.label_kind == "mask" if request.label_kind else looks_so
 
-    def _labels(self, pictures: cells.Rows, titles: list[str], request: Request) -> Labels:
-        where, order = f"'{', '.join(titles)}' in {self.path}", request.class_names
-        if not titles:
-            return Labels(np.zeros(len(pictures), np.int64))
-        if not isinstance(self.label_column, str) and request.label_kind != "class":
-            found, order = cells.read_answers(pictures, titles, where), order or tuple(titles)
-        elif request.label_kind == "set" or self.label_separator:
-            found = cells.read_lists(pictures, self.label_separator, where)
-        else:
-            found = cells.read_classes(pictures, where)
-        return join_labels([replace(found, width=None)], order, self.path)
+def _guess_target(cells: LabelCells) -> type[Target]:
+    first = [cell for rows in cells.pictures[:1] for cell in rows[0][1]]
+    if len(first) == 1 and has_picture_suffix(first[0]):
+        return Mask
+    return ClassSet if cells.is_listed or cells.separator else OneClass
 
 
 def _place(sheet: Sheet, title: str, setting: str) -> int:
@@ -111,8 +96,8 @@ def _place(sheet: Sheet, title: str, setting: str) -> int:
     return place or 0
 
 
-def _mask_of(rows: Sequence[tuple[str, Sequence[str]]], finder: PictureFinder) -> str:
-    where, (cell,) = cells.only_row(rows)
+def _mask_of(rows: Sequence[Row], finder: PictureFinder) -> str:
+    where, (cell,) = only_row(rows)
     if not (name := cell and finder.find(cell, where)):
         raise InputError(
             f"{where} has '{cell}', which names no mask in {finder.folder}. Segmentation needs the "
@@ -126,4 +111,4 @@ class _Listed(FileSource):
     group_cells: list[str]
 
     def texts(self, column: str | None) -> Iterable[str]:
-        return map(cells.plain, self.group_cells) if column else super().texts(None)
+        return map(plain, self.group_cells) if column else super().texts(None)

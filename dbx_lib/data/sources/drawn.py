@@ -12,7 +12,7 @@ import numpy as np
 from dbx_lib import storage
 from dbx_lib.config.schema import suggest
 from dbx_lib.data.decode.image_files import check_pixel_count
-from dbx_lib.data.record import Record
+from dbx_lib.data.record import Identity, Record
 from dbx_lib.data.sources.base import Request
 from dbx_lib.data.sources.files import FileSource, PictureFinder
 from dbx_lib.errors import InputError, UnreadableError
@@ -54,8 +54,10 @@ class DrawnSource(FileSource):
             for value, shape in shapes:
                 mask[self.cover(shape, (size[0], size[1]))] = value
         except (ValueError, TypeError, LookupError, OverflowError) as error:
-            return Record.damaged(path, f"Cannot draw {name}: {error}. Correct or remove it.")
-        return Record(image=path, image_name=path, label=mask, label_name=name)
+            return Record.damaged(
+                Identity(path), f"Cannot draw {name}: {error}. Correct or remove it."
+            )
+        return Record(image=path, identity=Identity(path), label=mask, label_name=name)
 
 
 def open_drawings(

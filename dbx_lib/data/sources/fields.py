@@ -10,10 +10,18 @@ from typing import Any, Self
 
 import numpy as np
 
-from dbx_lib.data.formats.names import CLUTTER_NAMES, SIDECAR_NAMES, SIDECAR_SUFFIXES
-from dbx_lib.data.record import Shape
-from dbx_lib.data.sources import fields
+from dbx_lib.data.formats.names import (
+    CLUTTER_NAMES,
+    SIDECAR_NAMES,
+    SIDECAR_SUFFIXES,
+    has_picture_suffix,
+)
+from dbx_lib.data.record import Identity, Shape
 from dbx_lib.errors import InputError
+from dbx_lib.targets import TARGETS
+from dbx_lib.targets.classes import OneClass, class_in
+from dbx_lib.targets.index import Labels
+from dbx_lib.targets.masks import Mask
 
 Sides = Sequence[int | str]
 
@@ -94,8 +102,6 @@ def require_name(name: str | None, present: Collection[str], path: str) -> str:
     return name
 
 
-# Which example a row or a record is: the fields that name it, and the name that results get.
-
 # Packed data keeps what its examples were called: in lists and patterns, and in results.
 PACKED_NAME, PACKED_FILE = "dbx_lib_name", "dbx_lib_file"
 # Not a patient, a class or a category, which many examples share.
@@ -112,7 +118,7 @@ _LONGEST_NAME = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
-class Identity:
+class IdFields:
     """The fields of one file, table or record that say which example a row is."""
 
     name: str | None
@@ -124,7 +130,7 @@ class Identity:
         """`taken` are the fields of the picture and the label."""
         titles = sorted(set(present) - set(taken), key=lambda title: (len(title), title))
         letters = {title: re.sub("[^a-z0-9]", "", title.lower()) for title in titles}
-        name = fields.find_name(present, taken)
+        name = find_name(present, taken)
         patterns = _ID_TITLES[:1] if name else _ID_TITLES
         found = (tuple(t for t in titles if pattern.fullmatch(letters[t])) for pattern in patterns)
         is_packed = PACKED_NAME in present and PACKED_FILE in present
@@ -136,17 +142,17 @@ class Identity:
         return PACKED_NAME if self.is_packed else self.name
 
     def further_fields(self) -> list[str]:
-        """What `describe` reads beside `name`."""
+        """What `identify` reads beside `name`."""
         return [*self.ids, *[PACKED_NAME, PACKED_FILE] * self.is_packed]
 
-    def describe(self, place: str, get: Callable[[str], Any], path: str | None = None) -> str:
+    def identify(self, place: str, get: Callable[[str], Any], path: str | None = None) -> Identity:
         """Such as `17 (row 3 of a.parquet)`, or `b.jpg (row 3 of a.parquet, image_id 17)`."""
         if self.is_packed and (before := as_name(get(PACKED_FILE))):
-            return before
+            return Identity.parse(before)
         ids = {title: text for title in self.ids if (text := as_name(get(title)))}
         name = path or (self.name and as_name(get(self.name))) or next(iter(ids.values()), "")
         place += "".join(f", {title} {text}" for title, text in ids.items() if text != name)
-        return f"{name} ({place})" if name else place
+        return Identity(name, place) if name else Identity(place)
 
 
 def as_name(cell: Any) -> str:
@@ -157,7 +163,7 @@ def as_name(cell: Any) -> str:
         text = cell[:_LONGEST_NAME].decode(errors="replace")
         is_uuid = len(cell) == 16 and ("\ufffd" in text or not text.isprintable())
         return cell.hex() if is_uuid else text
-    return fields.as_text(cell)
+    return as_text(cell)
 
 
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
@@ -172,25 +178,27 @@ class Columns:
     """Which columns of one file or table hold what."""
 
     image: str
-    label: str
-    labels_are_folders: bool  # `label` holds each picture's path, as in Spark's `binaryFile`
-    identity: Identity
-    sides: fields.Sides | None
+    labels: tuple[str, ...]
+    labels_are_folders: bool  # their one column holds each picture's path, as in `binaryFile`
+    id_fields: IdFields
+    sides: Sides | None
 
     @property
     def are_binary_files(self) -> bool:
-        return (self.image, self.identity.name) == ("content", "path")
+        return (self.image, self.id_fields.name) == ("content", "path")
 
     def all(self) -> list[str]:
         """Their bytes decide the order of training, so stored runs need this list to stay."""
-        named = (self.image, self.label, self.identity.name, *(self.sides or ()))
+        named = (self.image, *self.labels, self.id_fields.name, *(self.sides or ()))
         return list(dict.fromkeys(name for name in named if name and isinstance(name, str)))
 
     def with_ids(self) -> list[str]:
-        return list(dict.fromkeys([*self.all(), *self.identity.further_fields()]))
+        return list(dict.fromkeys([*self.all(), *self.id_fields.further_fields()]))
 
     def label_in(self, row: dict[str, Any]) -> Any:
-        cell = row.get(self.label)
+        cell, *more = map(row.get, self.labels)
+        if more:
+            return None if any(one is None for one in (cell, *more)) else np.array([cell, *more])
         if self.labels_are_folders and isinstance(cell, str):
             return posixpath.basename(posixpath.dirname(cell))
         return cell
@@ -199,24 +207,25 @@ class Columns:
 @dataclass(frozen=True)
 class ColumnChoice:
     image_column: str
-    label_column: str
-    shape: fields.Sides | None
+    label_column: str | tuple[str, ...]
+    shape: Sides | None
 
     def find(self, present: Collection[str], where: str) -> Columns:
         image, label = self.image_column, self.label_column
         if image == "image" and image not in present and "content" in present:
             image = "content"
-        fields.require(image, "image_column", present, where)
+        require(image, "image_column", present, where)
         by_folder = (image, label) == ("content", "label") and label not in present
         if by_folder := by_folder and "path" in present:
             label = "path"
-        fields.require(label, "label_column", present, where)
+        for title in (labels := (label,) if isinstance(label, str) else label):
+            require(title, "label_column", present, where)
         return Columns(
             image=image,
-            label=label,
+            labels=labels,
             labels_are_folders=by_folder,
-            identity=Identity.find(present, [image] if by_folder else [image, label]),
-            sides=fields.find_sides(self.shape, present, where),
+            id_fields=IdFields.find(present, [image] if by_folder else [image, *labels]),
+            sides=find_sides(self.shape, present, where),
         )
 
 
@@ -231,3 +240,43 @@ def partitions_of(path: str) -> dict[str, str | None]:
 
 def is_whole_number(text: str) -> bool:
     return bool(re.fullmatch(r"-?[0-9]{1,18}(\.0)?", text))
+
+
+class LabelColumn:
+    """Reads a column of labels, of the kind that the task wants or that its first cell shows."""
+
+    def __init__(self, kind: str | None, where: str) -> None:
+        self._target, self._where = TARGETS[kind] if kind else None, where
+        is_indexed = self._target and not self._target.per_pixel
+        self._collector = (self._target if self._target and is_indexed else OneClass).collector(
+            where
+        )
+        self._is_settled = bool(is_indexed)
+        self.is_complete = False  # whether further cells would tell nothing
+
+    def add(self, cell: Any) -> None:
+        if cell is not None and not self._is_settled:
+            self.is_complete = _is_mask(cell, self._where, is_wanted=self._target is Mask)
+            self._is_settled = True
+        if not self.is_complete:
+            self._collector.add(cell)
+
+    def result(self) -> Labels | None:
+        """None for masks."""
+        return None if self.is_complete or self._target is Mask else self._collector.result()
+
+
+def _is_mask(cell: Any, where: str, *, is_wanted: bool) -> bool:
+    is_array = isinstance(cell, np.ndarray) and cell.size > 1
+    try:
+        value = class_in(cell)
+        is_mask = isinstance(cell, str) and has_picture_suffix(cell)
+    except ValueError:
+        value, is_mask = cell, is_array or isinstance(cell, bytes)
+    may_be_mask = is_mask or is_array or (isinstance(cell, str) and re.search("[./]", cell))
+    if is_wanted and not may_be_mask:
+        raise InputError(
+            f"{where} holds {repr(value)[:60]}, but segmentation needs a mask: an image file, an "
+            "array or a path. Name the one that has the masks, or set task.type to classification."
+        )
+    return is_mask or is_wanted

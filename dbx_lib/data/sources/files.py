@@ -15,7 +15,7 @@ import numpy as np
 
 from dbx_lib import storage
 from dbx_lib.data.formats.names import find_split, is_clutter, is_sidecar
-from dbx_lib.data.record import Record
+from dbx_lib.data.record import Identity, Record
 from dbx_lib.data.sources.base import Source
 from dbx_lib.data.spark_jobs import Parallelizer
 from dbx_lib.errors import InputError
@@ -149,9 +149,9 @@ class FileSource(Source):
         path = self.images.path(position)
         if self.masks is not None:
             mask = self.masks.path(position)
-            return Record(image=path, image_name=path, label=mask, label_name=mask)
+            return Record(image=path, identity=Identity(path), label=mask, label_name=mask)
         label = self.labels.at(position) if self.labels else None
-        return Record(image=path, image_name=path, label=label, label_name=path)
+        return Record(image=path, identity=Identity(path), label=label, label_name=path)
 
 
 def _plain(name: str) -> str:

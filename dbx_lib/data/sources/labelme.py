@@ -14,14 +14,13 @@ from dbx_lib import storage
 from dbx_lib.config.schema import Location
 from dbx_lib.data.decode.image_files import decode_mask
 from dbx_lib.data.formats.names import is_clutter
-from dbx_lib.data.labels.cells import doubt_names
-from dbx_lib.data.labels.classes import sort_classes
 from dbx_lib.data.sources.base import Request, Source, SourceSettings
 from dbx_lib.data.sources.drawn import Drawing, open_drawings, read_json
 from dbx_lib.data.sources.files import PictureFinder
 from dbx_lib.data.spark_jobs import in_threads
 from dbx_lib.errors import InputError, UnreadableError
-from dbx_lib.specs import LabelKind, Size
+from dbx_lib.specs import Size
+from dbx_lib.targets.classes import doubt_names, sort_classes
 
 _IGNORE = {"__ignore__": 255}
 _LINE_WIDTH, _POINT_RADIUS = 10, 5  # in pixels, as in LabelMe's own export
@@ -29,7 +28,7 @@ _LINE_WIDTH, _POINT_RADIUS = 10, 5  # in pixels, as in LabelMe's own export
 
 @dataclass(frozen=True, kw_only=True)
 class Labelme(SourceSettings):
-    label_kind: ClassVar[LabelKind] = "mask"
+    label_kind: ClassVar[str] = "mask"
 
     type: Literal["labelme"] = "labelme"  # pictures, each with LabelMe's JSON file
     path: Location  # the folder that holds both

@@ -15,7 +15,6 @@ from dbx_lib.data.formats.names import has_picture_suffix
 from dbx_lib.data.sources.base import MaskSettings, Request, Source
 from dbx_lib.data.sources.files import Entry, FileList, FileSource, list_pictures
 from dbx_lib.errors import InputError
-from dbx_lib.specs import LabelKind
 
 _STEMS_TO_GUESS_FROM, _MASKS_OF_A_PICTURE = 200, 8
 
@@ -54,7 +53,7 @@ _NO_NAME = re.compile(r'#.*|[\s,;"]*|"?sep=."?')
 
 @dataclass(frozen=True, kw_only=True)
 class MaskFolder(MaskSettings):
-    label_kind: ClassVar[LabelKind] = "mask"
+    label_kind: ClassVar[str] = "mask"
 
     type: Literal["mask_folder"] = "mask_folder"  # pictures and masks, paired by their names
     images: Location  # the folder of pictures

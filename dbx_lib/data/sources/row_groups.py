@@ -13,16 +13,15 @@ import numpy as np
 from dbx_lib import storage
 from dbx_lib.data.formats import parquet
 from dbx_lib.data.formats.delta_log import Version
-from dbx_lib.data.labels.column import LabelColumn
-from dbx_lib.data.labels.index import NO_LABEL, Labels
 from dbx_lib.data.order import MAX_LANES, WINDOW_BYTES
-from dbx_lib.data.record import MAX_RECORD_BYTES, Cell, Record, too_large
+from dbx_lib.data.record import MAX_RECORD_BYTES, Cell, Identity, Record, too_large
 from dbx_lib.data.sources import fields
 from dbx_lib.data.sources.base import Request, Source, Subset
 from dbx_lib.data.sources.fields import (
     CLUTTER_PATH,
     ColumnChoice,
     Columns,
+    LabelColumn,
     as_name,
     is_whole_number,
     partitions_of,
@@ -30,7 +29,7 @@ from dbx_lib.data.sources.fields import (
 from dbx_lib.data.sources.shard_index import ShardIndex, describe, index_shards
 from dbx_lib.data.sources.sharded import ShardedSource, Shards, reading
 from dbx_lib.errors import InputError
-from dbx_lib.specs import LabelKind
+from dbx_lib.targets.index import NO_LABEL, Labels
 
 _KEPT_FOOTERS = 512
 
@@ -102,7 +101,7 @@ class _DeltaFile(_File):
 @dataclass(frozen=True)
 class _Scan:
     choice: ColumnChoice
-    label_kind: LabelKind | None
+    label_kind: str | None
 
     def __call__(self, path: str, size: int) -> ShardIndex:
         try:
@@ -118,16 +117,17 @@ class _Scan:
 
     def _index(self, file: _File) -> ShardIndex:
         columns, groups = file.columns, np.flatnonzero(file.group_sizes).tolist()
-        where = f"The column '{columns.label}' of {file.path}"
+        label_column = columns.labels[0]
+        where = f"The column '{', '.join(columns.labels)}' of {file.path}"
         column, parents = LabelColumn(self.label_kind, where), set[str]()
-        rows = (row for group in groups for row in file.rows(group, [columns.label]))
+        rows = (row for group in groups for row in file.rows(group, columns.labels))
         clutter = set(file.clutter())
         for number, row in enumerate(rows):
             column.add(label := None if number in clutter else columns.label_in(row))
             if column.is_complete:
                 break
             if columns.labels_are_folders and label and len(parents) < 2:
-                parents.add(row[columns.label].rsplit("/", 2)[0])
+                parents.add(row[label_column].rsplit("/", 2)[0])
         held = [parquet.held_bytes(file.footer, group, columns.all()) for group in groups]
         return ShardIndex(
             counts=file.group_sizes,
@@ -136,8 +136,8 @@ class _Scan:
                 "bytes": sum(held),
                 "largest": max(held),
                 "parents": sorted(parents),
-                "class_names": parquet.class_names(file.footer, columns.label),
-                "is_partitioned": columns.label in file.partitions,
+                "class_names": parquet.class_names(file.footer, label_column),
+                "is_partitioned": label_column in file.partitions,
                 "clutter": sorted(clutter),
             },
         )
@@ -189,6 +189,7 @@ def _noted_names(shards: Shards, indexes: list[ShardIndex], request: Request) ->
 def open_row_groups(
     shards: Shards, choice: ColumnChoice, roots: tuple[str, ...], request: Request
 ) -> Source:
+    titles = request.check_columns(choice.label_column)
     if shards.delta:
         scan: _Scan = _DeltaScan(choice, request.label_kind, shards.folder, shards.delta)
         indexes = index_shards(shards, scan, request)
@@ -208,6 +209,7 @@ def open_row_groups(
             f"Each file's own folder is taken for its class, in {parents[0]} and {parents[1]} "
             "alike. If the class is another folder, add a 'label' column."
         )
+    names = titles if len(titles) > 1 else _noted_names(shards, indexes, request)
     source = _RowGroups(
         block_sizes=np.concatenate([np.zeros(0, np.int64), *(index.counts for index in indexes)]),
         example_bytes=sum(index.facts.get("bytes", 0) for index in indexes) // max(1, sum(counts)),
@@ -217,7 +219,7 @@ def open_row_groups(
         shard_starts=np.cumsum([0, *counts]),
         choice=choice,
         roots=roots,
-        **describe(shards, indexes, counts, request, _noted_names(shards, indexes, request)),
+        **describe(shards, indexes, counts, request, names),
     )
     starts = zip(source.shard_starts.tolist(), indexes, strict=False)
     clutter = [start + row for start, index in starts for row in index.facts.get("clutter", ())]
@@ -246,7 +248,7 @@ class _RowGroups(ShardedSource):
                 columns, rows = self._rows(shard, [position - first for position in positions])
         except parquet.DamagedError as error:
             problem = f"is in a row group that {error}. Copy or write the file again."
-            return [Record.damaged(place, f"The {place} {problem}") for place in places]
+            return [Record.damaged(Identity(one), f"The {one} {problem}") for one in places]
         return [
             self._record(columns, *parts) for parts in zip(positions, places, rows, strict=True)
         ]
@@ -261,14 +263,14 @@ class _RowGroups(ShardedSource):
 
     def texts(self, column: str | None) -> Iterator[str]:
         for file in self._filled_files():
-            identity = file.columns.identity
-            name = fields.stored_as(column, file.present) if column else identity.own_name
+            id_fields = file.columns.id_fields
+            name = fields.stored_as(column, file.present) if column else id_fields.own_name
             name = fields.require_name(name or file.column_of_paths(), file.present, file.path)
             yield from map(fields.as_text, file.cells(name))
 
     def ids(self) -> Iterator[str]:
         for file in self._filled_files():
-            yield from map(as_name, file.cells(next(iter(file.columns.identity.ids), None)))
+            yield from map(as_name, file.cells(next(iter(file.columns.id_fields.ids), None)))
 
     def _filled_files(self) -> Iterator[_File]:
         return map(self._open, np.flatnonzero(np.diff(self.shard_starts)).tolist())
@@ -300,21 +302,22 @@ class _RowGroups(ShardedSource):
         return columns, list(map(pickle.loads, rows))
 
     def _record(self, columns: Columns, position: int, place: str, row: dict[str, Any]) -> Record:
-        name = columns.identity.describe(place, row.get)
+        identity = columns.id_fields.identify(place, row.get)
         image = self._cell(row[columns.image], columns.image, place)
         if isinstance(image, bytes) and len(image) > MAX_RECORD_BYTES:
-            return Record.damaged(name, too_large(name))
-        if self.labels:
-            label: Any = self.labels.at(position)
-        else:
-            label = self._cell(row[columns.label], columns.label, place)
+            return Record.damaged(identity, too_large(identity.text))
+        title = columns.labels[0]
+        label: Any = (
+            self.labels.at(position) if self.labels else self._cell(row[title], title, place)
+        )
+        label_name = label if isinstance(label, str) else f"'{title}' of {identity.text}"
+        if isinstance(image, str):
+            identity = columns.id_fields.identify(place, row.get, image)
         return Record(
             image=image,
-            image_name=columns.identity.describe(place, row.get, image)
-            if isinstance(image, str)
-            else name,
+            identity=identity,
             label=label,
-            label_name=label if isinstance(label, str) else f"'{columns.label}' of {name}",
+            label_name=label_name,
             shape=fields.shape_of(columns.sides, image, row.get),
         )
 

@@ -15,13 +15,12 @@ import numpy as np
 
 from dbx_lib import storage
 from dbx_lib.data.formats.names import find_split, is_sidecar
-from dbx_lib.data.labels.classes import join_labels
-from dbx_lib.data.labels.index import Labels
 from dbx_lib.data.sources.base import Request
 from dbx_lib.data.sources.sharded import Shards
 from dbx_lib.data.spark_jobs import is_large
 from dbx_lib.errors import InputError
 from dbx_lib.redaction import redact
+from dbx_lib.targets.index import Labels
 
 # In each index's name, so that one of another version is built again and never misread.
 FORMAT_VERSION = 2
@@ -160,12 +159,12 @@ def describe(
     for number in filled:
         digest.update(json.dumps(shards.files[number][:2]).encode())
     labels = None
-    if parts or not (filled or request.label_kind == "mask"):
+    if parts or not (filled or request.target.per_pixel):
         order = request.class_names
         if stored_names := stored_names or (shards.manifest or {}).get("class_names"):
             parts = [replace(part, names=tuple(stored_names)) for part in parts]
             order = order or tuple(stored_names)
-        labels = join_labels(parts, order, shards.folder)
+        labels = request.target.join(parts, order, shards.folder)
         labels.add_to(digest)
     return {
         "listing_digest": digest.hexdigest(),

@@ -62,7 +62,7 @@ def prepare_snapshot(
         rows = rows.where(~_column("path").rlike(CLUTTER_PATH))
     kept = [fields.require_name(group_column, rows.columns, title)] if group_column else []
     plain = {f.name for f in rows.schema.fields if isinstance(f.dataType, types.AtomicType)}
-    ids = [name for name in columns.identity.further_fields() if name in plain]
+    ids = [name for name in columns.id_fields.further_fields() if name in plain]
     rows = rows.select(*map(_column, dict.fromkeys([*columns.all(), *ids, *kept])))
     for field in rows.schema.fields:
         if isinstance(field.dataType, types.UserDefinedType | types.MapType):

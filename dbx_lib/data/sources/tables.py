@@ -121,7 +121,7 @@ def _find_place(path: str) -> Place:
 @dataclass(frozen=True, kw_only=True)
 class ColumnSettings(ContainerSettings):
     image_column: str = "image"  # the column of files' bytes, arrays or paths
-    label_column: str = "label"  # the column of labels
+    label_column: str | tuple[str, ...] = "label"  # the column of labels, or a list of several
     root: Location | None = None  # the folder at which relative paths in the columns start
 
     @property

@@ -159,7 +159,7 @@ class Tfds(ContainerSettings):
     def _choose_features(self, tree: Any, request: Request) -> tuple[str, Any, list[str] | None]:
         """The label's key, the shape of raw pictures, and the classes' names."""
         features = _flatten(tree)
-        usual = (key for key in _MASK_KEYS if request.label_kind == "mask" and key in features)
+        usual = (key for key in _MASK_KEYS if request.target.per_pixel and key in features)
         label_key = next(usual, "label") if self.label_key is None else self.label_key
         label_key = label_key if request.wants_labels else ""
         fields.require(self.image_key, "image_key", features, self.name)

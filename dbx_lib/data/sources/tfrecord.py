@@ -14,23 +14,22 @@ from dbx_lib import storage
 from dbx_lib.config.schema import Location
 from dbx_lib.data.formats import tfrecord
 from dbx_lib.data.formats.tfrecord import Features
-from dbx_lib.data.labels.column import LabelColumn
-from dbx_lib.data.labels.index import Labels
-from dbx_lib.data.record import MAX_RECORD_BYTES, Cell, Record, too_large
+from dbx_lib.data.record import MAX_RECORD_BYTES, Cell, Identity, Record, too_large
 from dbx_lib.data.sources import fields
 from dbx_lib.data.sources.base import ContainerSettings, Request, Source
-from dbx_lib.data.sources.fields import Identity, as_name
+from dbx_lib.data.sources.fields import IdFields, LabelColumn, as_name
 from dbx_lib.data.sources.shard_index import ShardIndex, describe, index_shards
 from dbx_lib.data.sources.sharded import ShardedSource, Shards, find_shards, reading
 from dbx_lib.errors import InputError
-from dbx_lib.specs import LabelKind
+from dbx_lib.targets.index import Labels
+from dbx_lib.targets.sets import ClassSet
 
 # Indexes and reads TFRecord files. The index has each record's place, so a read is a seek.
 
 # Part of the order's definition, like all block sizes.
 BLOCK_BYTES = 2**20
 _RECORDS_TO_FIND_KEYS = 100
-_identity = functools.lru_cache(64)(Identity.find)  # each record has keys of its own
+_id_fields = functools.lru_cache(64)(IdFields.find)  # each record has keys of its own
 
 
 def _frames(path: str, size: int, *, compressed: bool) -> Iterator[bytes]:
@@ -52,7 +51,7 @@ class Scan:
     image_key: str
     label_key: str
     shape: fields.Sides | None
-    label_kind: LabelKind | None
+    label_kind: str | None
 
     def __call__(self, path: str, size: int) -> ShardIndex:
         head = storage.read_range(path, 0, min(size, tfrecord.HEADER_BYTES))
@@ -68,7 +67,9 @@ class Scan:
                 label = None
                 if not isinstance(features := _features(framed), str):
                     keys.update(features.by_key if is_early else ())
-                    label = features.get(self.label_key, [] if self.label_kind == "set" else None)
+                    label = features.get(
+                        self.label_key, [] if self.label_kind == ClassSet.kind else None
+                    )
                 if len(lengths) == _RECORDS_TO_FIND_KEYS:
                     self._check_keys(keys, path)
                 column.add(label)
@@ -90,24 +91,28 @@ class Scan:
 
     def record(self, place: str, framed: bytes, labels: Labels | None, position: int) -> Record:
         if isinstance(features := _features(framed), str):
-            return Record.damaged(place, f"The {place} {features}. Copy or write the file again.")
+            return Record.damaged(
+                Identity(place), f"The {place} {features}. Copy or write the file again."
+            )
         keys = features.by_key
-        name = self.identity(features).describe(place, features.get)
+        identity = self.id_fields(features).identify(place, features.get)
         image = features.get(self.image_key)
         label = labels.at(position) if labels else features.get(self.label_key)
         if isinstance(image, list) or isinstance(label, list):
-            return Record.damaged(name, f"The {place} has several pictures or masks. Store one.")
+            return Record.damaged(
+                identity, f"The {place} has several pictures or masks. Store one."
+            )
         sides = self.shape or fields.find_sides(None, keys, place)
         return Record(
             image=image,
-            image_name=name,
+            identity=identity,
             label=label,
-            label_name=f"'{self.label_key}' of {name}",
+            label_name=f"'{self.label_key}' of {identity.text}",
             shape=fields.shape_of(sides, image, features.get),
         )
 
-    def identity(self, features: Features) -> Identity:
-        return _identity(frozenset(features.by_key), (self.image_key, self.label_key))
+    def id_fields(self, features: Features) -> IdFields:
+        return _id_fields(frozenset(features.by_key), (self.image_key, self.label_key))
 
     def check_keys_of(self, framed: bytes, path: str) -> None:
         if not isinstance(features := _features(framed), str):
@@ -193,14 +198,14 @@ class _Records(ShardedSource):
             if isinstance(features, str):
                 raise InputError(f"A record of {path} {features}. Copy or write the file again.")
             keys = frozenset(features.by_key)
-            name = fields.stored_as(column, keys) if column else _identity(keys, ()).own_name
+            name = fields.stored_as(column, keys) if column else _id_fields(keys, ()).own_name
             yield fields.as_text(features.get(fields.require_name(name, keys, path)))
 
     def ids(self) -> Iterator[str]:
         def id_of(features: Features | str) -> str | None:
             if isinstance(features, str):
                 return None
-            keys = self.scan.identity(features).ids
+            keys = self.scan.id_fields(features).ids
             return as_name(features.get(keys[0])) if keys else None
 
         found = (id_of(features) for _, features in self._all_features())

@@ -17,7 +17,7 @@ from dbx_lib.config.schema import Must, Settings
 from dbx_lib.data.decode.decoder import Decoder, check_mask_size
 from dbx_lib.data.decode.image_files import photo_size, without_alpha
 from dbx_lib.data.decode.scenes import open_windows, read_window
-from dbx_lib.data.record import Record, fetch
+from dbx_lib.data.record import Identity, Record, fetch
 from dbx_lib.data.scratch.staging import Stage
 from dbx_lib.data.sources.base import Source
 from dbx_lib.data.spark_jobs import in_threads
@@ -47,11 +47,15 @@ class Tiling(Settings):
 
 
 class Measured(NamedTuple):
-    name: str
+    identity: Identity
     size: Size  # (0, 0) if it cannot be read
     label_name: str = ""
     windowed: tuple[str | None, str | None] = (None, None)  # the picture's path and the mask's
     problem: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.identity.text
 
 
 def _measure_one(decoder: Decoder, record: Record) -> Measured:
@@ -73,9 +77,9 @@ def _measure_one(decoder: Decoder, record: Record) -> Measured:
         if mask:
             check_mask_size(record, size, mask.size)
     except UnreadableError as error:
-        return Measured(record.image_name, (0, 0), problem=str(error))
+        return Measured(record.identity, (0, 0), problem=str(error))
     windowed = (paths[0] if image else None, paths[1] if mask else None)
-    return Measured(record.image_name, size, record.label_name, windowed)
+    return Measured(record.identity, size, record.label_name, windowed)
 
 
 def measure_pictures(source: Source, decoder: Decoder) -> list[Measured]:
@@ -160,26 +164,27 @@ class Tiles(Source):
             (range(top, min(top + tall, height)), range(left, min(left + wide, width)))
             for top, left in window_corners(picture.size, self.tile_size, self.overlap)
         ]
-        places = [f" (the tile at x={boxes[n][1].start}, y={boxes[n][0].start})" for n in numbers]
-        if len(boxes) == 1 and " (the tile at x=" in picture.name:  # it was packed as a tile
-            places = [""]
+        corners = [(boxes[number][1].start, boxes[number][0].start) for number in numbers]
+        if packed := picture.identity.tile:  # it was packed as a tile of a larger picture
+            corners = [(packed[0] + x, packed[1] + y) for x, y in corners]
+        identities = [replace(picture.identity, tile=corner) for corner in corners]
         try:
             images, masks = (self._cut(owner, part, boxes, numbers) for part in (0, 1))
         except UnreadableError as error:
             for name in (picture.name, picture.label_name):
                 storage.check_unchanged(name)
-            return [Record.damaged(picture.name + place, str(error)) for place in places]
+            return [Record.damaged(identity, str(error)) for identity in identities]
         for name in (picture.name, picture.label_name):  # a file's name is its pinned path
             storage.check_unchanged(name, once_for=name)
         return [
             Record(
                 image=without_bits(image),
-                image_name=picture.name + place,
+                identity=identity,
                 label=mask.array()[..., 0],
                 label_name=picture.label_name,
                 tile_size=self.tile_size,
             )
-            for image, mask, place in zip(images, masks, places, strict=True)
+            for image, mask, identity in zip(images, masks, identities, strict=True)
         ]
 
     def _cut(

@@ -11,14 +11,12 @@ from typing import Any, Literal
 import numpy as np
 
 from dbx_lib import console
-from dbx_lib.data.augment import find_crop
 from dbx_lib.data.loading.fetching import fetch_in_order
 from dbx_lib.data.loading.filling import decode_or_skip
 from dbx_lib.data.record import Record
 from dbx_lib.data.split import Split
 from dbx_lib.errors import InputError, RunError, first_line
 from dbx_lib.inference.exports import onnx_file, tflite_file
-from dbx_lib.inference.input_description import describe_input
 from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.launch.worker import Worker
 
@@ -105,7 +103,7 @@ class Int8Cost:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Findings:
+class ConversionChecks:
     checks: dict[str, Agreement]  # by the keys of `FILES`
     int8_cost: Int8Cost | None
 
@@ -119,9 +117,9 @@ class Conversion:
     checked: Split
     calibration: Split | None
 
-    def write(self, model: Any, folder: Path, about: dict[str, Any]) -> Findings:
+    def write(self, model: Any, folder: Path, about: dict[str, Any]) -> ConversionChecks:
         """Into a folder for each format. `about` is the export's description."""
-        function, keras = as_function(model, describe_input(self.trained)["shape"])
+        function, keras = as_function(model, [None, *self.trained.input.shape])
         views = [*self._views(self.checked, CHECKED_EXAMPLES)]
         checks, cost = {}, None
         for kind in (*self.formats, *[INT8] * (self.calibration is not None)):
@@ -137,10 +135,10 @@ class Conversion:
             file.write_bytes(content)
         for name in self.formats:
             self._describe(folder / name, about)
-        return Findings(checks=checks, int8_cost=cost)
+        return ConversionChecks(checks=checks, int8_cost=cost)
 
     def _describe(self, folder: Path, about: dict[str, Any]) -> None:
-        about = about | {"input": describe_input(self.trained)}
+        about = about | {"input": self.trained.input.describe()}
         (folder / "model.json").write_text(json.dumps(about, indent=2))
         lines = "".join(" ".join(name.splitlines()) + "\n" for name in self.trained.class_names)
         (folder / "labels.txt").write_bytes(lines.encode(errors="backslashreplace"))
@@ -154,12 +152,11 @@ class Conversion:
         from dbx_lib.data.loading.framing import evaluation_views
 
         experiment, random = self.trained.experiment, np.random.default_rng(0)
-        size, crop = experiment.height_width, find_crop(experiment.augment)
 
         def view(position: int, record: Record) -> np.ndarray | None:
             if isinstance(example := decode_or_skip(split, record, split.decoder), str):
                 return None
-            windows = evaluation_views(example, size, crop)
+            windows = evaluation_views(example, experiment.height_width, experiment.framing)
             return windows[position % len(windows)].images.astype(np.float32)
 
         positions = np.sort(random.choice(len(split), min(count, len(split)), replace=False))

@@ -14,10 +14,10 @@ from PIL import Image
 
 from dbx_lib import console, portable
 from dbx_lib.errors import InputError, first_line
-from dbx_lib.inference.exports.conversion import Conversion, Findings
+from dbx_lib.inference.exports.conversion import Conversion, ConversionChecks
 from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.portable.mlflow_model import ABOUT_FILE
-from dbx_lib.portable.predictions import MASK, TYPES, Prediction
+from dbx_lib.portable.predictions import MASK, Prediction
 
 # Those that are installed, so that the model reads every file that training could.
 _READERS = (
@@ -53,17 +53,17 @@ _SCALED_FORMAT_VERSION = 3
 
 
 def describe(trained: TrainedModel) -> dict[str, Any]:
-    tiles, scaling = trained.experiment.tiles, trained.scaling
-    is_plain = not (tiles or scaling.bands or scaling.pixel_range)
+    framing, scaling = trained.input.framing, trained.scaling
+    is_plain = not (framing.is_tapered or scaling.bands or scaling.pixel_range)
     version = trained.task.prediction(trained.class_names).format_version
     about = {
-        "format_version": version if is_plain else _SCALED_FORMAT_VERSION,
+        "format_version": version if is_plain else max(version, _SCALED_FORMAT_VERSION),
         "task": trained.task.type,
         "image_size": list(trained.experiment.height_width),
         "class_names": trained.class_names,
         "checkpoint": trained.checkpoint.name,
         "scaling": dataclasses.asdict(scaling),
-        "tile_overlap": tiles and tiles.prediction_overlap,
+        "tile_overlap": framing.overlap if framing.is_tapered else None,
         "mask_labels": trained.mask_values,
     }
     return json.loads(json.dumps(about))  # with lists, which MLflow's YAML can hold
@@ -75,7 +75,7 @@ class ExportJob:
     folder: Path
     conversion: Conversion | None
 
-    def __call__(self) -> Findings | None:
+    def __call__(self) -> ConversionChecks | None:
         from dbx_lib.inference.exports import saved_model
 
         model, saved = self.trained.open(), self.folder / SAVED_MODEL
@@ -134,7 +134,5 @@ def _signature(prediction: Prediction) -> Any:
 
     kinds: dict[str, Any] = {MASK: "string", "int": "long"}
     kinds |= {"array<double>": Array(DataType.double), "array<string>": Array(DataType.string)}
-    columns = [
-        ColSpec(kinds.get(TYPES[n], TYPES[n]), n) for n in (*prediction.served_columns, "error")
-    ]
+    columns = [ColSpec(kinds.get(k, k), name) for name, k in prediction.types(served=True).items()]
     return ModelSignature(Schema([ColSpec("binary", "image")]), Schema(columns))

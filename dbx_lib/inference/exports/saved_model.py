@@ -1,23 +1,22 @@
 """The SavedModel: the model inside a graph that decodes and frames pictures as evaluation does."""
 
-from typing import Any
-
+import keras
 import tensorflow as tf
 
-from dbx_lib.data.augment import RandomCrop, find_crop
-from dbx_lib.data.loading.framing import Crop, frame
+from dbx_lib.data.loading.framing import frame
 from dbx_lib.inference.exports.graph_decoding import decode
 from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.portable.tiling import count_windows
+from dbx_lib.tasks.scores import Softmax
 
 Outputs = dict[str, tf.Tensor]
 
 
-def save(model: Any, trained: TrainedModel, folder: str) -> None:
+def save(model: keras.Model, trained: TrainedModel, folder: str) -> None:
     graph = (_ForPixels if trained.task.target.per_pixel else _ForPictures)(model, trained)
     module = tf.Module()
     module.weights = [variable.value for variable in model.variables]
-    pixels = tf.TensorSpec((None, None, None, trained.image.bands), tf.float32, "images")
+    pixels = tf.TensorSpec((None, None, None, trained.input.image.bands), tf.float32, "images")
     files = tf.TensorSpec([None], tf.string, "image_bytes")
     signatures = {
         "serving_default": tf.function(graph.on_pixels, [pixels], autograph=False),
@@ -27,15 +26,14 @@ def save(model: Any, trained: TrainedModel, folder: str) -> None:
 
 
 class _Graph:
-    def __init__(self, model: Any, trained: TrainedModel) -> None:
-        self._model, self._crop = model, find_crop(trained.experiment.augment)
-        self._task, self._bands = trained.task, trained.image.bands
-        self._size, self._names = trained.experiment.height_width, trained.class_names
-        self._scaling = trained.scaling
-        self._is_windowed = bool(trained.experiment.tiles) or isinstance(self._crop, RandomCrop)
+    def __init__(self, model: keras.Model, trained: TrainedModel) -> None:
+        seen = trained.input
+        self._model, self._task, self._names = model, trained.task, trained.class_names
+        self._size, self._bands = seen.size, seen.image.bands
+        self._scaling, self._framing = seen.scaling, seen.framing
 
-    def _frame(self, images: tf.Tensor, crop: Crop = None) -> tf.Tensor:
-        return frame(images, self._size, crop, rounded=self._scaling.dtype == "uint8")
+    def _frame(self, images: tf.Tensor) -> tf.Tensor:
+        return frame(images, self._size, self._framing, rounded=self._scaling.dtype == "uint8")
 
     def _logits(self, views: tf.Tensor) -> tf.Tensor:
         outputs = self._model(
@@ -50,11 +48,11 @@ class _Graph:
 
 class _ForPictures(_Graph):
     def on_pixels(self, images: tf.Tensor) -> Outputs:
-        return self._outputs(self._logits(self._frame(images, self._crop)))
+        return self._outputs(self._logits(self._frame(images)))
 
     def on_files(self, image_bytes: tf.Tensor) -> Outputs:
         def view(content: tf.Tensor) -> tf.Tensor:
-            return self._frame(decode(content, self._scaling), self._crop)[0]
+            return self._frame(decode(content, self._scaling))[0]
 
         views = tf.map_fn(view, image_bytes, fn_output_signature=tf.float32)
         return self._outputs(self._logits(views))
@@ -69,7 +67,7 @@ class _ForPixels(_Graph):
 
         def one(content: tf.Tensor) -> Outputs:
             canvas = self._canvas(pixels := decode(content, self._scaling))[0]
-            mask = self._task.scores.decide(tf.image.resize(canvas, tf.shape(pixels)[1:3]))
+            mask = Softmax.decide(tf.image.resize(canvas, tf.shape(pixels)[1:3]))
             grey = tf.cast(mask, tf.uint8 if len(self._names) <= 256 else tf.uint16)[..., None]
             return {
                 "logits": tf.image.resize(canvas, self._size),
@@ -81,7 +79,7 @@ class _ForPixels(_Graph):
 
     def _canvas(self, images: tf.Tensor) -> tf.Tensor:
         """Logits at the model's size; for crops or tiles, side by side at the pictures'."""
-        if not self._is_windowed:
+        if not self._framing.keeps_scale:
             return self._logits(self._frame(images))
         (count, height, width, _), (tall, wide) = tf.unstack(tf.shape(images)), self._size
         rows, columns = count_windows(height, tall), count_windows(width, wide)

@@ -1,4 +1,4 @@
-"""What training minimises: a file for each loss, and an entry in `AnyLoss`."""
+"""What training minimises: each loss has an entry in `AnyLoss`."""
 
 from dbx_lib.tasks.losses.classes import CrossEntropy, Dice, Focal, Lovasz, Ohem, Tversky
 from dbx_lib.tasks.losses.own import OwnLoss

@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from dbx_lib.config.schema import NonNegative, Settings
-from dbx_lib.tasks.scores import Scores, by_example, is_counted
+from dbx_lib.tasks.metrics.base import CLASS_KINDS
+from dbx_lib.tasks.scores import by_example, is_counted
 from dbx_lib.tasks.tensors import Tensor, tf
 
 
@@ -20,12 +21,15 @@ class Weighting(NamedTuple):
 class Loss(Settings):
     """The keys of every loss."""
 
+    kinds: ClassVar[tuple[str, ...] | None] = (
+        CLASS_KINDS  # of the targets that it suits; None is any
+    )
     takes_weighting: ClassVar[bool] = False
 
     weight: NonNegative = 1.0  # what this loss is multiplied by before the losses are summed
 
-    def sums(self, scores: Scores, weighting: Weighting) -> Tensor:
-        """For each example. No example's value may depend on another example."""
+    def sums(self, scores: Any, weighting: Weighting) -> Tensor:
+        """From the task's `Outputs`, for each example. None may depend on another."""
         raise TypeError(f"{type(self).__name__} does not define sums().")
 
     def counts(self, labels: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any, Self
 from dbx_lib.config.functions import FunctionSetting, find_function
 from dbx_lib.errors import InputError
 from dbx_lib.tasks.losses.base import Loss, Weighting
-from dbx_lib.tasks.scores import Scores, by_example
+from dbx_lib.tasks.scores import Outputs, by_example
 from dbx_lib.tasks.tensors import Tensor, tf
 
 _CONTRACT = "Write function(labels, logits), and return a loss for each label or each picture."
@@ -16,6 +16,8 @@ _CONTRACT = "Write function(labels, logits), and return a loss for each label or
 @dataclass(frozen=True, kw_only=True)
 class OwnLoss(Loss):
     """A function of your own, written with TensorFlow's or Keras' operations."""
+
+    kinds = None
 
     function: FunctionSetting  # `file.py:function`, which takes labels and logits
 
@@ -33,10 +35,10 @@ class OwnLoss(Loss):
             ) from None
         return replace(self, function=function)
 
-    def sums(self, scores: Scores, weighting: Weighting) -> Tensor:
+    def sums(self, scores: Outputs, weighting: Weighting) -> Tensor:
         assert callable(self.function)
         name, counted = _name(self.function), scores.counted
-        labels = tf.maximum(scores.labels, 0)  # any class will do, since its loss is dropped
+        labels = tf.where(counted > 0, scores.labels, 0)  # any will do, since its loss is dropped
         is_row = len(labels.shape) == len(scores.logits.shape)
         labels = tf.cast(labels, tf.float32 if is_row else tf.int32)
         extras = _extras(self.function, counted)

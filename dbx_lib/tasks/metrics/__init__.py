@@ -1,6 +1,6 @@
-"""What an evaluation measures: a file for each metric, and an entry in `METRICS`."""
+"""What an evaluation measures: each metric has an entry in `METRICS`."""
 
-from dbx_lib.tasks.metrics.base import ClassCounts, Metric
+from dbx_lib.tasks.metrics.base import ClassCounts, MeanLoss, Metric
 from dbx_lib.tasks.metrics.classes import (
     F1,
     Accuracy,
@@ -8,7 +8,6 @@ from dbx_lib.tasks.metrics.classes import (
     Dice,
     ExactMatch,
     IoU,
-    MeanLoss,
     Top5Accuracy,
 )
 from dbx_lib.tasks.metrics.ranking import Ranking

@@ -2,23 +2,39 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import get_args
+from typing import Any
 
 import numpy as np
 
-from dbx_lib.specs import LabelKind, TargetSpec
-from dbx_lib.tasks.scores import Scores, total
+from dbx_lib.targets import Target
+from dbx_lib.tasks.scores import Outputs, Scores, total
 from dbx_lib.tasks.tensors import Tensor, tf
+
+CLASS_KINDS = ("class", "set", "mask")
 
 
 class Metric(ABC):
     name = ""  # without `val_`; none if the sums are only for reports
-    meaning = ""  # what it counts, where {labels} stands for pictures, pixels or answers
-    kinds: tuple[LabelKind, ...] = get_args(LabelKind)  # of the tasks that measure it
+    meaning = ""  # what it counts, where {labels} and {loss} stand for the task's words
+    kinds: tuple[str, ...] | None = CLASS_KINDS  # of the targets that it suits; None is any
+    lower_is_better = False
+    # Whether `sums` gives rows. Those of all batches and ranks are then joined, and not added.
+    gathers = False
+    # For an interval, it names the figure of each class whose mean it is, or has `example_sums`.
+    figure: str | None = None
+    limits: tuple[float, float] | None = None  # of an interval; None for a share
 
     @abstractmethod
-    def sums(self, scores: Scores) -> Tensor:
-        """float64, in a shape that depends on the number of classes alone."""
+    def sums(self, scores: Any) -> Tensor:
+        """Of the task's `Outputs`: float64, in a shape that does not depend on the batch."""
+
+    def example_sums(self, totals: np.ndarray, details: np.ndarray) -> np.ndarray | None:
+        """From `ExampleRecords`, a row for each example. A resample adds the rows up."""
+        return None
+
+    def of_resamples(self, sums: np.ndarray) -> np.ndarray:
+        """Its value for each row of added `example_sums`."""
+        return share(sums[:, 0], sums[:, 1])
 
     def values(self, sums: np.ndarray) -> dict[str, float]:
         return {}
@@ -31,24 +47,45 @@ class Metric(ABC):
         """By each of `names`."""
         return dict.fromkeys(self.names(len(class_names)), self.meaning)
 
-    def suits(self, kind: LabelKind, classes: int) -> bool:
-        return kind in self.kinds
+    def suits(self, kind: str, classes: int) -> bool:
+        return self.kinds is None or kind in self.kinds
 
-    def for_target(self, target: TargetSpec) -> "Metric":
+    def for_target(self, target: Target) -> "Metric":
         return self
+
+
+def share(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    """NaN where there is no whole."""
+    return part / np.where(whole > 0, whole, np.nan)
 
 
 class Mean(Metric):
     """Of a value for each label that is not ignored."""
 
     @abstractmethod
-    def of_labels(self, scores: Scores) -> Tensor: ...
+    def of_labels(self, scores: Any) -> Tensor: ...
 
-    def sums(self, scores: Scores) -> Tensor:
+    def sums(self, scores: Outputs) -> Tensor:
         return tf.stack([total(self.of_labels(scores)), total(scores.counted)])
 
     def values(self, sums: np.ndarray) -> dict[str, float]:
         return {self.name: float(sums[0] / sums[1])}
+
+
+class MeanLoss(Mean):
+    """The task's plain loss, whatever the training loss is, so that any runs can be compared."""
+
+    name = "loss"
+    meaning = "the mean {loss} of the {labels}; lower is better"
+    kinds = None
+    lower_is_better = True
+    limits = (0, np.inf)
+
+    def of_labels(self, scores: Outputs) -> Tensor:
+        return scores.losses()
+
+    def example_sums(self, totals: np.ndarray, details: np.ndarray) -> np.ndarray:
+        return totals[:, [0, 2]]
 
 
 class ClassCounts(Metric):
@@ -57,7 +94,7 @@ class ClassCounts(Metric):
     def __init__(self, ignore_label: int | None = None) -> None:
         self._ignore_label = ignore_label
 
-    def for_target(self, target: TargetSpec) -> Metric:
+    def for_target(self, target: Target) -> Metric:
         return type(self)(target.ignore_label)
 
     def sums(self, scores: Scores) -> Tensor:

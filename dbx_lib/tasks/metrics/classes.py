@@ -4,20 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dbx_lib.specs import LabelKind
 from dbx_lib.tasks.metrics.base import ClassCounts, Mean, Metric
 from dbx_lib.tasks.scores import Scores, Softmax, by_example, total
 from dbx_lib.tasks.tensors import Tensor, tf
-
-# Plain cross-entropy, whatever the training loss is, so that any two runs can be compared.
-
-
-class MeanLoss(Mean):
-    name = "loss"
-    meaning = "the mean cross-entropy of the {labels}; lower is better"
-
-    def of_labels(self, scores: Scores) -> Tensor:
-        return scores.cross_entropies()
 
 
 class Accuracy(Mean):
@@ -26,6 +15,9 @@ class Accuracy(Mean):
 
     def of_labels(self, scores: Scores) -> Tensor:
         return scores.is_right
+
+    def example_sums(self, totals: np.ndarray, details: np.ndarray) -> np.ndarray:
+        return totals[:, 1:3]
 
 
 class ExactMatch(Metric):
@@ -40,15 +32,19 @@ class ExactMatch(Metric):
     def values(self, sums: np.ndarray) -> dict[str, float]:
         return {self.name: float(sums[0] / sums[1])}
 
+    def example_sums(self, totals: np.ndarray, details: np.ndarray) -> np.ndarray:
+        is_counted = totals[:, 2] > 0
+        return np.column_stack([is_counted & (totals[:, 1] == totals[:, 2]), is_counted]) * 1.0
+
 
 class Top5Accuracy(Mean):
     name = "top5_accuracy"
     meaning = "the share of the pictures whose class is among the five likeliest"
     kinds = ("class",)
 
-    def suits(self, kind: LabelKind, classes: int) -> bool:
+    def suits(self, kind: str, classes: int) -> bool:
         """With fewer classes it could not fail."""
-        return kind in self.kinds and classes > 5
+        return super().suits(kind, classes) and classes > 5
 
     def of_labels(self, scores: Scores) -> Tensor:
         """A tie goes to the lower class, as in `argmax`, not to all of them."""
@@ -59,13 +55,11 @@ class Top5Accuracy(Mean):
         return scores.counted * tf.cast(tf.math.count_nonzero(ahead, axis=-1) < 5, tf.float32)
 
 
-# The mean of the classes' F1. A class with no example has none.
-
-
 class F1(ClassCounts):
     name = "f1"
     meaning = "the mean F1 of the classes that have examples"
-    kinds: tuple[LabelKind, ...] = ("class", "set")
+    kinds: tuple[str, ...] = ("class", "set")
+    figure = "f1"
 
     def values(self, sums: np.ndarray) -> dict[str, float]:
         right, true, said = sums[:, self.scored(sums)]
@@ -80,10 +74,8 @@ class Dice(F1):
     kinds = ("mask",)
 
 
-# Intersection over union. A class with no pixel in the masks has none.
-
-
 class IoU(ClassCounts):
+    figure = "iou"
     kinds = ("mask",)
 
     def values(self, sums: np.ndarray) -> dict[str, float]:
@@ -108,5 +100,5 @@ class Confusion(Metric):
         assert isinstance(scores, Softmax)
         return scores.confusion
 
-    def suits(self, kind: LabelKind, classes: int) -> bool:
+    def suits(self, kind: str, classes: int) -> bool:
         return kind == "mask" or (kind == "class" and classes <= MAX_CLASSES)

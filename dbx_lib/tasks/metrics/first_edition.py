@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from dbx_lib.specs import LabelKind
 from dbx_lib.tasks.metrics.base import ClassCounts, Metric
 from dbx_lib.tasks.metrics.classes import F1, Dice, IoU, Top5Accuracy
 from dbx_lib.tasks.metrics.ranking import Ranking
@@ -32,8 +31,8 @@ class _Ranking(Ranking):
 
 
 class _Top5Accuracy(Top5Accuracy):
-    def suits(self, kind: LabelKind, classes: int) -> bool:
-        return kind in self.kinds
+    def suits(self, kind: str, classes: int) -> bool:
+        return kind == "class"
 
 
 FIRST_EDITION: dict[str, Metric] = {

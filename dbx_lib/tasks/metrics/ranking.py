@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dbx_lib.specs import LabelKind
 from dbx_lib.tasks.metrics.base import Metric
 from dbx_lib.tasks.metrics.classes import MAX_CLASSES
 from dbx_lib.tasks.scores import Scores, tally
@@ -58,8 +57,8 @@ class Ranking(Metric):
             "map": f"the mean average precision {among}",
         }
 
-    def suits(self, kind: LabelKind, classes: int) -> bool:
-        return kind != "mask" and classes <= MAX_CLASSES
+    def suits(self, kind: str, classes: int) -> bool:
+        return kind in ("class", "set") and classes <= MAX_CLASSES
 
 
 def best_thresholds(sums: np.ndarray) -> list[tuple[float, float] | None]:

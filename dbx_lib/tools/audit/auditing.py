@@ -13,9 +13,15 @@ from dbx_lib.data.leave_out import is_numbered
 from dbx_lib.driver import preparation
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import Experiment
-from dbx_lib.inference.embedder import DIGEST, EMBEDDING, SKETCH, SKETCH_SIDE
-from dbx_lib.inference.embedding_job import Embedded, EmbeddingJob
-from dbx_lib.inference.features import BACKBONE_SIDE
+from dbx_lib.inference.embedder import (
+    BACKBONE_SIDE,
+    DIGEST,
+    EMBEDDING,
+    SKETCH,
+    SKETCH_SIDE,
+    Embedder,
+)
+from dbx_lib.inference.pipeline import Answered, PictureJob
 from dbx_lib.inference.records import Sample
 from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.launch.options import LaunchOptions
@@ -23,13 +29,16 @@ from dbx_lib.models.backbones import BackboneName
 from dbx_lib.portable.predictions import NAME_SEPARATOR
 from dbx_lib.reports.outputs import OutputFolder
 from dbx_lib.specs import IGNORED
+from dbx_lib.targets.classes import OneClass
+from dbx_lib.targets.sets import ClassSet
 from dbx_lib.tools.audit import report
 from dbx_lib.tools.audit.examples import SIDE_NAMES, TRAIN, Examples, open_examples, read_preview
 from dbx_lib.tools.audit.labels import FEWEST, Verdicts, judge_classes, judge_sets
 from dbx_lib.tools.audit.masks import judge_masks
 from dbx_lib.tools.audit.neighbours import Neighbourhood, normalise, study_neighbours
 from dbx_lib.tools.audit.report import Audit, AuditFindings, Entry, Pair
-from dbx_lib.tools.predict.embedding import backbone_features, run_embedding
+from dbx_lib.tools.predict.embedding import backbone_features
+from dbx_lib.tools.predict.pipeline import run_pipeline
 
 _MOST_LEAKED = 0.25  # the share of the training examples beyond which the split is at fault
 _LEAST_AGREEMENT = 0.7  # with the labels, below which the audit doubts itself
@@ -61,16 +70,18 @@ def audit_data(
 ) -> Audit:
     """Write the audit's files to `folder`. Masks are ranked only if a `trained` run is given."""
     extras.require("sklearn")
-    if not experiment.task.target.per_pixel:
+    target = experiment.task.target
+    if has_classes := isinstance(target, OneClass | ClassSet):
         extras.require("cleanlab")
-    preparation.check_apart(experiment, folder)
     if experiment.leave_out in [storage.join(folder, name) for name in report.FILES]:
         raise InputError(
             f"The audit would replace {experiment.leave_out}, which is the experiment's leave_out. "
             "Give another output."
         )
-    output = OutputFolder(folder, report.FILES, kind="audit", record_name="audit.json")
-    output.check()
+    output = OutputFolder(
+        folder, report.FILES, kind="audit", record_name="audit.json", holds="data"
+    )
+    output.check(experiment.sources)
     experiment, classes = _as_run_reads(experiment, trained) if trained else (experiment, None)
     with preparation.temporary_workspace(storage.join(folder, "_work")) as workspace:
         examples = open_examples(experiment, workspace, classes)
@@ -87,7 +98,7 @@ def audit_data(
         labels, verdicts, samples = None, None, dict[int, Sample]()
         if trained:
             labels, verdicts, samples = judge_masks(examples, trained, options, report.SHOWN_MASKS)
-        elif not experiment.task.target.per_pixel:
+        elif has_classes:
             labels, verdicts = _judge(examples, embeddings, near)
         entries = _entries(examples, names, labels, verdicts, embeddings.errors)
         findings = AuditFindings(
@@ -98,7 +109,7 @@ def audit_data(
             left_out=examples.left_out,
             gaps=examples.gaps,
             samples=samples,
-            has_masks=experiment.task.target.per_pixel,
+            has_masks=target.per_pixel,
             backbone=embeddings.title,
             notes=[*_doubt_split(sides, near), *_notes(examples, verdicts, embeddings)],
         )
@@ -130,30 +141,30 @@ def _embed(
         request.backbone,
         request.weights or "pretrained",
         request.image_size or BACKBONE_SIDE,
-        scaling=parts[0].decoder.scaling,
-        loader=experiment.loader,
-        is_windowed=bool(experiment.tiles),
+        parts[0].decoder.scaling,
+        is_tiled=bool(experiment.tiles),
     )
     vectors, errors = np.zeros((0, 0), np.float32), dict[int, str]()
     digests: list[object] = list(range(len(examples)))
     sketches = np.zeros((len(examples), SKETCH_SIDE**2), np.float32)
 
-    def keep(found: Embedded) -> None:
+    def keep(found: Answered) -> None:
         nonlocal vectors
-        for row, answer in enumerate(found.answers, examples.parts[found.part].first + found.first):
-            if not answer.fields:
-                errors[row] = str(answer.error)
-                continue
-            if not len(vectors):
-                vectors = np.zeros((len(examples), len(answer.fields[EMBEDDING])), np.float32)
-            vectors[row], digests[row] = answer.fields[EMBEDDING], answer.fields[DIGEST]
-            sketches[row] = answer.fields.get(SKETCH, 0)
+        row, fields = examples.parts[found.part].first + found.position, found.answer.fields
+        if not fields:
+            errors[row] = str(found.answer.error)
+            return
+        if not len(vectors):
+            vectors = np.zeros((len(examples), len(fields[EMBEDDING])), np.float32)
+        vectors[row], digests[row] = fields[EMBEDDING], fields[DIGEST]
+        sketches[row] = fields.get(SKETCH, 0)
 
-    job = EmbeddingJob(features=features, parts=parts, batch_size=request.batch_size, marks=True)
-    run_embedding(job, options, "audit", keep)
+    embedder = functools.partial(Embedder, features, request.batch_size, marks=True)
+    job = PictureJob(open=embedder, parts=parts, settings=experiment.loader)
+    run_pipeline(job, options, "audit", keep)
     rows, numbers = np.setdiff1d(np.arange(len(examples)), [*errors]), dict[object, int]()
     copies = np.array([numbers.setdefault(digests[row], len(numbers)) for row in rows])
-    title = f"{features.title} at {features.size[0]}x{features.size[1]}"
+    title = f"{features.title} at {features.input.size[0]}x{features.input.size[1]}"
     vectors = normalise(vectors[rows] if errors else vectors)
     return _Embeddings(rows, vectors, copies, sketches[rows], errors, title)
 
@@ -231,14 +242,19 @@ def _notes(examples: Examples, verdicts: Verdicts | None, embeddings: _Embedding
             f"{count:,} example(s) have no name that is theirs alone, so they are numbered. To "
             "find a table's rows again, give it a column 'id' with a different value in each."
         )
+    has_masks = examples.parts[0].split.target.per_pixel
     if verdicts is None:
-        yield "The masks were not ranked. Train a run, and give its folder as --run-dir."
+        yield (
+            "The masks were not ranked. Train a run, and give its folder as --run-dir."
+            if has_masks
+            else "The labels were not judged. The report of `evaluate` shows the worst examples."
+        )
         return
     if count := int(np.isnan(verdicts.scores[embeddings.rows]).sum()):
         masks = f"{count:,} mask(s) were not ranked, because they are unreadable or all ignored."
         yield (
             masks
-            if examples.parts[0].split.target.per_pixel
+            if has_masks
             else (
                 f"{count:,} label(s) were not judged, because they are ignored or their class has "
                 f"fewer than {FEWEST} training examples, or all of them in one group."

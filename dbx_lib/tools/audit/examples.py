@@ -8,7 +8,6 @@ import numpy as np
 from dbx_lib import console
 from dbx_lib.data.decode.example import resize
 from dbx_lib.data.decode.scenes import Scene, open_windows
-from dbx_lib.data.labels.index import NO_LABEL
 from dbx_lib.data.leave_out import name_examples, pictures_of
 from dbx_lib.data.prepare.unlabelled import Pictures, allowed_gaps, without_labels
 from dbx_lib.data.scratch.workspace import Workspace
@@ -20,6 +19,8 @@ from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import SPLIT_KEYS, Experiment
 from dbx_lib.portable.pictures import as_rgb
 from dbx_lib.specs import IGNORED
+from dbx_lib.targets.classes import ClassTarget
+from dbx_lib.targets.index import NO_LABEL
 
 SIDE_NAMES, TRAIN, VALIDATION = ("train", "validation", "test"), 0, 1
 # The search for neighbours takes time by the square, and each example has a probability a class.
@@ -116,10 +117,8 @@ def _check_size(count: int, train: Split) -> None:
 
 def _labels_of(split: Split) -> np.ndarray:
     stored, target = split.source.labels, split.target
-    assert stored is not None
-    values, places = np.unique(stored.values, return_inverse=True)
-    known = (IGNORED if v == NO_LABEL else target.class_of(v) for v in values.tolist())
-    classes = np.array([IGNORED if one is None else one for one in known], np.int64)[places]
+    assert stored is not None and isinstance(target, ClassTarget)
+    classes = target.classes_at(stored.values)
     if stored.ends is None:
         return classes
     rows, owners = np.zeros((len(split), target.num_classes), np.int8), stored.owners()

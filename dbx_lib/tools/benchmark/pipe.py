@@ -13,8 +13,6 @@ import numpy as np
 from dbx_lib import storage
 from dbx_lib.data.decode.decoder import Decoder
 from dbx_lib.data.formats import tfrecord
-from dbx_lib.data.labels.coding import LabelCoding
-from dbx_lib.data.labels.index import Labels
 from dbx_lib.data.loading.fetching import Due
 from dbx_lib.data.loading.loader import Loader
 from dbx_lib.data.prepare.decoders import make_decoder
@@ -27,7 +25,8 @@ from dbx_lib.data.split import Split
 from dbx_lib.data.threads import in_groups
 from dbx_lib.errors import InputError
 from dbx_lib.portable.scaling import Scaling
-from dbx_lib.specs import TargetSpec
+from dbx_lib.targets import Target
+from dbx_lib.targets.base import UNLABELLED
 
 
 def find_pipe(path: str, epoch: int = 0) -> str | None:
@@ -46,18 +45,18 @@ class Pipe(Source):
     record_bytes: list[int]  # of the latest epoch
 
 
-def open_pipe(settings: TFRecord, epochs: int, target: TargetSpec) -> Split:
+def open_pipe(settings: TFRecord, epochs: int, target: Target) -> Split:
     """Only masks are read, since nothing can number the other labels beforehand."""
     source = Pipe(
         block_sizes=np.zeros(0, np.int64),
         example_bytes=0,
         listing_digest="",
-        labels=None if target.per_pixel else Labels(np.zeros(1, np.int64)),
+        labels=None if target.per_pixel else UNLABELLED.index(1),
         paths=tuple(find_pipe(settings.path, epoch) or "" for epoch in range(epochs)),
         scan=Scan(settings.image_key, settings.label_key, settings.shape, target.kind),
         record_bytes=[],
     )
-    decoder = Decoder(coding=LabelCoding(num_classes=2), has_range=bool(settings.ranges))
+    decoder = Decoder(target=UNLABELLED, has_range=bool(settings.ranges))
     if target.per_pixel:
         decoder = make_decoder(source, settings, target)
     if settings.ranges:

@@ -16,7 +16,7 @@ from dbx_lib.console import table
 from dbx_lib.data.decode.decoder import Decoder
 from dbx_lib.data.loading.fetching import fetch_in_order
 from dbx_lib.data.prepare.unlabelled import open_pictures, picture_decoder
-from dbx_lib.data.record import Record
+from dbx_lib.data.record import Identity, Record
 from dbx_lib.driver.launching import launch_unless_alone
 from dbx_lib.driver.preparation import temporary_workspace
 from dbx_lib.errors import InputError
@@ -128,7 +128,7 @@ def _noise(trained: TrainedModel) -> tuple[list[Record], Decoder]:
     if shape[2] == 3:
         Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG")
     image = file.getvalue() if shape[2] == 3 else pixels
-    record = Record(image=image, image_name="noise", label=0, label_name="noise")
+    record = Record.unlabelled(image, Identity("noise"))
     return [record], picture_decoder(trained.scaling)
 
 

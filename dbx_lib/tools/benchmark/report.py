@@ -10,7 +10,6 @@ from matplotlib.figure import Figure
 
 from dbx_lib import console, storage
 from dbx_lib.config.schema import flatten
-from dbx_lib.driver.preparation import check_apart
 from dbx_lib.errors import InputError, first_line
 from dbx_lib.experiment.definition import Experiment, to_record
 from dbx_lib.reports.drawing import as_png
@@ -36,7 +35,7 @@ Report = TypeVar("Report", bound=BenchmarkReport)
 def output_folder(
     output: str | os.PathLike[str], kind: str, experiment: Experiment
 ) -> OutputFolder:
-    check_apart(experiment, folder := storage.absolute(output), only_pictures=True)
+    OutputFolder(folder := storage.absolute(output), ()).check_apart(experiment.sources)
     found = OutputFolder(folder, [f"{kind}.json", f"{kind}.png"], kind=f"{kind}_benchmark")
     found.check()
     return found

@@ -10,8 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dbx_lib import storage
-from dbx_lib.data.augment import RandomCrop, describe_colour_steps, find_crop, with_functions_loaded
-from dbx_lib.data.labels.coding import LabelCoding
+from dbx_lib.data.augment import describe_colour_steps, find_crop, with_functions_loaded
 from dbx_lib.data.leave_out import pictures_of
 from dbx_lib.data.loading.loader import Loader
 from dbx_lib.data.prepare.sampling import check_sample, sample_scaling
@@ -30,7 +29,7 @@ from dbx_lib.experiment.definition import SPLIT_KEYS, Experiment
 from dbx_lib.models.heads.classifier import ClassifierHead
 from dbx_lib.redaction import redact_setting
 from dbx_lib.reports.outputs import OutputFolder
-from dbx_lib.specs import IGNORED
+from dbx_lib.targets import Target
 from dbx_lib.tools.check.report import CheckReport, Overlap, SplitReport, report_split
 
 # What `check` warns of: data that would train, but perhaps not as the user means it.
@@ -50,9 +49,13 @@ def doubt_split(split: Split, stats: Statistics) -> Iterator[str]:
                 "the colours mean the classes, list them as the source's 'colors'."
             )
             break
-    coding = split.target
+    target = split.target
     share = stats.values[255] / max(1, stats.values.total())
-    if share > _MOST_IGNORED and coding.class_of(255) == IGNORED and 255 not in coding.label_map:
+    if (
+        share > _MOST_IGNORED
+        and target.tally({255: 1}, split.class_names())[1]
+        and 255 not in target.label_map
+    ):
         yield (
             f"{share:.0%} of the masks' pixels are 255, which is ignored. If white is a class, "
             "give it one in label_map."
@@ -64,7 +67,7 @@ def doubt_framing(experiment: Experiment, train: Split, stats: Statistics) -> It
     if note := describe_colour_steps(experiment.augment, train.image.bands):
         yield note
     crop, (height, width) = find_crop(experiment.augment), experiment.height_width
-    if experiment.tiles or isinstance(crop, RandomCrop) or not stats.sizes:
+    if experiment.framing.keeps_scale or not stats.sizes:
         return
     shrinking = statistics.median(min(h / height, w / width) for h, w in stats.sizes.elements())
     if train.target.per_pixel and shrinking > _MOST_SHRINKING:
@@ -109,7 +112,7 @@ class _Examples(NamedTuple):
 
 
 def check_data(loaded: Experiment, folder: str) -> CheckReport:
-    preparation.check_apart(loaded, folder, only_pictures=True)
+    OutputFolder(folder, [_SHEET]).check_apart(loaded.sources)
     reads: dict[str, _Read] = {}
     errors: list[str] = []
     warnings: list[str] = []
@@ -180,7 +183,7 @@ def _read(experiment: Experiment, key: str, workspace: Workspace, train: _Read |
             )
     preparation.tell_range(key, settings, split)
     stats = collect_statistics(source, split.decoder, workspace.parallelizer, key)
-    errors = _describe_wrong_labels(stats, decoder.coding)
+    errors = _describe_wrong_labels(stats, decoder.target)
     if stats.misconfigured:
         errors.append(
             f"{stats.misconfigured} ({stats.misconfigured_count} example(s) have such a fault.)"
@@ -196,11 +199,11 @@ def _read(experiment: Experiment, key: str, workspace: Workspace, train: _Read |
     return _Read(split=split, stats=stats, errors=errors)
 
 
-def _describe_wrong_labels(stats: Statistics, coding: LabelCoding) -> list[str]:
+def _describe_wrong_labels(stats: Statistics, target: Target) -> list[str]:
     try:
         for value, holder in stats.holders.items():
-            if coding.class_of(value) is None:
-                coding.classes_of(sorted(stats.values), f"The data, with {value} in {holder},")
+            if not target.knows(value):
+                target.check_values(sorted(stats.values), f"The data, with {value} in {holder},")
     except InputError as error:
         return [str(error)]
     return []

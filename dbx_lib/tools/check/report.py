@@ -5,13 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dbx_lib.data.labels.coding import list_values
 from dbx_lib.data.prepare.pixels import describe_range
 from dbx_lib.data.prepare.statistics import Statistics
 from dbx_lib.data.sources.tiles import Tiles
 from dbx_lib.data.split import Split
 from dbx_lib.reports.page import NotebookResult
-from dbx_lib.specs import IGNORED
+from dbx_lib.targets.index import list_values
 
 _MOST_CLASSES = 40
 
@@ -70,12 +69,9 @@ class CheckReport(NotebookResult):
 
 
 def report_split(split: Split, stats: Statistics) -> SplitReport:
-    counts, ignored = [0] * split.target.num_classes, stats.no_data
-    for value, count in stats.values.items():
-        if (label := split.target.class_of(value)) == IGNORED:
-            ignored += count
-        elif label is not None:
-            counts[label] += count
+    names = split.class_names()
+    classes, ignored = split.target.tally(stats.values, names)
+    notes = split.target.describe(split.source.labels, names)
 
     def spread(axis: int) -> dict[str, int] | None:
         sides = np.sort(np.repeat([size[axis] for size in stats.sizes], [*stats.sizes.values()]))
@@ -83,13 +79,13 @@ def report_split(split: Split, stats: Statistics) -> SplitReport:
 
     return SplitReport(
         examples=len(split),
-        classes=dict(zip(split.class_names(), counts, strict=True)),
-        ignored_pixels=ignored,
+        classes=classes,
+        ignored_pixels=ignored + stats.no_data,
         mask_values=sorted(stats.values) if split.target.per_pixel else None,
         height=spread(0) if stats.sizes else None,
         width=spread(1) if stats.sizes else None,
         unreadable=[*split.source.left_out, *stats.unreadable],
-        notes=[*split.source.notes, *_describe_pixels(split, stats)],
+        notes=[*notes, *split.source.notes, *_describe_pixels(split, stats)],
     )
 
 
@@ -123,9 +119,9 @@ def _describe(key: str, split: SplitReport) -> list[str]:
         lines.append(f"  {unit} by class, the 10 largest and 10 smallest of {len(rows):,}:")
         rows.sort(key=lambda row: -row[1])
         rows = rows[:10] + rows[-10:]
-    else:
+    elif rows:
         lines.append(f"  {unit} by class:")
-    width = max(len(name) for name, _ in rows)
+    width = max((len(name) for name, _ in rows), default=0)
     lines += [f"    {name:{width}} {n:{len(f'{total:,}')},} {n / total:6.1%}" for name, n in rows]
     if split.unreadable:
         lines.append(f"  Unreadable or unpaired ({len(split.unreadable):,}):")

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from dbx_lib import console, storage
 from dbx_lib.config.schema import suggest
 from dbx_lib.driver.launching import prepare_and_run
-from dbx_lib.driver.preparation import check_apart
 from dbx_lib.driver.run_data import SplitName
 from dbx_lib.errors import InputError
 from dbx_lib.inference.records import Evaluation
@@ -60,10 +59,9 @@ def compare_runs(
         runs = find()
         classes = share_classes(names, runs)
         check_metric(metric or runs[0].task.chief_metric, runs[0])
-        if output and folder:
+        if folder:
             for run in runs:
-                check_apart(run.experiment, output, only_pictures=True)
-            folder.check()
+                folder.check(run.experiment.sources)
         same = find_most_data(names, runs, classes, split, stack)
         count, owner = len(same.pictures), names[same.owner]
         console.say(f"Scoring {len(runs)} runs on {count:,} {split} pictures of '{owner}'.")

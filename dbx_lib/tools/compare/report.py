@@ -11,12 +11,12 @@ from dbx_lib.experiment.definition import to_record
 from dbx_lib.inference.records import ExampleRecords
 from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.reports import charts
-from dbx_lib.reports.bootstrap import POOLED, Difference, Resampled, difference, plain
+from dbx_lib.reports.bootstrap import Difference, Resampled, difference, plain
 from dbx_lib.reports.page import render
 from dbx_lib.reports.pictures import History
 from dbx_lib.reports.result import shown_name
 from dbx_lib.tools.compare.result import Comparison, as_setting, describe
-from dbx_lib.tools.evaluate.page import FIGURE_TITLES, MOST_CLASS_ROWS
+from dbx_lib.tools.evaluate.classes import FIGURE_TITLES, MOST_CLASS_ROWS
 
 
 class ScoredRun(NamedTuple):
@@ -63,28 +63,28 @@ def compare_scored(
     runs: Sequence[ScoredRun], data: ScoredOn, metric: str
 ) -> tuple[Comparison, bytes]:
     """Also returns the page."""
-    resampled, first = [Resampled(run.records) for run in runs], runs[0]
-    pooled = [name for name in first.metrics if name in POOLED]
+    first, task = runs[0], runs[0].trained.task
+    resampled = [Resampled(run.records, task.headline_metrics(len(data.classes))) for run in runs]
+    pooled = [name for name in first.metrics if name in resampled[0].metrics]
     estimates = [{name: own.estimate(name) for name in pooled} for own in resampled]
-    sign = 1 if metric == "val_loss" else -1
-    order = sorted(range(len(runs)), key=lambda n: sign * runs[n].metrics[metric])
+    order = sorted(range(len(runs)), key=lambda n: -task.score(metric, runs[n].metrics[metric]))
     leader, groups = order[0], None if first.records.groups is None else len(resampled[0].units)
 
     def lead_over(other: int) -> Difference:
-        if metric in POOLED:
+        if metric in pooled:
             return difference(resampled[leader], resampled[other], metric, len(runs))
         lead = runs[leader].metrics[metric] - runs[other].metrics[metric]
         return Difference(lead, math.nan, math.nan, 0)
 
     found, title = {n: lead_over(n) for n in order[1:]}, shown_name(metric, data.split)
-    units = ("groups" if groups else "examples") if metric in POOLED else None
+    units = ("groups" if groups else "examples") if metric in pooled else None
     verdict = [describe(runs[leader].name, runs[n].name, title, found[n], units) for n in found]
     if data.is_learned:
         verdict.insert(0, "These scores are on training data, and say nothing of new pictures.")
 
-    task, names = first.trained.task, data.classes
+    names = data.classes
     figure, meanings = task.chief_figure, task.meanings(first.trained.class_names)
-    by_class = np.array([own.by_class(figure) for own in resampled])  # runs, three, classes
+    by_class = np.array([own.by_class(figure or "f1") for own in resampled])  # runs, 3, classes
     gaps = np.ptp(np.nan_to_num(by_class[:, 0]), axis=0)
     scored = np.flatnonzero(np.isfinite(by_class[:, 0]).any(axis=0))
     widest = scored[np.argsort(-gaps[scored], kind="stable")].tolist()
@@ -132,17 +132,16 @@ def compare_scored(
         titles={name: shown_name(name, data.split) for name in comparison.meanings},
         legend=[charts.key_of(n, run.name) for n, run in enumerate(runs)],
         keys={key: list(map(as_setting, row)) for key, row in comparison.keys.items()},
-        curves=_curves(runs, metric),
-        figure=FIGURE_TITLES[figure],
+        curves=_curves(runs, metric, f"val_{task.step_metric}"),
+        figure=figure and FIGURE_TITLES[figure],
         classes=[(names[n], by_class[:, :, n], gaps[n]) for n in shown],
     )
     return comparison._showing_page(page), page
 
 
-def _curves(runs: Sequence[ScoredRun], metric: str) -> str | None:
-    wanted = dict.fromkeys([metric, "val_loss", "val_accuracy", "loss", "learning_rate"])
-    if metric not in ("val_loss", "val_accuracy"):
-        del wanted["val_accuracy"]
+def _curves(runs: Sequence[ScoredRun], metric: str, usual: str) -> str | None:
+    scores = [metric, "val_loss", *[usual] * (metric == "val_loss")]
+    wanted = dict.fromkeys([*scores, "loss", "learning_rate"])
     keys = [key for key in wanted if any(key in run.history for run in runs)]
 
     def curve(run: ScoredRun, key: str) -> charts.Curve:

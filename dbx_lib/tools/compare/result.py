@@ -31,7 +31,7 @@ class Comparison(NotebookResult):
     # The first in rank against each `other`: the `difference`, `low`, `high` and `is_clear`.
     differences: list[dict[str, Any]]
     keys: dict[str, list[Any]]  # of the experiments, where they differ
-    class_figure: str  # `iou` or `f1`
+    class_figure: str | None  # `iou` or `f1`, for a task that has classes
     classes: dict[str, list[float | None]]  # that figure, with the widest gaps first
     unshared_classes: list[str]  # which some run lacks, and whose examples are left out
     meanings: dict[str, str]  # what each metric that is shown counts
@@ -48,10 +48,11 @@ class Comparison(NotebookResult):
             for metric in self.meanings
         }
         classes = dict(list(self.classes.items())[:_PRINTED_CLASSES])
-        title = self.class_figure + " by class" + ", widest gaps" * (classes != self.classes)
+        title = f"{self.class_figure} by class" + ", widest gaps" * (classes != self.classes)
         keys = {key: list(map(as_setting, values)) for key, values in self.keys.items()}
         scores = f"{self.about}\n{part('metric', metrics)}"
-        return "\n\n".join([part("key", keys), scores, part(title, classes), self.verdict])
+        by_class = [part(title, classes)] if classes else []
+        return "\n\n".join([part("key", keys), scores, *by_class, self.verdict])
 
     @property
     def about(self) -> str:

@@ -12,8 +12,6 @@ from typing import NamedTuple
 import numpy as np
 
 from dbx_lib import console
-from dbx_lib.data.labels.coding import LabelCoding
-from dbx_lib.data.labels.index import StoredLabel
 from dbx_lib.data.prepare.pixels import PixelRequest
 from dbx_lib.data.prepare.sampling import sample_scaling
 from dbx_lib.data.scratch.workspace import Workspace
@@ -36,7 +34,7 @@ from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.inference.tta import ONE_VIEW
 from dbx_lib.reports.bootstrap import LEAST_DIFFERING
 from dbx_lib.runs import run_folder
-from dbx_lib.specs import IGNORED
+from dbx_lib.targets.classes import OneClass
 
 # Matches the classes of several runs by name, since their numbers shift when one is added.
 
@@ -95,7 +93,7 @@ def share_classes(names: Sequence[str], runs: Sequence[TrainedModel]) -> SharedC
         for run, own in zip(runs, _identities(names, runs), strict=True)
     ]
     shared = dict.fromkeys(key for key in known[0] if all(key in own for own in known))
-    if len(shared) < (1 if runs[0].task.target.kind == "set" else 2):
+    if len(shared) < runs[0].task.target.least_shared:
         lists = (
             f"'{name}' has {', '.join([*own][:10])}" for name, own in zip(names, known, strict=True)
         )
@@ -113,35 +111,6 @@ def share_classes(names: Sequence[str], runs: Sequence[TrainedModel]) -> SharedC
             for all_, own in zip(shown, known, strict=True)
         ],
     )
-
-
-@dataclass(frozen=True, kw_only=True)
-class SharedCoding(LabelCoding):
-    """Gives one run the labels of another's data. A class that is not shared is ignored."""
-
-    data: LabelCoding  # of the run whose data it is
-    numbers: dict[int, int]  # from that run's classes to this one's
-
-    @classmethod
-    def of(cls, run: TrainedModel, data: LabelCoding, numbers: dict[int, int]) -> "SharedCoding":
-        return cls(
-            **vars(replace(run.task.target, num_classes=len(run.class_names))),
-            label_offset=data.label_offset,
-            label_map=data.label_map,
-            data=data,
-            numbers=numbers,
-        )
-
-    def class_of(self, stored: int) -> int | None:
-        label = self.data.class_of(stored)
-        return None if label is None else self.numbers.get(label, IGNORED)
-
-    def code(self, stored: StoredLabel | np.ndarray, name: str) -> int | np.ndarray:
-        label = super().code(stored, name)
-        if not isinstance(stored, tuple):
-            return label
-        is_shared = np.isin(np.arange(self.num_classes), list(self.numbers.values()))
-        return np.where(is_shared, label, IGNORED)
 
 
 @dataclass(frozen=True)
@@ -203,7 +172,7 @@ class SameData:
     def _as_seen_by(self, number: int, split: SplitName) -> Split:
         run, owner, data = self.runs[number], self.runs[self.owner], self.data
         numbers = zip(self.classes.numbers[self.owner], self.classes.numbers[number], strict=True)
-        decoder = replace(data.decoder, coding=SharedCoding.of(run, data.target, dict(numbers)))
+        decoder = replace(data.decoder, target=data.target.seen_by(run.target, dict(numbers)))
         source = Subset.of(find_origins(data.source).whole, self.pictures)
         cut = PictureKeys.of(run.experiment).cut(source, decoder, training=False)
         if run.scaling != owner.scaling:
@@ -241,11 +210,11 @@ class SameData:
             counts=records.counts[:, columns],
             groups=self._groups(pictures),
         )
-        renamed = {
-            f"val_iou_{own}": f"val_iou_{first}"
-            for own, first in zip(numbers, self.classes.numbers[0], strict=True)
-        }
-        metrics = {renamed.get(name, name): value for name, value in found.metrics.items()}
+        firsts = dict(zip(map(str, numbers), map(str, self.classes.numbers[0]), strict=True))
+        metrics = {}
+        for name, value in found.metrics.items():
+            stem, _, own = name.rpartition("_")  # a metric of one class ends in its number
+            metrics[f"{stem}_{firsts.get(own, own)}"] = value
         return Scored(metrics | {"val_examples": len(records)}, records)
 
     def _groups(self, pictures: np.ndarray) -> np.ndarray | None:
@@ -261,10 +230,10 @@ def _of_shared_classes(data: Split, shared: Sequence[int]) -> tuple[np.ndarray, 
     """The pictures that count, and if each has one class, how many classes they have in all."""
     origins = find_origins(data.source)
     pictures, labels = np.unique(origins.pictures), origins.whole.labels
-    if labels is None or labels.ends is not None:
+    if labels is None or not isinstance(target := data.target, OneClass):
         return pictures, None
     values, wanted = labels.values[pictures], {*shared, None}  # None is refused or skipped later
-    classes = {value: data.target.class_of(value) for value in np.unique(values).tolist()}
+    classes = {value: target.class_of(value) for value in np.unique(values).tolist()}
     counts = np.isin(values, [value for value, label in classes.items() if label in wanted])
     return pictures[counts], len(set(classes.values()) & set(shared))
 

@@ -3,13 +3,11 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
-
 from dbx_lib import console
 from dbx_lib.config.schema import to_plain
 from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.driver.launching import prepare_and_run
-from dbx_lib.driver.preparation import check_apart, spark_on_demand
+from dbx_lib.driver.preparation import spark_on_demand
 from dbx_lib.driver.run_data import SplitName, open_run_split, with_groups
 from dbx_lib.errors import RunError
 from dbx_lib.inference.evaluation_job import EvaluationJob
@@ -21,11 +19,8 @@ from dbx_lib.reports.outputs import OutputFolder
 from dbx_lib.reports.result import Result, Scoring, make_result
 from dbx_lib.runs import run_folder, side_run
 from dbx_lib.runs.tracker import find_link, linked_run_id
+from dbx_lib.tasks.base import Task
 
-_REPORT_FILES = (
-    *("metrics.json", "classes.csv", "classes.png", "worst.csv", "worst.png"),
-    *("confusion_matrix.json", "confusion_matrix.png", "report.html", "examples.csv"),
-)
 _WORST_SHOWN = 24
 
 
@@ -47,8 +42,7 @@ def evaluate_run(
         trained = find()
         tta.check_fits(trained.task.target)
         if report_folder:
-            check_apart(trained.experiment, report_folder, only_pictures=True)
-            _output(report_folder).check()
+            _output(report_folder, trained.task).check(trained.experiment.sources)
         with spark_on_demand() as workspace.parallelizer:
             data = open_run_split(trained, split, workspace)
             if is_reported:
@@ -81,13 +75,14 @@ def evaluate_run(
         workspace.discard_new_snapshots()
 
 
-def _output(folder: str) -> OutputFolder:
-    return OutputFolder(folder, _REPORT_FILES, kind="evaluation")
+def _output(folder: str, task: Task) -> OutputFolder:
+    from dbx_lib.tools.evaluate.report import file_names
+
+    return OutputFolder(folder, file_names(task), kind="evaluation")
 
 
 def _scoring(job: EvaluationJob, found: Evaluation, split: str) -> Scoring:
     experiment, names = job.trained.experiment, job.trained.class_names
-    absent = np.flatnonzero(found.sums["class_counts"][1] == 0)
     validation = job.trained.description.data.get("validation_data")
     return Scoring(
         experiment=experiment,
@@ -96,7 +91,8 @@ def _scoring(job: EvaluationJob, found: Evaluation, split: str) -> Scoring:
         is_learned=job.split.is_learned,
         repeats_validation=split == "test" and job.split.fingerprint == validation,
         resizes_masks=job.tta.resizes_masks(experiment),
-        absent=[names[n] for n in absent if n != job.split.target.ignore_label],
+        label_facts=job.trained.description.label_facts,
+        absent=[names[n] for n in experiment.task.absent(found.sums)],
     )
 
 
@@ -110,7 +106,7 @@ def _report(
     about["is_training_data"], run_dir = scoring.is_learned, trained.checkpoint.run_dir
     files = report_files(found, scoring, run_dir, about)
     if folder:
-        _output(folder).write(files)
+        _output(folder, trained.task).write(files)
         console.say(f"The report is in {folder}.")
     if to_mlflow:
         link = find_link(run_dir, trained.description.history)

@@ -101,7 +101,7 @@ def read_other_split(path: str, train: str) -> Keys | None:
     """None if its pictures have no classes."""
     known = set(folders.subfolders(train))
     if table := folders.find(path, ["val_annotations.txt"]):  # Tiny ImageNet's
-        lines = storage.read_text(table, "sheet").splitlines()
+        lines = storage.read_names(table, "sheet").values()
         return listed(path, [line.split("\t")[:2] for line in lines if "\t" in line])
     while len(names := folders.subfolders(path)) == 1 and names[0] not in known:
         path = storage.join(path, names[0])

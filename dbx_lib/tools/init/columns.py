@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from dbx_lib.data.formats.sheet import Sheet
-from dbx_lib.data.labels.cells import plain
+from dbx_lib.targets.index import plain
 from dbx_lib.tools.init.findings import Keys, LayoutFindings
 from dbx_lib.tools.init.folders import SPLITS, words
 from dbx_lib.tools.init.quoting import list_names

@@ -8,8 +8,6 @@ from dataclasses import replace
 from dbx_lib import storage
 from dbx_lib.config import document
 from dbx_lib.config.schema import convert, to_plain
-from dbx_lib.data.labels.coding import count_values
-from dbx_lib.data.labels.index import NO_LABEL
 from dbx_lib.data.prepare.pixels import PixelRequest
 from dbx_lib.data.prepare.sampling import sample_positions
 from dbx_lib.data.prepare.statistics import collect_statistics
@@ -21,6 +19,8 @@ from dbx_lib.data.sources.tiles import open_tiles
 from dbx_lib.driver import preparation
 from dbx_lib.errors import InputError
 from dbx_lib.redaction import redact_setting
+from dbx_lib.targets.classes import count_values
+from dbx_lib.targets.index import NO_LABEL
 from dbx_lib.tasks import Multilabel
 from dbx_lib.tools.init.findings import Keys, LayoutFindings, Sources
 from dbx_lib.tools.init.layouts import guess_sources
@@ -126,7 +126,7 @@ def _study(
     if len(values) < 2:
         raise InputError("The data has a single class. Give the folder that holds all of them.")
     counts = [1]
-    if labels and decoder.coding.kind == "class":
+    if labels and decoder.target.kind == "class":
         counts = [n for v, n in zip(*count_values(labels.values), strict=True) if v != NO_LABEL]
     return Facts(
         examples=len(source),
@@ -135,7 +135,7 @@ def _study(
         bands=scaling.count if scaling.bands else None,
         source_keys=source_keys,
         sizes=stats.sizes,
-        kind=decoder.coding.kind,
+        kind=decoder.target.kind,
         values=values,
         imbalance=max(counts) / min(counts),
         class_names=source.class_names,

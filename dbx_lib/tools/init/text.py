@@ -6,9 +6,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from dbx_lib.data.labels.coding import list_values
 from dbx_lib.redaction import redact
-from dbx_lib.specs import LabelKind, Size
+from dbx_lib.specs import Size
+from dbx_lib.targets.index import list_values
 from dbx_lib.tools.init.findings import Keys, LayoutFindings, Sources
 from dbx_lib.tools.init.pictures import TILE_SIDE
 from dbx_lib.tools.init.quoting import comment, flow, list_names, printable
@@ -27,7 +27,7 @@ class Facts:
     bands: int | None  # how many, if they are not RGB
     source_keys: Keys  # that the pixels need
     sizes: Counter[Size]  # in the sample
-    kind: LabelKind
+    kind: str
     values: Collection[int]  # the stored labels; of masks, those in the sample
     imbalance: float  # among single labels, and else 1
     class_names: tuple[str, ...] | None

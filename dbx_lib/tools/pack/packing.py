@@ -21,6 +21,7 @@ from dbx_lib.driver.run_data import with_groups
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import HOLD_OUT_KEYS, SPLIT_KEYS, Experiment
 from dbx_lib.redaction import redact_setting
+from dbx_lib.reports.outputs import OutputFolder
 from dbx_lib.specs import as_size
 from dbx_lib.tools.pack.shards import Format, Known, Packer, pack_split
 
@@ -60,11 +61,11 @@ class PackRequest(Settings):
 def pack_experiment(loaded: Experiment, request: PackRequest) -> PackedData:
     if loaded.tiles and (request.resize or request.shorter_side):
         raise InputError("With tiles, pictures keep their scale. Drop resize and shorter_side.")
-    settings = {key: source for key in SPLIT_KEYS if (source := getattr(loaded, key))}
+    settings = loaded.sources
     if loaded.validation_fraction:
         settings["validation_data"] = loaded.train_data
     folders = {key: request.folder(key) for key in settings}
-    preparation.check_apart(loaded, request.output)
+    OutputFolder(request.output, (), holds="data").check_apart(loaded.sources)
     for folder in folders.values():
         _check_free(folder)
     with preparation.temporary_workspace(storage.join(request.output, "_work")) as workspace:

@@ -17,11 +17,10 @@ from dbx_lib.data.decode import rasters
 from dbx_lib.data.decode.decoder import Stored
 from dbx_lib.data.decode.example import resize
 from dbx_lib.data.formats import tfrecord
-from dbx_lib.data.labels.coding import count_values
 from dbx_lib.data.loading.fetching import cut_into_pieces, fetch_in_order
 from dbx_lib.data.order import share
 from dbx_lib.data.prepare.sampling import sample_positions
-from dbx_lib.data.record import Record
+from dbx_lib.data.record import Identity, Record
 from dbx_lib.data.scratch.staging import Spool
 from dbx_lib.data.sources import fields
 from dbx_lib.data.sources.fields import PACKED_FILE, PACKED_NAME
@@ -31,7 +30,8 @@ from dbx_lib.errors import UnreadableError
 from dbx_lib.portable.stored import StoredPicture, has_bands_first
 from dbx_lib.portable.tiff import NO_DATA_TAG
 from dbx_lib.redaction import redact
-from dbx_lib.specs import LabelKind, Size
+from dbx_lib.specs import Size
+from dbx_lib.targets import Target
 
 
 def encode_photo(image: Any, format: str, **options: Any) -> bytes:
@@ -119,13 +119,16 @@ class Known:
         return [*_OWN_FIELDS[2:], *own]
 
     def texts(self, position: int, record: Record) -> dict[str, str]:
-        name, file = record.image_name, self.files[position]
-        corner = name[name.rindex(" (") :] if record.tile_size else ""
-        own = (self.ids[position] + corner, self.names[position], file + corner if file else name)
+        name, file, tile = (
+            record.image_name,
+            self.files[position],
+            record.identity.tile if record.tile_size else None,
+        )
+        own_id, file = (x and Identity(x, tile=tile).text for x in (self.ids[position], file or ""))
+        own = (own_id, self.names[position], file or name)
         texts = [redact(text) if "://" in text else text for text in own]
         texts = [redact(name), *texts, *(cells[position] for cells in self.columns.values())]
-        storable = (text.encode(errors="backslashreplace").decode() for text in texts)
-        return dict(zip(self.titles, storable, strict=True))
+        return dict(zip(self.titles, map(storage.storable, texts), strict=True))
 
 
 class Shard(NamedTuple):
@@ -156,7 +159,8 @@ class Packer:
             if not self.split.skip_unreadable:
                 raise refusal(error) from None
             return str(error)
-        self.split.target.classes_of(count_values(stored.label)[0].tolist(), record.label_name)
+        target = self.split.target
+        target.check_values(target.count(stored.label)[0].tolist(), record.label_name)
         size = self._size_for(stored.size)
         return {
             "image": self._image(stored, size),
@@ -185,25 +189,13 @@ class Packer:
             return encode_photo(image, "JPEG", quality=JPEG_QUALITY, subsampling=0)
         return encode_photo(image, "PNG")
 
-    def _label(self, stored: Stored, size: Size) -> int | list[int] | bytes:
-        label, original = stored.label, stored.record.label
-        if isinstance(label, int):
-            return label
-        if isinstance(label, tuple):
-            index: Any = self.split.source.labels
-            return np.bincount(
-                label or np.zeros(0, int), None, index.width or len(index.names)
-            ).tolist()
-        is_unchanged = size == stored.size and not (
-            self.split.decoder.colors or self.split.decoder.snap
-        )
+    def _label(self, stored: Stored, size: Size) -> object:
+        """A mask's file stays as it is, if that gives the same values."""
+        original, decoder = stored.record.label, self.split.decoder
+        is_unchanged = size == stored.size and not (decoder.colors or decoder.snap)
         if is_unchanged and isinstance(original, bytes) and rasters.is_image_file(original):
             return original
-        mask = Image.fromarray(label.astype(np.int32)).resize(size[::-1], Image.Resampling.NEAREST)
-        values = np.asarray(mask)
-        if values.min() >= 0 and values.max() <= 255:
-            return encode_photo(Image.fromarray(values.astype(np.uint8)), "PNG")
-        return encode_photo(mask, "TIFF", compression="tiff_adobe_deflate")
+        return self.split.target.packed(stored.label, size, self.split.source.labels)
 
     def count_shards(self) -> int:
         """Enough for each to be about `SHARD_BYTES`, judged from a sample."""
@@ -230,7 +222,7 @@ class Packer:
             if self.format == "tfrecord":
                 file.writelines(tfrecord.frame(tfrecord.serialise(row)) for row in whole())
             else:
-                _write_parquet(file, whole(), self.split.target.kind, self.known.titles)
+                _write_parquet(file, whole(), self.split.target, self.known.titles)
             storage.remove(path)  # a task may be tried again
             storage.write_file(path, file)
         return shard
@@ -241,15 +233,14 @@ def _bytes_in(row: dict[str, Any]) -> int:
 
 
 def _write_parquet(
-    file: IO[bytes], rows: Iterable[dict[str, Any]], kind: LabelKind, texts: list[str]
+    file: IO[bytes], rows: Iterable[dict[str, Any]], target: Target, texts: list[str]
 ) -> None:
     import pyarrow as pa
 
     from dbx_lib.data.formats import parquet
 
-    label_type = {"class": pa.int64(), "mask": pa.binary(), "set": pa.list_(pa.uint8())}[kind]
     schema = pa.schema(
-        {"image": pa.binary(), "label": label_type, **dict.fromkeys(texts, pa.string())}
+        {"image": pa.binary(), "label": target.packed_type(), **dict.fromkeys(texts, pa.string())}
     )
 
     def groups() -> Iterator[pa.Table]:

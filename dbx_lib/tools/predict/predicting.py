@@ -1,26 +1,24 @@
 """Has the ranks predict for files or a source, and writes the table of their rows."""
 
-import contextlib
+import functools
 import itertools
 import posixpath
-import shutil
-import tempfile
 from dataclasses import dataclass
 from typing import IO, Any
 
-from dbx_lib import console, storage
+from dbx_lib import storage
 from dbx_lib.data.prepare.unlabelled import FOLDERS, OVERLAYS, TABLE, open_pictures
-from dbx_lib.driver.launching import launch_unless_alone
-from dbx_lib.driver.preparation import check_apart, temporary_workspace
-from dbx_lib.inference.on_files import Headway, PredictionJob, Row
-from dbx_lib.inference.predictor import PredictOptions
+from dbx_lib.driver.preparation import temporary_workspace
+from dbx_lib.inference.pipeline import PictureJob
+from dbx_lib.inference.predictor import PredictOptions, Predictor
 from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.launch.options import LaunchOptions
 from dbx_lib.portable.scaling import Ranges
 from dbx_lib.reports.outputs import OutputFolder, csv_rows
 from dbx_lib.reports.page import NotebookResult
-from dbx_lib.reports.progress_bar import SceneBars
-from dbx_lib.tools.predict.pipeline import Tally
+from dbx_lib.tools.predict.mask_files import MaskWriter
+from dbx_lib.tools.predict.pipeline import Rows, answer_into_table
+from dbx_lib.tools.predict.rows import RowMaker
 
 _MOST_SHOWN = 4
 
@@ -54,54 +52,33 @@ def predict_to_folder(
     overlay: bool,
     ranges: Ranges,
 ) -> Predictions:
-    OutputFolder(folder, (TABLE, *FOLDERS)).check()
+    names, masks = trained.class_names, None
     if trained.task.target.per_pixel:
-        check_apart(trained.experiment, folder, only_pictures=True)
+        labels = trained.mask_values
+        masks = MaskWriter(folder=folder, classes=len(names), labels=labels, overlay=overlay)
+    output = OutputFolder(folder, (TABLE, *FOLDERS), holds="pictures" if masks else None)
+    output.check(trained.experiment.sources)
     with temporary_workspace(storage.join(folder, "_work")) as workspace:
         pictures = open_pictures(input, workspace, trained.scaling, ranges)
-        job = PredictionJob(
-            trained=trained,
-            pictures=pictures,
-            predict_options=predict_options,
-            output=folder,
-            overlay=overlay,
+        prediction = trained.task.prediction(names, predict_options.top_k)
+        maker = RowMaker(prediction=prediction, masks=masks, files=pictures.files)
+        job = PictureJob(
+            open=functools.partial(Predictor, trained, predict_options, previews=overlay),
+            parts=[pictures],
+            settings=trained.experiment.loader,
+            finish=maker,
         )
-        unreadable = _run(job, options)
+        write = functools.partial(_write_csv, maker.titles)
+        counts = answer_into_table(job, options, "predict", output, write)
     return Predictions(
         table=storage.join(folder, TABLE),
         checkpoint=trained.checkpoint.name,
-        predicted=len(pictures) - unreadable,
-        unreadable=unreadable + len(pictures.gaps),
+        predicted=counts.answered,
+        unreadable=counts.unreadable,
     )
 
 
-def _run(job: PredictionJob, options: LaunchOptions) -> int:
-    """Returns how many pictures were unreadable. The table is written last."""
-    tally = Tally(total=len(job.pictures), has_own_range=job.pictures.has_own_range)
-    with contextlib.ExitStack() as stack:
-        parts: dict[int, IO[bytes]] = {}
-        bar = stack.enter_context(console.progress("Predicting", len(job.pictures), delay=0))
-
-        scenes = stack.enter_context(contextlib.closing(SceneBars()))
-
-        def note(row: Row | Headway) -> None:
-            if isinstance(row, Headway):
-                scenes.show(*row)
-                return
-            if row.rank not in parts:
-                parts[row.rank] = stack.enter_context(tempfile.TemporaryFile())
-            parts[row.rank].write(csv_rows([row.cells]))
-            tally.add(row.name, row.error, row.lost)
-            bar.update()
-
-        launch_unless_alone(job, options, "predict", note)
-        tally.check()
-        table = stack.enter_context(tempfile.TemporaryFile())
-        table.write(csv_rows([job.titles()]))
-        for _, part in sorted(parts.items()):
-            part.seek(0)
-            shutil.copyfileobj(part, table)
-        blanks = [None] * (len(job.titles()) - 1)
-        table.write(csv_rows([*blanks, problem] for problem in job.pictures.gaps))
-        OutputFolder(job.output, [TABLE]).write({TABLE: table})
-    return len(tally.errors)
+def _write_csv(titles: list[str], file: IO[bytes], rows: Rows) -> None:
+    file.write(csv_rows([["file", *titles, "error"]]))
+    for name, answer in rows:
+        file.write(csv_rows([[name, *(answer.cells or [None] * len(titles)), answer.error]]))

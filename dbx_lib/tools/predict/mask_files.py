@@ -12,7 +12,7 @@ from PIL import Image
 from dbx_lib import storage
 from dbx_lib.data.prepare.unlabelled import LABELS, MASKS, OVERLAYS
 from dbx_lib.errors import InputError
-from dbx_lib.inference.predictor import Canvas
+from dbx_lib.inference.pipeline import Canvas
 from dbx_lib.portable.pictures import colours_of, mask_png, no_data_class
 from dbx_lib.portable.stored import MAX_PIXELS
 from dbx_lib.portable.tiff import NO_DATA_TAG

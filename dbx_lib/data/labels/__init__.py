@@ -1,1 +1,0 @@
-"""Reads a source's labels, and turns their stored values into classes."""
