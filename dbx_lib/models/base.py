@@ -76,8 +76,8 @@ def block_of(weight_name: str) -> tuple[int, int]:
 
 
 def is_last_layer(weight_name: str) -> bool:
-    """Whether a weight belongs to the classes."""
-    return weight_name.startswith(("logits/", "main_classifier/"))
+    """Whether a weight belongs to the classes, or to the units of the labels."""
+    return weight_name.startswith(("logits/", "main_classifier/", "label_units/"))
 
 
 def is_hub_id(weights: str) -> bool:

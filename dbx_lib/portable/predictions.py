@@ -96,8 +96,25 @@ class SetPrediction(Prediction):
         return [NAME_SEPARATOR.join(fields["class_names"]), *fields["probabilities"].tolist()]
 
 
+class ValuePrediction(Prediction):
+    format_version = 4
+
+    def sheet_titles(self) -> list[str]:
+        return [f"value_{name}" for name in self.names] if self.names[1:] else ["value"]
+
+    def types(self, *, served: bool) -> dict[str, str]:
+        return dict.fromkeys(self.sheet_titles(), "double") | {"error": TYPES["error"]}
+
+    def fields(self, logits: np.ndarray, valid: np.ndarray | None = None) -> dict[str, Any]:
+        return dict(zip(self.sheet_titles(), logits.tolist(), strict=True))
+
+    def sheet_cells(self, fields: dict[str, Any]) -> list[Any]:
+        return list(fields.values())
+
+
 PREDICTIONS: dict[str, type[Prediction]] = {
     "classification": ClassPrediction,
     "segmentation": MaskPrediction,
     "multilabel": SetPrediction,
+    "regression": ValuePrediction,
 }

@@ -4,7 +4,8 @@ from dbx_lib.targets.base import Target, Unlabelled
 from dbx_lib.targets.classes import OneClass
 from dbx_lib.targets.masks import Mask
 from dbx_lib.targets.sets import ClassSet
+from dbx_lib.targets.values import Values
 
 TARGETS: dict[str, type[Target]] = {
-    target.kind: target for target in (Unlabelled, OneClass, ClassSet, Mask)
+    target.kind: target for target in (Unlabelled, OneClass, ClassSet, Mask, Values)
 }

@@ -71,7 +71,8 @@ class ClassCollector:
         except ValueError as error:
             raise InputError(
                 f"{self._where} holds {error}, but classification needs a whole number or a name. "
-                "Name the one that has the classes, or set task.type to segmentation or multilabel."
+                "Name the one that has the classes, or set task.type to segmentation or "
+                "multilabel, or for numbers to regression."
             ) from None
 
     def _add_value(self, value: int | str | None) -> None:

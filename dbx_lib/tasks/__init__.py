@@ -2,6 +2,7 @@
 
 from dbx_lib.tasks.classification import Classification
 from dbx_lib.tasks.multilabel import Multilabel
+from dbx_lib.tasks.regression import Regression
 from dbx_lib.tasks.segmentation import Segmentation
 
-AnyTask = Segmentation | Classification | Multilabel
+AnyTask = Segmentation | Classification | Multilabel | Regression

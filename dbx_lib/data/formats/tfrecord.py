@@ -173,11 +173,13 @@ class Features:
         return np.fromiter(values, np.int64 if kind == "int64_list" else np.float32, len(values))
 
 
-def serialise(values: Mapping[str, bytes | str | int | list[int]]) -> bytes:
+def serialise(values: Mapping[str, bytes | str | int | list[int] | list[float]]) -> bytes:
     example = _Example()
     for key, value in values.items():
         feature = example.features.feature.add(key=key.encode()).value
-        if isinstance(value, int | list):
+        if isinstance(value, list) and value and isinstance(value[0], float):
+            feature.float_list.value.extend(value)
+        elif isinstance(value, int | list):
             feature.int64_list.value.extend(np.ravel(value).tolist())
         else:
             feature.bytes_list.value.append(value.encode() if isinstance(value, str) else value)

@@ -11,6 +11,7 @@ from dbx_lib.tasks.metrics.classes import (
     Top5Accuracy,
 )
 from dbx_lib.tasks.metrics.ranking import Ranking
+from dbx_lib.tasks.metrics.values import MAE, R2, RMSE, MedianError
 
 METRICS: dict[str, Metric] = {
     "loss": MeanLoss(),
@@ -21,6 +22,10 @@ METRICS: dict[str, Metric] = {
     "dice": Dice(),
     "f1": F1(),
     "ranking": Ranking(),
+    "mae": MAE(),
+    "rmse": RMSE(),
+    "r2": R2(),
+    "median_error": MedianError(),
     "class_counts": ClassCounts(),
     "confusion": Confusion(),
 }

@@ -13,11 +13,13 @@ from dbx_lib.reports.result import Scoring, describe_split, shown_name
 from dbx_lib.tasks.base import Task
 from dbx_lib.tools.evaluate.classes import ClassSection, MaskSection, SetSection
 from dbx_lib.tools.evaluate.section import Columns, Section
+from dbx_lib.tools.evaluate.values import ValueSection
 
 SECTIONS: dict[str, type[Section]] = {  # by the kind of target
     "class": ClassSection,
     "set": SetSection,
     "mask": MaskSection,
+    "values": ValueSection,
 }
 _WORST_LISTED = 12
 

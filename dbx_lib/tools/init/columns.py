@@ -7,6 +7,7 @@ from enum import IntEnum
 
 from dbx_lib.data.formats.sheet import Sheet
 from dbx_lib.targets.index import plain
+from dbx_lib.targets.values import has_fractions
 from dbx_lib.tools.init.findings import Keys, LayoutFindings
 from dbx_lib.tools.init.folders import SPLITS, words
 from dbx_lib.tools.init.quoting import list_names
@@ -15,6 +16,7 @@ Columns = Mapping[str, Sequence[str]]  # the cells, by title
 
 _PLURALS = {"labels", "tags", "findings", "classes", "categories"}
 _LABELS = {"label", "class", "category", "target", "tag", "finding", "diagnosis", "dx"} | _PLURALS
+_AMOUNTS = {"level", "grade", "severity", "rating"}
 _GROUPS = ("patient", "subject", "participant", "case", "lesion", "study", "scene")  # widest first
 _FILLERS = {"id", "ids", "uid", "instance", "name", "names", "number", "no", "idx", "index"}
 _NO_LABELS = {"age", "sex", "gender", "width", "height", "fold", "kfold", "split", "date", "url"}
@@ -43,7 +45,8 @@ class Choice:
         if len(self.titles) > 1:
             return {"label_column": list(self.titles)}
         (title,) = self.titles
-        sign = self.evidence < Evidence.FOLDERS and _separator(title, columns[title])
+        may_list = self.evidence < Evidence.FOLDERS and not has_fractions(columns[title])
+        sign = may_list and _separator(title, columns[title])
         return {"label_column": title} | ({"label_separator": sign} if sign else {})
 
 
@@ -72,11 +75,19 @@ def likeliest_labels(columns: Columns, homes: Sequence[str]) -> list[Choice]:
         for title, cells in columns.items()
         if any(cells) and not (_is_group(title) or words(title) & _NO_LABELS)
     }
+    numbers = [t for t, cells in columns.items() if has_fractions(cells) and len({*cells}) > 1]
     answers = [t for t, cells in usable.items() if {cell.lower() for cell in cells} <= _ANSWERS]
     choices = [Choice(Evidence.HINT, tuple(answers))] if len(answers) > 1 else []
     for title, cells in usable.items():
         own, distinct = words(title) - _FILLERS, set(cells)
-        if len(distinct) < 2 or any(re.fullmatch(r"-?\d*\.\d+", cell) for cell in distinct):
+        if len(distinct) < 2:
+            continue
+        if title in numbers or any(re.fullmatch(r"-?\d*\.\d+", cell) for cell in distinct):
+            # Beside a column of classes, most numbers only describe the picture.
+            if title in numbers and own & (_LABELS | _AMOUNTS):
+                choices.append(
+                    Choice(Evidence.TITLE if own <= _LABELS else Evidence.HINT, (title,))
+                )
             continue
         if list(cells) == list(homes):
             choices.append(Choice(Evidence.FOLDERS, (title,)))
@@ -88,11 +99,13 @@ def likeliest_labels(columns: Columns, homes: Sequence[str]) -> list[Choice]:
             choices.append(Choice(Evidence.HINT, (title,)))
         elif 2 * len(distinct) <= max(4, len(cells)) or _separator(title, cells):
             choices.append(Choice(Evidence.REPEATS, (title,)))
+    if not choices:
+        return [Choice(Evidence.REPEATS, (title,)) for title in numbers]
     best = [c for c in choices if c.evidence == max(other.evidence for other in choices)]
     # A class's number and its name are one label, and the name says more.
     cells_of = [columns[choice.titles[0]] for choice in best if len(choice.titles) == 1]
     sizes = {len(set(cells)) for cells in (*cells_of, list(zip(*cells_of, strict=True)))}
-    if len(cells_of) == len(best) > 1 and len(sizes) == 1:
+    if len(cells_of) == len(best) > 1 and len(sizes) == 1 and not any(map(has_fractions, cells_of)):
         return [min(best, key=lambda choice: columns[choice.titles[0]][0].isdecimal())]
     return best
 

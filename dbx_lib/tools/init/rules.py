@@ -21,6 +21,7 @@ class Problem:
     imbalance: float  # the commonest class's examples over the rarest's, where that is known
     has_masks: bool
     has_sets: bool
+    has_values: bool = False
     bands: int
     shorter_side: int  # of a typical picture
     has_gpu: bool
@@ -85,7 +86,12 @@ def _epochs(problem: Problem, batch: int, *, steps: int, least: int, most: int) 
     return min(max(least, round(exact)), most, max(2, round(100 * exact)))
 
 
-def _flips() -> Choice:
+def _flips(problem: Problem) -> Choice:
+    if problem.has_values:
+        why = (
+            "Add random_flip, unless a number is a place or an angle, which a mirror would change."
+        )
+        return Choice(why, {"augment": []})
     why = "Remove the flip if left and right differ, as in text."
     return Choice(why, {"augment": ["random_flip"]})
 
@@ -126,7 +132,7 @@ def _fine_tuned(problem: Problem, batch: int) -> list[Choice]:
             "dinov2_base, which is four times the work. Without a GPU, run `init --device cpu`.",
             backbone,
         ),
-        _flips(),
+        _flips(problem),
         Choice(
             "The backbone learns slowly, and its first blocks most slowly, so that it keeps what "
             "it knows.",
@@ -140,7 +146,7 @@ def _for_other_bands(problem: Problem, batch: int) -> list[Choice]:
     steps, least = (3000, 20) if problem.has_gpu else (500, 5)
     return [
         _model(problem, why, "resnet50" if problem.has_gpu else "resnet18"),
-        _flips(),
+        _flips(problem),
         Choice(
             "This rate suits the ResNets' pretrained weights. `dbx-lib tune` can search it.",
             _schedule(0.002, _epochs(problem, batch, steps=steps, least=least, most=60)),
@@ -170,6 +176,8 @@ def _monitor(problem: Problem) -> Choice:
     why, metric = "This metric picks the best epoch.", "val_accuracy"
     if problem.has_masks:
         metric = "val_miou"
+    elif problem.has_values:
+        metric = "val_loss"
     elif problem.validated < _FEW_TO_VALIDATE:
         why, metric = (
             f"{why} Unless it has hundreds of examples, a score is less steady.",

@@ -5,6 +5,8 @@ import posixpath
 import re
 from dataclasses import replace
 
+import numpy as np
+
 from dbx_lib import storage
 from dbx_lib.config import document
 from dbx_lib.config.schema import convert, to_plain
@@ -21,7 +23,9 @@ from dbx_lib.errors import InputError
 from dbx_lib.redaction import redact_setting
 from dbx_lib.targets.classes import count_values
 from dbx_lib.targets.index import NO_LABEL
-from dbx_lib.tasks import Multilabel
+from dbx_lib.targets.values import Values, has_fractions
+from dbx_lib.tasks import Multilabel, Regression
+from dbx_lib.tasks.base import Task
 from dbx_lib.tools.init.findings import Keys, LayoutFindings, Sources
 from dbx_lib.tools.init.layouts import guess_sources
 from dbx_lib.tools.init.listings import saved_listings
@@ -31,6 +35,7 @@ from dbx_lib.tools.init.sheets import note_groups
 from dbx_lib.tools.init.text import Draft, Facts, write_starter
 
 _MAY_HOLD_SETS = ("parquet", "tfrecord", "arrays")
+_MAY_HOLD_NUMBERS = (*_MAY_HOLD_SETS, "csv", "table")
 
 
 def draft_experiment(
@@ -71,9 +76,10 @@ def _first_that_reads(
     errors = []
     for sources in guesses:
         train = sources["train_data"]
-        tasks = [Multilabel() if findings.is_multilabel else None]
-        # Labels that are neither classes nor masks may be sets of classes.
-        for task in tasks + [Multilabel()] * (train.get("type") in _MAY_HOLD_SETS):
+        tasks: list[Task | None] = [Multilabel() if findings.is_multilabel else None]
+        # Labels that are neither classes nor masks may be sets of classes, or numbers.
+        tasks += [Multilabel()] * (train.get("type") in _MAY_HOLD_SETS)
+        for task in [*tasks, *[Regression()] * (train.get("type") in _MAY_HOLD_NUMBERS)]:
             try:
                 more = {} if task else _mask_keys(train, findings, workspace)
                 facts = _study(train | more, task, workspace, findings)
@@ -106,11 +112,11 @@ def _mask_keys(keys: Keys, findings: LayoutFindings, workspace: Workspace) -> Ke
         source.release()
 
 
-def _study(
-    keys: Keys, task: Multilabel | None, workspace: Workspace, findings: LayoutFindings
-) -> Facts:
+def _study(keys: Keys, task: Task | None, workspace: Workspace, findings: LayoutFindings) -> Facts:
     settings = convert(keys, AnySource, "data")
     whole, decoder = preparation.open_source(settings, task, workspace)
+    if task is None and keys["type"] == "csv" and has_fractions(whole.class_names or ()):
+        return _study(keys, Regression(), workspace, findings)
     is_tiled = wants_tiles(whole, decoder, findings)
     source = open_tiles(whole, decoder, (TILE_SIDE, TILE_SIDE), 0) if is_tiled else whole
     if len(source) < 3:
@@ -123,6 +129,10 @@ def _study(
         raise InputError(stats.misconfigured or stats.unreadable[0])
     labels = source.labels
     values = {*labels.distinct(), *range(labels.width or 0)} if labels else set(stats.values)
+    if labels and isinstance(decoder.target, Values):
+        if not (np.array([*labels.distinct()], np.int64).view(np.float64) % 1).any():
+            raise InputError("Whole numbers may be classes. Write the experiment by hand.")
+        findings.assume("The labels have fractions, so they are amounts and not classes.")
     if len(values) < 2:
         raise InputError("The data has a single class. Give the folder that holds all of them.")
     counts = [1]

@@ -143,8 +143,11 @@ def write_starter(
     name: str, sources: Sources, facts: Facts, findings: LayoutFindings, *, has_gpu: bool
 ) -> Draft:
     has_masks, has_sets = facts.kind == "mask", facts.kind == "set"
-    count, coding = _code_classes(sources["train_data"], facts, findings)
-    if has_masks:
+    has_values = facts.kind == "values"
+    count, coding = (1, {}) if has_values else _code_classes(sources["train_data"], facts, findings)
+    if has_values:
+        task, about = "regression", "The model answers in the labels' own units."
+    elif has_masks:
         names = findings.class_names
         classes = {"class_names": names} if names else {"num_classes": count}
         task = flow({"type": "segmentation", **classes, "ignore_label": _IGNORED})
@@ -163,6 +166,7 @@ def write_starter(
         imbalance=facts.imbalance,
         has_masks=has_masks,
         has_sets=has_sets,
+        has_values=has_values,
         bands=facts.bands or 3,
         shorter_side=facts.shorter_side,
         has_gpu=has_gpu,
