@@ -144,7 +144,7 @@ def experiment_page() -> list[str]:
     return [
         "# Experiment keys",
         "",
-        "[Experiments](../experiments.md) shows how to write one.",
+        "[Experiments](../guides/experiments.md) shows how to write one.",
         "",
         *_key_sections("", (dbx_lib.Experiment,), {}),
     ]

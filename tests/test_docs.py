@@ -10,6 +10,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 import yaml
 
@@ -19,7 +20,7 @@ from dbx_lib.cli.arguments import make_parser
 from dbx_lib.config import document
 from dbx_lib.experiment.definition import load_experiment
 from docs import make_reference
-from tests import audit_data, builders, runs, toy_pets
+from tests import audit_data, builders, regression_data, runs, toy_pets
 from tests.databricks import bundle
 from tests.pictures import encode, smooth_photo, write, write_image_folder, write_mask_folder
 
@@ -141,7 +142,11 @@ def reader(tmp_path, monkeypatch):
 
     def apply_and_shrink(plain, overrides, apply=document.apply_overrides):
         if plain.get("model", {}).get("weights") == "pretrained":  # which would be downloaded
-            builder = "classifier" if plain["task"] == "classification" else "without_dropout"
+            builder = (
+                "classifier"
+                if plain["task"] in ("classification", "regression")
+                else "without_dropout"
+            )
             plain["model"] = {"builder": f"{runs.BUILDERS}:{builder}"}
         apply(plain, [*overrides, *SMALL])
 
@@ -212,6 +217,13 @@ def test_checking_and_packing(reader, in_process, small_backbone):
     for name in ("runs/audit/labels.csv", "runs/masks-audit/labels.csv"):
         assert Path(name).exists()
     assert Path("packed/train/_dbx_lib.json").exists()
+
+
+def test_regression(reader, in_process):
+    sheet = regression_data.sheet(Path("sheet"), 12)["path"]
+    pd.read_csv(sheet)[["image", "share"]].to_csv(sheet, index=False)
+    run_pages(reader, "docs/guides/regression")
+    assert pd.read_csv("runs/numbers-predicted/predictions.csv")["value"].notna().all()
 
 
 def test_runs_and_their_scores(reader, in_process, capsys):

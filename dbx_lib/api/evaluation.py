@@ -120,7 +120,8 @@ def compare(
             address.
         split: Which of the experiments' data to score.
         metric: Any metric of the task, to rank the runs by. By default it is `val_accuracy` for
-            classification, `val_f1` for `multilabel`, and `val_miou` for segmentation.
+            classification, `val_f1` for `multilabel`, `val_miou` for segmentation, and `val_mae`
+            for regression.
         output: A folder for a page that shows the runs side by side, and for the result as JSON.
         overrides: Changes to every experiment's keys, such as other data to score.
         builder: The function that built the models, if they have layers of your own.
@@ -192,7 +193,7 @@ def register(
         name: The registered model's name. For Unity Catalog it is `catalog.schema.model`.
         alias: An alias, such as `champion`. If another version has it, both are scored on the same
             validation pictures, and it moves only if this model is no worse.
-        threshold: The least that the metric may be on the validation data; for `val_loss`, the
+        threshold: The least that the metric may be on the validation data; for an error, the
             most.
         metric: The metric for the threshold and the alias. The default is the experiment's
             `monitor`. Where that is `val_loss`, the alias goes by the default of `compare`.

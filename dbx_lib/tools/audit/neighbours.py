@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-NEAR = 0.2  # docs/results.md has the trials behind it
+NEAR = 0.2  # benchmarks/README.md has the trial behind it
 _NEIGHBOURS = 10
 _SKETCH_FACTOR = 10  # sketches must be this many times closer than embeddings to make twins
 _LEAST_USUAL, _LEAST_USUAL_SKETCH = 1e-5, 1e-6  # for data in which most pictures are the same

@@ -1,4 +1,4 @@
-"""Chooses a first experiment's model and schedule. docs/results.md has the trials behind them."""
+"""Chooses a first experiment's model and schedule."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
