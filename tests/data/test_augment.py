@@ -7,7 +7,7 @@ from PIL import Image
 from scipy import ndimage
 
 from dbx_lib.config.schema import convert
-from dbx_lib.data.augment import Augmentation, augment, with_functions_loaded
+from dbx_lib.data.augment import Augmentation, augment, framing_after, with_functions_loaded
 from dbx_lib.data.augment.geometry import (
     PadAndCrop,
     RandomCrop,
@@ -25,13 +25,15 @@ from dbx_lib.data.loading.framing import evaluation_views
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.first_edition import FirstRandAugment
 from dbx_lib.specs import IGNORED, Batch
+from dbx_lib.targets.classes import OneClass
+from dbx_lib.targets.masks import Mask
 from tests.pictures import numbered_scene
 
 
 def scene(size):
     pixels, mask = numbered_scene(255, size, classes=(0, 2))
     label = Image.fromarray(mask.astype(np.int32))
-    return Example(image=Image.fromarray(pixels), label=label, size=size)
+    return Example(image=Image.fromarray(pixels), label=label, target=Mask(), size=size)
 
 
 @pytest.mark.parametrize(
@@ -104,7 +106,7 @@ def test_each_operation_of_the_policies_moves_the_mask_only_with_the_picture(nam
 def test_rand_augment_makes_the_draws_of_the_first_edition_and_nearly_its_pixels():
     rows, columns = np.indices((40, 56))
     ramps = np.stack([4 * rows + 50, 3 * columns + 50, rows + columns + 50], -1).astype(np.uint8)
-    example, differing = Example(image=ramps, label=rows % 3, size=(40, 56)), 0
+    example, differing = Example(image=ramps, label=rows % 3, target=Mask(), size=(40, 56)), 0
     exact, fast = (many(k(operations=1), example, 200) for k in (FirstRandAugment, RandAugment))
     for one, other in zip(exact, fast, strict=True):
         np.testing.assert_array_equal(one.labels(), other.labels())
@@ -156,7 +158,7 @@ def test_a_resized_crop_takes_its_share_and_evaluation_takes_the_centre():
     for cropped in many(crop, example, size=(50, 50)):
         height, width, _ = np.ptp(cropped.pixels(), axis=(0, 1)).tolist()
         assert abs(height - width) <= 2 and 60 <= height <= 78
-    ((pixels, *_),) = evaluation_views(example, (50, 50), crop)
+    ((pixels, *_),) = evaluation_views(example, (50, 50), framing_after([crop], OneClass()))
     np.testing.assert_array_equal(pixels, example.pixels()[25:75, 75:125])
 
 
@@ -164,10 +166,14 @@ def test_a_resized_crop_takes_its_share_and_evaluation_takes_the_centre():
 def test_a_mixed_label_has_the_share_of_its_pixels(mixing):
     black, white = (np.full((20, 30, 3), level, np.uint8) for level in (0, 255))
     for key in range(20):
-        mixed = mix(Batch(white, np.int32(1)), Batch(black, np.int32(0)), [mixing], str(key))
+        mixed = mix(
+            Batch(white, np.int32(1)), Batch(black, np.int32(0)), OneClass(), [mixing], str(key)
+        )
         assert (mixed.labels, mixed.partner_labels) == (1, 0)
         assert mixed.share == pytest.approx(mixed.images.mean() / 255, abs=0.003)
-        masks = mix(Batch(white, white[..., 0]), Batch(black, black[..., 0]), [mixing], str(key))
+        masks = mix(
+            Batch(white, white[..., 0]), Batch(black, black[..., 0]), Mask(), [mixing], str(key)
+        )
         blend = masks.share * masks.labels + (1 - masks.share) * masks.partner_labels
         np.testing.assert_allclose(blend, masks.images[..., 0], atol=0.51)
 

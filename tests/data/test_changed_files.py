@@ -14,7 +14,6 @@ from dbx_lib.data.loading.loader import Loader
 from dbx_lib.data.sources.tiles import open_tiles
 from dbx_lib.errors import InputError
 from dbx_lib.storage import listing
-from dbx_lib.storage import listing as pinning
 from tests import formats
 from tests.pictures import numbered_scene, write, write_mask_folder
 from tests.splits import evaluated, open_split
@@ -72,7 +71,7 @@ def test_a_file_replaced_at_the_same_size_stops_training_and_evaluation(tmp_path
 
 def test_a_file_that_a_table_names_is_noticed_when_it_is_written(tmp_path, monkeypatch):
     loader = loader_of(WRITERS["parquet paths"](tmp_path, [range(8)], True))
-    monkeypatch.setattr(pinning, "_CLOCK_SLACK_SECONDS", 0)
+    monkeypatch.setattr(listing, "_CLOCK_SLACK_SECONDS", 0)
     assert len(one_epoch(loader)) == 2
     time.sleep(0.02)  # a tick of the file system's clock
     write(tmp_path / "files/1.png", numbered_scene(9)[0])
@@ -100,7 +99,7 @@ def test_a_store_is_asked_once_in_a_while_and_at_any_damage(s3, tmp_path, monkey
     url = s3.copy_of(tmp_path)
     loader = loader_of({key: value.replace(str(tmp_path), url) for key, value in keys.items()})
     monkeypatch.setattr(listing, "stat", lambda path: looks.append(path) or stat(path))
-    monkeypatch.setattr(pinning, "RECHECK_SECONDS", 1000)
+    monkeypatch.setattr(listing, "RECHECK_SECONDS", 1000)
     assert len(one_epoch(loader)) == 2 and len(looks) <= 1
 
     path = f"{url}/{FILES[name]}"
@@ -110,7 +109,7 @@ def test_a_store_is_asked_once_in_a_while_and_at_any_damage(s3, tmp_path, monkey
         with pytest.raises(InputError, match="has changed"):
             one_epoch(replace(loader, split=pickle.loads(pickle.dumps(loader.split))))
     storage.write_bytes(path, altered(content, "slightly"))
-    monkeypatch.setattr(pinning, "RECHECK_SECONDS", 0)
+    monkeypatch.setattr(listing, "RECHECK_SECONDS", 0)
     with pytest.raises(InputError, match="has changed"):
         one_epoch(loader)
     storage.write_bytes(path, content)

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
-from dbx_lib.data.labels.coding import LabelCoding
 from PIL import Image
 
 from dbx_lib.data.decode.decoder import Decoder
-from dbx_lib.data.decode.image_files import decode_image, decode_mask
-from dbx_lib.data.record import Record
+from dbx_lib.data.decode.image_files import decode, decode_image
+from dbx_lib.data.record import Identity, Record
 from dbx_lib.errors import InputError
 from dbx_lib.specs import IGNORED
+from dbx_lib.targets.masks import Mask
 from tests.pictures import encode, numbered_scene, raw_png
 from tests.splits import pixels_of
 
@@ -58,14 +58,14 @@ MASKS = {
 @pytest.mark.parametrize("encoding", MASKS)
 def test_a_mask_is_read_as_its_stored_numbers(encoding):
     content, expected = MASKS[encoding]
-    classes = LabelCoding(num_classes=1000).code_mask(decode_mask(content, "a.png"), "a.png")
+    classes = Mask(num_classes=1000).code(decode(content, "a.png"), "a.png")
     assert classes.dtype == np.int32 and classes.tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize("mode", ["P", "RGB", "RGBA"])
 def test_colours_are_numbered_by_their_place_in_the_list(mode):
     content = encode(with_palette(MASK).convert(mode))
-    np.testing.assert_array_equal(decode_mask(content, "a.png", COLORS[::-1]), 3 - MASK)
+    np.testing.assert_array_equal(decode(content, "a.png", COLORS[::-1]), 3 - MASK)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_colours_are_numbered_by_their_place_in_the_list(mode):
 )
 def test_a_mask_that_cannot_be_read_as_numbers_is_refused(content, colors, message):
     with pytest.raises(InputError, match=f"a.png {message}"):
-        decode_mask(content, "a.png", colors)
+        decode(content, "a.png", colors)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_a_mask_that_cannot_be_read_as_numbers_is_refused(content, colors, messa
     ],
 )
 def test_offset_and_map_turn_stored_values_into_classes(settings, stored, expected):
-    coding = LabelCoding(num_classes=3, ignore_label=255, **settings)
+    coding = Mask(num_classes=3, ignore_label=255, **settings)
     assert coding.classes_of(stored, "a.png") == expected
 
 
@@ -115,7 +115,7 @@ def test_any_picture_becomes_8_bit_rgb(content, expected):
 JPEG = encode(numbered_scene(0, (64, 64))[0], "JPEG")
 
 
-@pytest.mark.parametrize("decode", [decode_image, decode_mask])
+@pytest.mark.parametrize("decode", [decode_image, decode])
 @pytest.mark.parametrize(
     ("content", "problem"),
     [(JPEG[: len(JPEG) // 2], "cannot be decoded"), (b"", "is empty"), (b"<html>", "is not a pic")],
@@ -139,9 +139,9 @@ def test_d19_each_file_of_a_pair_follows_its_own_orientation():
 
     def decode(label):
         record = Record(
-            image=oriented(pixels, 6), image_name="a.jpg", label=label, label_name="a.png"
+            image=oriented(pixels, 6), identity=Identity("a.jpg"), label=label, label_name="a.png"
         )
-        return Decoder(coding=LabelCoding(num_classes=2))(record)
+        return Decoder(target=Mask(num_classes=2))(record)
 
     for label in (encode(mask), oriented(mask, 6)):
         np.testing.assert_equal([decode(label).pixels(), decode(label).labels()], [pixels, mask])
@@ -163,4 +163,4 @@ def test_a_file_past_the_limit_is_refused_from_its_size(tmp_path):
     with open(path := str(tmp_path / "film.jpg"), "wb") as file:
         file.truncate(2**30 + 1)
     with pytest.raises(InputError, match=r"film\.jpg is over 1,024 MiB"):
-        Record(image=path, image_name=path, label=0, label_name=path).fetched()
+        Record.unlabelled(path, Identity(path)).fetched()

@@ -21,6 +21,7 @@ from dbx_lib.data.decode.image_files import decode_image, decode_mask
 from dbx_lib.errors import InputError, UnreadableError
 from dbx_lib.portable import tiff as tiff_reader
 from dbx_lib.portable.scaling import Scaling
+from dbx_lib.targets.masks import Mask
 from tests import formats
 from tests.data.test_decoding import STORED
 from tests.deep_pictures import by_gdal, by_opencv, dicom, npy, tiff
@@ -359,7 +360,9 @@ def test_a_malformed_range_is_refused(wrong):
 
 
 def augmented(pixels, step, key):
-    example = Example(image=pixels, label=np.int32(PHOTO[..., 0] > 99), size=(40, 52))
+    example = Example(
+        image=pixels, label=np.int32(PHOTO[..., 0] > 99), target=Mask(), size=(40, 52)
+    )
     if step in OPERATIONS:
         return OPERATIONS[step](example, 0.7, Random(key))
     keys = {"name": step} | {"color_jitter": {"hue": 0.2}}.get(step, {})

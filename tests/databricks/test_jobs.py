@@ -157,7 +157,7 @@ def test_a_job_trains_through_a_retry_and_its_model_scores(run_task, workspace):
     assert runs.logged_steps(client, run, "val_miou") == list(range(5, 151, 5))
 
     run_task(tasks["evaluate"])
-    assert (volume / "runs/41-report/worst.png").is_file()
+    assert (volume / "runs/41-report/report.html").is_file()
     strict = bundle.start(jobs["train_with_horovod"], 41, threshold=1.01)
     assert "RunError: Not registered" in run_task(strict["register"], fails=True)
     assert "models:/main.default.pets_prod@champion" in run_task(tasks["register"])

@@ -45,7 +45,9 @@ def test_a_report_on_two_ranks_goes_to_a_folder_and_a_child_run(trained, monkeyp
     assert child.data.metrics["val_miou"] == scored["metrics"]["val_miou"]
     logged = {artifact.path for artifact in client.list_artifacts(child.info.run_id)}
     assert (
-        logged == {file.name for file in Path("two").glob("[!_]*")} > {"classes.png", "worst.png"}
+        logged
+        == {file.name for file in Path("two").glob("[!_]*")}
+        > {"confusion_matrix.png", "report.html"}
     )
     assert {"report.html", "examples.csv"} < logged
     assert alone._repr_html_().count("<img") == 2 + 4 * 3

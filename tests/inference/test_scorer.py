@@ -1,14 +1,12 @@
 """Windows, flips and scales, on models whose right answers are known."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dbx_lib.data.augment import RandomCrop, RandomResizedCrop
+from dbx_lib.data.augment import RandomCrop, RandomResizedCrop, framing_after
 from dbx_lib.data.augment.geometry import centre_box
 from dbx_lib.data.decode.example import Example
 from dbx_lib.data.loading.framing import frame_one
@@ -16,7 +14,8 @@ from dbx_lib.inference import scorer as scorer_module
 from dbx_lib.inference.scorer import Scorer, stitch_whole
 from dbx_lib.inference.tta import TtaSettings
 from dbx_lib.portable.tiling import stitch, window_corners, window_starts
-from dbx_lib.specs import RGB
+from dbx_lib.specs import ModelInput
+from dbx_lib.targets.classes import OneClass
 from dbx_lib.tasks import Classification, Segmentation
 from tests.pictures import smooth_photo
 
@@ -25,10 +24,8 @@ PHOTO = smooth_photo((37, 50), 0)
 
 def logits_of(model, pictures, *, has_masks=True, batch_size=4, **keys):
     task = (Segmentation if has_masks else Classification)(num_classes=3)
-    experiment = SimpleNamespace(
-        height_width=(12, 16), eager=True, augment=(), task=task, tiles=None
-    )
-    scorer = Scorer(lambda x, training: model(x), experiment, RGB, TtaSettings(**keys), batch_size)
+    seen, tta = ModelInput(size=(12, 16)), TtaSettings(**keys)
+    scorer = Scorer(lambda x, training: model(x), seen, task, tta, batch_size, eager=True)
     groups = scorer.score((0, scorer.views(pixels)) for pixels in pictures)
     return [one for _, logits in groups for one in np.asarray(logits)]
 
@@ -106,6 +103,9 @@ def test_a_flip_makes_a_classifier_blind_to_mirroring():
 def test_the_graphs_crops_are_those_of_trainings_geometry(size):
     example = Example(image=PHOTO, label=0, size=(37, 50))
     centre = example.window((37 - size[0]) // 2, (50 - size[1]) // 2, size).pixels()
-    np.testing.assert_array_equal(frame_one(PHOTO, size, RandomCrop()), centre)
+    plain, zooming = (
+        framing_after([crop], OneClass()) for crop in (RandomCrop(), RandomResizedCrop())
+    )
+    np.testing.assert_array_equal(frame_one(PHOTO, size, plain), centre)
     zoomed = example.window(*centre_box((37, 50), size, 0.875)).resized(size).pixels()
-    assert np.abs(frame_one(PHOTO, size, RandomResizedCrop()) - zoomed.astype(int)).max() <= 1
+    assert np.abs(frame_one(PHOTO, size, zooming) - zoomed.astype(int)).max() <= 1

@@ -11,8 +11,9 @@ import dbx_lib
 from dbx_lib.data.prepare.unlabelled import open_pictures
 from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.portable.scaling import Scaling
+from dbx_lib.reports.outputs import OutputFolder
 from dbx_lib.tools import export
-from dbx_lib.tools.predict import embedding, predicting
+from dbx_lib.tools.predict import pipeline
 from tests import formats, runs
 from tests.audit_data import small_backbone
 from tests.pictures import write
@@ -98,25 +99,24 @@ def test_every_command_writes_a_rows_numeric_id(trained, in_process, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("module", "kind", "name"),
+    ("command", "kind", "name"),
     [
-        (embedding, "classifier", "embeddings.parquet"),
-        (predicting, "classifier", "predictions.csv"),
-        (predicting, "window segmenter", "masks/000.png"),
+        (dbx_lib.embed, "classifier", "embeddings.parquet"),
+        (dbx_lib.predict, "classifier", "predictions.csv"),
+        (dbx_lib.predict, "window segmenter", "masks/000.png"),
     ],
 )
 def test_a_file_that_appears_during_the_work_stays(
-    trained, in_process, monkeypatch, tmp_path, module, kind, name
+    trained, in_process, monkeypatch, tmp_path, command, kind, name
 ):
-    launch, (experiment, run) = module.launch_unless_alone, trained(kind)
+    launch, (experiment, run) = pipeline.launch_unless_alone, trained(kind)
 
     def meanwhile(*arguments):
         write(Path("out", name), b"mine")
         return launch(*arguments)
 
-    monkeypatch.setattr(module, "launch_unless_alone", meanwhile)
+    monkeypatch.setattr(pipeline, "launch_unless_alone", meanwhile)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    command = dbx_lib.embed if module is embedding else dbx_lib.predict
     with pytest.raises(dbx_lib.InputError, match=name):
         command(run, experiment["validation_data"], "out")
     assert Path("out", name).read_bytes() == b"mine"
@@ -124,8 +124,7 @@ def test_a_file_that_appears_during_the_work_stays(
 
 def test_an_export_whose_name_is_taken_meanwhile_leaves_none_of_its_files():
     ours, mine = write(Path("ours"), b"ours"), write(Path("out/export-1.json"), b"mine")
-    with pytest.raises(dbx_lib.InputError, match="has appeared during the export"):
-        export._copy_all(
-            [(ours, str(Path("out/model-1.keras").absolute())), (ours, str(mine.absolute()))]
-        )
+    with pytest.raises(dbx_lib.InputError, match=r"has export-1\.json already"):
+        copies = export._opened([(ours, "model-1.keras"), (ours, mine.name)])
+        OutputFolder(str(Path("out").absolute()), ()).create(copies)
     assert [*Path("out").iterdir()] == [mine] and mine.read_bytes() == b"mine"

@@ -209,7 +209,8 @@ def test_a_model_trains_in_16_bits_and_reloads_in_32(name, precision, monkeypatc
     assert precision in {layer.compute_dtype for layer in model.layers}
 
     before = read_values(state.main_weights)
-    step = TrainingStep(model, updater, Objective(experiment, None), Worker(), experiment, 0)
+    objective = Objective(experiment, experiment.task.target, None)
+    step = TrainingStep(model, updater, objective, Worker(), experiment, 0)
     labels = np.arange(np.prod(shape), dtype=np.int32).reshape(shape) % 5
     ((loss, _),) = step([Batch(IMAGES, labels)], step=0, rates=[1e-5], votes=[0]).scores
     after = read_values(state.main_weights)

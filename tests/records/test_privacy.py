@@ -8,7 +8,7 @@ from dbx_lib.runs import side_run
 from dbx_lib.runs.mlflow_store import resolve_tracking_uri
 from tests import runs
 
-PICTURES = {"samples.png", "worst.png", "report.html"}
+PICTURES = {"samples.png", "report.html"}
 
 
 def sent_files(experiment):
@@ -28,7 +28,7 @@ def test_no_secret_is_kept_and_pictures_are_sent_only_on_request(
     result = dbx_lib.train(changed, tmp_path / "run")
     dbx_lib.evaluate(result, mlflow=True)  # which has only the stored address
     assert (tmp_path / "run/pictures/samples.png").exists()
-    assert sent_files(experiment) > {"curves.png", "metrics.json", "classes.png"}
+    assert sent_files(experiment) > {"curves.png", "metrics.json", "confusion_matrix.png"}
     assert not sent_files(experiment) & PICTURES
 
     asking = load_experiment(changed, ["mlflow.pictures=true"]).mlflow

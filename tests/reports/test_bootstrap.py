@@ -6,6 +6,7 @@ from sklearn import metrics
 from dbx_lib.inference.records import ExampleRecords
 from dbx_lib.reports import bootstrap
 from dbx_lib.reports.bootstrap import Resampled, difference
+from dbx_lib.tasks import Classification, Multilabel, Segmentation
 
 
 def scored(truth, said, classes=2, groups=None):
@@ -15,12 +16,13 @@ def scored(truth, said, classes=2, groups=None):
         for own in (truth, said)
     )
     records = ExampleRecords(
-        **dict.fromkeys(("positions", "names", "files", "confidences"), rows),
+        **dict.fromkeys(("positions", "identities", "files", "details", "confidences"), rows),
         groups=groups,
         totals=np.column_stack([2.0 - is_right, is_right, np.ones(len(rows))]),
         counts=sparse.hstack([true.multiply(predicted), true, predicted], "csr"),
     )
-    return Resampled(records)
+    tasks = Classification(), Multilabel(), Segmentation(num_classes=2)
+    return Resampled(records, {n: m for t in tasks for n, m in t.headline_metrics(2).items()})
 
 
 def with_hits(is_right, groups=None):

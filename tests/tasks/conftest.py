@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 
 from dbx_lib.tasks import AnyTask
+from dbx_lib.tasks.base import ClassTask
 
 CLASSES, SIZE = 7, (3, 4)
+CLASS_TASKS = [task for task in get_args(AnyTask) if issubclass(task, ClassTask)]
 
 
-@pytest.fixture(params=get_args(AnyTask), ids=lambda task: task.type)
+@pytest.fixture(params=CLASS_TASKS, ids=lambda task: task.type)
 def task(request):
     return request.param(num_classes=CLASSES)
 
@@ -22,7 +24,7 @@ def logits(task):
 @pytest.fixture
 def labels(task):
     """Example 2 is ignored, and so is a part of each mask."""
-    random, values = np.random.RandomState(1), 2 if task.label_kind == "set" else CLASSES
+    random, values = np.random.RandomState(1), 2 if task.target.kind == "set" else CLASSES
     labels = random.randint(values, size=(11, *task.target.shape(SIZE)), dtype=np.int32)
     labels[2] = -1
     if task.target.per_pixel:

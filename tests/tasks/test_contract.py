@@ -1,4 +1,4 @@
-"""What every task in `AnyTask` must do."""
+"""What every task in `AnyTask` that has classes must do."""
 
 import numpy as np
 import pytest
@@ -26,10 +26,10 @@ def test_a_task_is_read_back_and_takes_class_names(task):
 
 
 def test_scores_agree_with_the_target_and_with_one_another(task, logits, labels):
-    scores, truth = task.scores(logits, labels), task.target.indicators(labels)
+    scores, truth = task.scores(logits, labels), task.target.dense(labels)
     np.testing.assert_array_equal(scores.by_class()[1], truth)
     assert scores.decisions.shape == scores.cross_entropies().shape == labels.shape
-    said = task.target.indicators(np.where(labels >= 0, scores.decisions, -1))
+    said = task.target.dense(np.where(labels >= 0, scores.decisions, -1))
     counts = [part.reshape(-1, len(NAMES)).sum(0) for part in (truth & said, truth, said)]
     np.testing.assert_array_equal(scores.class_counts(), counts)
     sure = task.scores(np.where(truth, 30, -30).astype(np.float32), labels)
@@ -38,7 +38,7 @@ def test_scores_agree_with_the_target_and_with_one_another(task, logits, labels)
 
 
 def test_extreme_half_precision_logits_give_a_finite_loss(task, labels):
-    wrong = np.where(task.target.indicators(labels), -60000, 60000).astype(np.float16)
+    wrong = np.where(task.target.dense(labels), -60000, 60000).astype(np.float16)
     losses = task.scores(wrong, labels).cross_entropies().numpy()[labels >= 0]
     assert np.isfinite(losses).all() and losses.min() >= 60000
 
@@ -73,4 +73,4 @@ def test_a_label_is_shown_as_words_or_as_a_mask(task, labels):
     if task.target.per_pixel:
         np.testing.assert_array_equal(shown, labels[0])
     else:
-        assert shown.split(", ") == list(np.compress(task.target.indicators(labels[0]), NAMES))
+        assert shown.split(", ") == list(np.compress(task.target.dense(labels[0]), NAMES))

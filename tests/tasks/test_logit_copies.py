@@ -22,7 +22,9 @@ def full_size_tensors(loss, *, heads=1, policy="float32", weights=None, **keys):
     """From the end of a head to the loss and back. The resized logits are one of them."""
     model = {"name": "pspnet", "backbone": "resnet18"}
     task = Segmentation(num_classes=SHAPE[-1])
-    objective = Objective(experiment_with(task, loss, model=model, image_size=64, **keys), weights)
+    objective = Objective(
+        experiment_with(task, loss, model=model, image_size=64, **keys), task.target, weights
+    )
     keras.config.set_dtype_policy(policy)
     try:
         maps, images = keras.Input((3, 5, 4)), keras.Input((*SHAPE[1:3], 3))

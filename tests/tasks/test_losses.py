@@ -1,4 +1,4 @@
-"""What every loss in `AnyLoss` must do, and each one's values."""
+"""What every loss in `AnyLoss` that is for classes must do, and each one's values."""
 
 from typing import get_args
 
@@ -16,6 +16,8 @@ from dbx_lib.tasks import Multilabel, Segmentation
 from dbx_lib.tasks.losses import AnyLoss, OwnLoss
 from dbx_lib.training.objective import Objective
 
+FOR_CLASSES = [loss for loss in get_args(AnyLoss) if loss.kinds is None or "class" in loss.kinds]
+
 
 def own_cross_entropy(labels, logits):
     if labels.dtype.is_floating:
@@ -32,7 +34,10 @@ def experiment_with(task, loss, **keys):
 
 def loss_and_gradient(task, loss, logits, labels, shares=(slice(None),), weights=None, **keys):
     """Summed over the shares of the batch, as the ranks do it."""
-    objective, logits = Objective(experiment_with(task, loss, **keys), weights), tf.constant(logits)
+    objective, logits = (
+        Objective(experiment_with(task, loss, **keys), task.target, weights),
+        tf.constant(logits),
+    )
     batches = [Batch(logits[share], tf.constant(labels[share])) for share in shares]
     counts = sum(map(objective.counts, batches))
     with tf.GradientTape() as tape:
@@ -42,7 +47,7 @@ def loss_and_gradient(task, loss, logits, labels, shares=(slice(None),), weights
     return float(total), tape.gradient(total, logits).numpy()
 
 
-@pytest.fixture(params=get_args(AnyLoss), ids=lambda loss: loss.__name__)
+@pytest.fixture(params=FOR_CLASSES, ids=lambda loss: loss.__name__)
 def loss(request):
     return OwnLoss(function=own_cross_entropy) if request.param is OwnLoss else request.param()
 
@@ -65,9 +70,12 @@ def test_ignored_examples_change_nothing(task, loss, logits, labels):
 
 
 def test_right_answers_cost_nothing_and_xla_compiles_the_loss(task, loss, logits, labels):
-    sure = np.where(task.target.indicators(labels), 30, -30).astype(np.float16)
+    sure = np.where(task.target.dense(labels), 30, -30).astype(np.float16)
     assert loss_and_gradient(task, loss, sure, labels)[0] == pytest.approx(0, abs=1e-6)
-    objective, batch = Objective(experiment_with(task, loss), None), Batch(logits, labels)
+    objective, batch = (
+        Objective(experiment_with(task, loss), task.target, None),
+        Batch(logits, labels),
+    )
     compiled = tf.function(
         lambda b: objective([b.images], b, objective.counts(b)), jit_compile=True
     )
@@ -77,7 +85,7 @@ def test_right_answers_cost_nothing_and_xla_compiles_the_loss(task, loss, logits
 
 
 def test_the_graph_optimizer_keeps_the_gradient(task, loss, logits, labels):
-    objective = Objective(experiment_with(task, loss), None)
+    objective = Objective(experiment_with(task, loss), task.target, None)
 
     @tf.function(autograph=False)
     def gradient(batch):

@@ -1,5 +1,3 @@
-from typing import get_args
-
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -7,7 +5,7 @@ from scipy.special import expit, logsumexp
 from sklearn import metrics as reference
 
 from dbx_lib.errors import InputError
-from dbx_lib.tasks import AnyTask, Classification, Multilabel, Segmentation
+from dbx_lib.tasks import Classification, Multilabel, Regression, Segmentation
 from dbx_lib.tasks.metrics import METRICS
 from tests.graphs import operations_on_values_of, stays_on_gpu
 
@@ -52,9 +50,14 @@ def test_no_metric_takes_logits_or_decisions_off_a_gpu(task, logits, labels):
 
 
 def test_every_metric_is_measured_by_some_task():
-    assert {key for task in get_args(AnyTask) for key in task(num_classes=6).metrics(6)} == {
-        *METRICS
-    }
+    assert {
+        key
+        for task in (
+            Regression(),
+            *(t(num_classes=6) for t in (Classification, Multilabel, Segmentation)),
+        )
+        for key in task.metrics(6)
+    } == {*METRICS}
 
 
 def test_miou_comes_from_pooled_counts():

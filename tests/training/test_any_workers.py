@@ -12,7 +12,8 @@ from dbx_lib.experiment.definition import load_experiment
 from dbx_lib.experiment.passes import BatchPlan, choices_of_whole_groups
 from dbx_lib.inference.stored_model import read_values
 from dbx_lib.launch.worker import Worker
-from dbx_lib.specs import RGB, Batch, TargetSpec
+from dbx_lib.specs import RGB, Batch
+from dbx_lib.targets.classes import OneClass
 from dbx_lib.training.draws import Draws
 from dbx_lib.training.layers import Slots
 from dbx_lib.training.start import assemble
@@ -107,7 +108,7 @@ def trained(model, batch, worker, *, is_auto=False, edition=2, **keys):
     experiment = load_experiment(plain | keys, edition=edition)
     with shallow.backbones():
         network, objective, updater, state, _ = assemble(
-            experiment, RGB, TargetSpec(num_classes=2), worker
+            experiment, RGB, OneClass(num_classes=2), worker
         )
     state.align(worker)
     slots = share(batch, rank=worker.rank, world_size=worker.size)

@@ -12,7 +12,8 @@ from dbx_lib.experiment.definition import load_experiment
 from dbx_lib.inference import compiling
 from dbx_lib.inference.stored_model import read_values
 from dbx_lib.launch.worker import Worker
-from dbx_lib.specs import RGB, Batch, TargetSpec
+from dbx_lib.specs import RGB, Batch
+from dbx_lib.targets.classes import OneClass
 from dbx_lib.training import loop
 from dbx_lib.training.start import assemble
 from dbx_lib.training.step import TrainingStep
@@ -29,7 +30,7 @@ def make_step(workers, model, **keys):
     experiment = load_experiment(plain | {"ema": True} | keys)
     worker = Worker(size=workers, add_up=lambda own, _: own * workers)
     network, objective, updater, state, _ = assemble(
-        experiment, RGB, TargetSpec(num_classes=2), worker
+        experiment, RGB, OneClass(num_classes=2), worker
     )
     return TrainingStep(network, updater, objective, worker, experiment, 0), state
 

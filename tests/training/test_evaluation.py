@@ -128,7 +128,7 @@ def test_each_examples_record_is_its_own_and_they_add_up_to_the_metrics(sources,
     sure = records.confidences @ records.totals[:, 2]
     assert found.sums["calibration"].sum(axis=1) == pytest.approx([counted, sure, right])
     for row in (0, 17, COUNT - 1):
-        name, file = records.names[row], records.files[row]
+        name, file = records.identities[row].text, records.files[row]
         assert name.endswith(f"/{file}") and not file.startswith("/")
         chances = tf.nn.softmax(model(np.float32(Image.open(name))[None])).numpy()
         said = np.bincount(chances.argmax(-1).ravel(), minlength=2)

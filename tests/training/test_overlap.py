@@ -6,7 +6,8 @@ import tensorflow as tf
 from dbx_lib.experiment.definition import load_experiment
 from dbx_lib.inference.stored_model import read_values
 from dbx_lib.launch.worker import Worker
-from dbx_lib.specs import RGB, Batch, TargetSpec
+from dbx_lib.specs import RGB, Batch
+from dbx_lib.targets.classes import OneClass
 from dbx_lib.training.start import assemble
 from dbx_lib.training.state import are_finite, quick_digest
 from dbx_lib.training.step import TrainingStep
@@ -27,9 +28,7 @@ def make_step(worker):
             "epochs": 1,
         }
     )
-    model, objective, updater, state, _ = assemble(
-        experiment, RGB, TargetSpec(num_classes=2), worker
-    )
+    model, objective, updater, state, _ = assemble(experiment, RGB, OneClass(num_classes=2), worker)
     step = TrainingStep(model, updater, objective, worker, experiment, 0)
     return lambda: step([Batch(*BATCH)], step=0, rates=[0.1], votes=[0]), state
 

@@ -4,6 +4,8 @@ from dbx_lib.experiment.definition import load_experiment
 from dbx_lib.experiment.progress import Progress
 from dbx_lib.runs.checkpoints import Checkpoint
 from dbx_lib.runs.records import Manifest, RunDescription
+from dbx_lib.tasks.metrics import METRICS
+from dbx_lib.tasks.metrics.base import Mean
 
 
 def follow(experiment, values, **keys):
@@ -37,3 +39,20 @@ def test_a_plateau_lowers_the_rate_down_to_its_floor(experiment):
     experiment, history = follow(experiment, [1.0] * 7, reduce_on_plateau=rule)
     rates = [p.learning_rate(experiment, 5) for p in history]
     assert rates == [0.01, 0.01, 0.005, 0.005, 0.0025, 0.0025, 0.002]
+
+
+def test_a_new_error_metric_picks_the_epoch_with_the_least(monkeypatch):
+    class Doubt(Mean):
+        name, lower_is_better = "doubt", True
+
+        def of_labels(self, scores):
+            return 1 - scores.confidences()
+
+    monkeypatch.setitem(METRICS, "doubt", Doubt())
+    plain = {"task": "classification", "model": "resnet18", "image_size": 2, "epochs": 3}
+    plain |= {"train_data": {"type": "image_folder", "path": "unused"}, "optimizer": "sgd"}
+    experiment = load_experiment(plain | {"global_batch_size": 2, "monitor": "val_doubt"})
+    progress = Progress()
+    for doubt in (0.4, 0.1, 0.3):
+        progress = progress.after_epoch({"val_doubt": doubt}, experiment)
+    assert (progress.best_epoch, progress.best_value) == (2, 0.1)

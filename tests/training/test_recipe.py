@@ -8,6 +8,7 @@ import tensorflow as tf
 from dbx_lib.experiment.definition import load_experiment
 from dbx_lib.launch.worker import Worker
 from dbx_lib.specs import Batch
+from dbx_lib.targets.classes import OneClass
 from dbx_lib.training import updater as updating
 from dbx_lib.training.objective import Objective
 from dbx_lib.training.step import TrainingStep
@@ -114,7 +115,7 @@ def test_smoothing_class_weights_and_mixing_give_keras_loss():
         np.float32([0.7, 0.5, 1, 1]),
     )
     batch = Batch(np.zeros(4), own, other, share).map(tf.constant)
-    objective = Objective(experiment_with(label_smoothing=0.2), weights)
+    objective = Objective(experiment_with(label_smoothing=0.2), OneClass(), weights)
     loss, _ = objective([tf.constant(logits)], batch, counts := objective.counts(batch))
     theirs = keras.losses.CategoricalCrossentropy(True, label_smoothing=0.2, reduction="sum")
     expected = sum(
@@ -126,7 +127,7 @@ def test_smoothing_class_weights_and_mixing_give_keras_loss():
 
 def three_steps(calls, **keys):
     model, experiment = two_layers(), experiment_with(optimizer="adam", **keys)
-    parts = Updater(experiment, model), Objective(experiment, None), Worker()
+    parts = Updater(experiment, model), Objective(experiment, OneClass(), None), Worker()
     step, scores = TrainingStep(model, *parts, experiment, 0), []
     for call in calls:
         batches, rates = (
