@@ -114,12 +114,14 @@ def _key_sections(key: str, classes: tuple[type, ...], seen: dict[Any, str]) -> 
         hints = get_type_hints(cls, include_extras=True)
         for field in dataclasses.fields(cls):
             values, name = _values(hints[field.name]), f"{key}.{field.name}".lstrip(".")
+            if not field.metadata.get("is_key", True):
+                continue
             if inner := _settings_in(hints[field.name]):
                 if inner not in seen:
                     seen[inner] = name
                     below.extend([f"## {name}", "", *_key_sections(name, inner, seen)])
                 values = f"see [{seen[inner]}](#{seen[inner].replace('.', '')})"
-            if field.name != _tag(cls)[0] and field.metadata.get("is_key", True):
+            if field.name != _tag(cls)[0]:
                 yield [f"`{field.name}`", values, _default(field), comment_of(cls, field.name)]
 
     titles = ["Key", "Values", "Default", "Meaning"]

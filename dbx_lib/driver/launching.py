@@ -150,8 +150,8 @@ def refuse_in_group(command: str) -> None:
 
 
 def launch_unless_alone(
-    function: Callable[[], Any], options: LaunchOptions, command: str, on_report: Listener = ignore
-) -> list[Any]:
+    function: Callable[[], T], options: LaunchOptions, command: str, on_report: Listener = ignore
+) -> list[T]:
     """A process that is a group of one does the work itself."""
     if not (membership.in_group() and join(options).size == 1):
         refuse_in_group(command)
@@ -161,8 +161,8 @@ def launch_unless_alone(
 
 
 def launch(
-    function: Callable[[], Any], options: LaunchOptions, on_report: Listener = ignore
-) -> list[Any]:
+    function: Callable[[], T], options: LaunchOptions, on_report: Listener = ignore
+) -> list[T]:
     payload, workers = shipping.pack(function), options.workers or 1
     with open_launcher(options) as (_, launcher):
         claim_slots(launcher, wanted=workers, least=workers)

@@ -279,7 +279,7 @@ def for_ranks(experiment: Experiment) -> Experiment:
     return without_data_objects(with_code_loaded(experiment))
 
 
-def check_callbacks(callbacks: Any) -> tuple[Any, ...]:
+def check_callbacks(callbacks: object) -> tuple[Any, ...]:
     """By their classes' names, since the driver may not have loaded Keras."""
     callbacks = tuple(callbacks) if isinstance(callbacks, list | tuple) else (callbacks,)
     for callback in callbacks:

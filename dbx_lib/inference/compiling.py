@@ -3,26 +3,27 @@
 import functools
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import tensorflow as tf
 
 from dbx_lib import console
 from dbx_lib.launch.membership import current_worker
 
+T = TypeVar("T")
 Runner = Callable[[Callable[[], Any]], Any]
 
 
-def run_plainly(work: Callable[[], Any]) -> Any:
+def run_plainly(work: Callable[[], T]) -> T:
     return work()
 
 
-def run_compiled(work: Callable[[], Any]) -> Any:
+def run_compiled(work: Callable[[], T]) -> T:
     """For use while a graph is traced. `work` may use that graph's tensors."""
     return tf.function(work, autograph=False, jit_compile=True)()
 
 
-def can_compile(function: Any, *arguments: Any) -> bool:
+def can_compile(function: tf.types.experimental.PolymorphicFunction, *arguments: object) -> bool:
     """Translates a `jit_compile` function without running it, and warns if that fails."""
     function.get_concrete_function(*arguments)  # so that the model's own errors are raised
     try:
@@ -40,14 +41,16 @@ def _warn_once(cause: str) -> None:
         console.warn(f"XLA cannot compile the model or its loss, so it is not used. Cause: {cause}")
 
 
-def as_graph(function: Callable[[Any], Any], takes: tf.TensorSpec, *, xla: bool) -> Any:
+def as_graph(
+    function: Callable[[tf.Tensor], tf.Tensor], takes: tf.TensorSpec, *, xla: bool
+) -> Callable[[tf.Tensor], tf.Tensor]:
     """With `xla`, the first call decides whether it can be used."""
     plain, compiled = (
         tf.function(function, [takes], autograph=False, jit_compile=jit) for jit in (False, True)
     )
     chosen = None
 
-    def call(argument: Any) -> Any:
+    def call(argument: tf.Tensor) -> tf.Tensor:
         nonlocal chosen
         if chosen is None:
             chosen = compiled if can_compile(compiled, tf.convert_to_tensor(argument)) else plain

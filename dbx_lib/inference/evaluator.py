@@ -220,7 +220,7 @@ class Evaluator:
             records=records.gather(self._worker) if self._keeps_records else None,
         )
 
-    def _scored(self) -> Generator[tuple[list[Subject], Any], None, None]:
+    def _scored(self) -> Generator[tuple[list[Subject], tf.Tensor | Views], None, None]:
         """Subjects with their logits, or one large subject with the views to make them from."""
         with contextlib.closing(self._examples()) as examples:
             groups = self._groups(itertools.chain.from_iterable(examples))
@@ -229,7 +229,7 @@ class Evaluator:
 
     def _groups(
         self, pieces: Iterator[tuple[Subject, Views]]
-    ) -> Iterator[tuple[list[Subject], Any]]:
+    ) -> Iterator[tuple[list[Subject], tf.Tensor | Views]]:
         for are_large, own in itertools.groupby(pieces, lambda p: self._scorer.needs_strips(p[1])):
             if are_large:
                 yield from (([subject], views) for subject, views in own)

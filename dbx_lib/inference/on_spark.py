@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Generator, Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -32,6 +32,10 @@ from dbx_lib.portable.pictures import mask_png
 from dbx_lib.portable.predictions import MASK, RANKING
 from dbx_lib.portable.ranges import Extent
 from dbx_lib.portable.scaling import Pixels, Ranges, Scaling
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
+
 
 _CHOICE = pa.struct([("class_name", pa.string()), ("probability", pa.float64())])
 _ARROW_TYPES = {
@@ -62,7 +66,7 @@ _opened: dict[Hashable, Answerer[Any]] = {}
 
 def with_predictions(
     table: Table, trained: TrainedModel, options: PredictOptions, prefix: str
-) -> Any:
+) -> "DataFrame":
     checkpoint, names = trained.checkpoint, trained.class_names
     model = _Model(
         key=(checkpoint.run_dir, checkpoint.name, trained.experiment.precision, options),
@@ -76,7 +80,7 @@ def with_predictions(
     return _with_columns(table, model, prefix)
 
 
-def with_embeddings(table: Table, features: Features, batch_size: int, prefix: str) -> Any:
+def with_embeddings(table: Table, features: Features, batch_size: int, prefix: str) -> "DataFrame":
     model = _Model(
         key=(features.key, batch_size),
         opener=shipping.pack(functools.partial(Embedder, features, batch_size)),
@@ -88,7 +92,7 @@ def with_embeddings(table: Table, features: Features, batch_size: int, prefix: s
     return _with_columns(table, model, prefix)
 
 
-def _with_columns(table: Table, model: _Model, prefix: str) -> Any:
+def _with_columns(table: Table, model: _Model, prefix: str) -> "DataFrame":
     from pyspark.sql import functions, types
 
     rows: Any = table.dataframe

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -101,7 +101,9 @@ class Predictor(Answerer["Views"]):
 
         for are_large, group in itertools.groupby(prepared, is_large):
             if are_large:
-                yield from (a._replace(strips=self._strips(a, views)) for a, views in group)
+                yield from (
+                    a._replace(strips=self._strips(a, views)) for a, views in group if views
+                )
                 continue
             for answers, logits in self._scorer.score(group):
                 yield from (
@@ -114,7 +116,7 @@ class Predictor(Answerer["Views"]):
         valid = answer.canvas.valid(slice(None)) if answer.canvas else None
         return answer._replace(fields=self._prediction.fields(logits, valid))
 
-    def _strips(self, answer: Answer, views: Any) -> Iterator[np.ndarray]:
+    def _strips(self, answer: Answer, views: "Views") -> Iterator[np.ndarray]:
         assert answer.canvas
         top = 0
         for logits in self._scorer.strips(views):

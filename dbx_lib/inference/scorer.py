@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -117,7 +117,7 @@ class Views(NamedTuple):
 class Scorer:
     def __init__(
         self,
-        model: Any,
+        model: Callable[..., tf.Tensor],
         input: ModelInput,
         task: Task,
         tta: TtaSettings,
@@ -178,10 +178,10 @@ class Scorer:
     def _count(self, one: _Pass) -> int:
         return len(window_corners(one.size, self._size, self._overlap))
 
-    def _batches(self, windows: Iterator[np.ndarray], size: int) -> Iterator[Any]:
+    def _batches(self, windows: Iterator[np.ndarray], size: int) -> Iterator[tf.Tensor]:
         return map(self._logits, map(np.stack, in_groups(windows, size)))
 
-    def score(self, items: Iterable[tuple[T, Views | None]]) -> Iterator[tuple[list[T], Any]]:
+    def score(self, items: Iterable[tuple[T, Views | None]]) -> Iterator[tuple[list[T], tf.Tensor]]:
         """The items in order, in groups, each with its logits; None for an item without views."""
         waiting: list[tuple[T, Views | None]] = []
         count = pixels = 0
@@ -195,7 +195,7 @@ class Scorer:
                 waiting, count, pixels = [], 0, 0
         yield from self._score(waiting) if waiting else ()
 
-    def _score(self, items: list[tuple[T, Views | None]]) -> Iterator[tuple[list[T], Any]]:
+    def _score(self, items: list[tuple[T, Views | None]]) -> Iterator[tuple[list[T], tf.Tensor]]:
         passes = (one for _, views in items if views for one in views.passes)
         windows = itertools.chain.from_iterable(map(self._windows, passes))
         batches = self._batches(windows, self._batch_size)
@@ -258,7 +258,7 @@ class Scorer:
         for top in range(0, height, step := strip_height(width, self._classes)):
             yield np.asarray(self._mean(rows.take(top, min(top + step, height)) for rows in passes))
 
-    def _mean(self, passes: Iterable[Any], device: str | None = "CPU") -> Any:
+    def _mean(self, passes: Iterable[tf.Tensor], device: str | None = "CPU") -> tf.Tensor:
         """The logits of their mean probabilities."""
         mean = None
         for count, own in enumerate(passes, 1):

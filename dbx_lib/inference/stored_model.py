@@ -75,7 +75,7 @@ def agree(stored: Answers, found: Answers | None, tolerance: float) -> bool:
 Arrays = dict[str, np.ndarray]
 
 
-Variables = Mapping[str, Any]
+Variables = Mapping[str, keras.Variable]
 
 
 ARCHITECTURE_FILE = "architecture.json"

@@ -5,7 +5,7 @@ A unit is an example, or a group of examples that are not independent. The draws
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, SupportsFloat
 
 import numpy as np
 from scipy import special
@@ -39,7 +39,7 @@ class Difference(NamedTuple):
         return self.low > 0 or self.high < 0
 
 
-def plain(values: Iterable[Any]) -> list[float | None]:
+def plain(values: Iterable[SupportsFloat]) -> list[float | None]:
     """For JSON and CSV, which have no NaN."""
     return [None if math.isnan(value) else float(value) for value in values]
 

@@ -8,7 +8,7 @@ import math
 import re
 from base64 import b64encode
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jinja2
 import numpy as np
@@ -76,7 +76,7 @@ def _environment(package: str) -> jinja2.Environment:
     return environment
 
 
-def render(tool: str, **values: Any) -> bytes:
+def render(tool: str, **values: object) -> bytes:
     """From report.html in the folder of that `tool`, which extends base.html in templates/."""
     page = _environment(f"dbx_lib.tools.{tool}").get_template("report.html").render(values)
     return page.encode(errors="backslashreplace")  # a file's name may be in any encoding

@@ -3,7 +3,6 @@
 import contextlib
 import numbers
 from dataclasses import replace
-from typing import Any
 
 import keras
 import numpy as np
@@ -64,7 +63,7 @@ class Callbacks:
         return begun
 
     def call(
-        self, progress: Progress, hook: str, *arguments: Any, is_repeat: bool = False
+        self, progress: Progress, hook: str, *arguments: object, is_repeat: bool = False
     ) -> Progress:
         """The progress, with the rate and the wish to stop as the callbacks leave them.
 
@@ -97,7 +96,7 @@ class Callbacks:
             progress, stopped_by_callback=bool(stop), callback_factor=factor, callback_memory=memory
         )
 
-    def _run(self, hook: str, arguments: tuple[Any, ...], *, keep_weights: bool) -> bool:
+    def _run(self, hook: str, arguments: tuple[object, ...], *, keep_weights: bool) -> bool:
         """Whether the model has new weights. Looking at every step would cost too much."""
         model, run = self._state.main, getattr(self._list, hook)
         if hook in _BATCH_HOOKS:

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -174,7 +174,7 @@ class _Loop:
     def is_at_step_limit(self) -> bool:
         return self.job.max_steps is not None and self.progress.step >= self.job.max_steps
 
-    def notify(self, hook: str, *arguments: Any, is_repeat: bool = False) -> None:
+    def notify(self, hook: str, *arguments: object, is_repeat: bool = False) -> None:
         self.progress = self.callbacks.call(self.progress, hook, *arguments, is_repeat=is_repeat)
 
     def train_epoch(self) -> Ending | None:

@@ -22,7 +22,7 @@ from dbx_lib.tasks.scores import by_example
 _COPIES = 3
 
 
-def find_summed_penalties(model: keras.Model, inputs: Any) -> list[int]:
+def find_summed_penalties(model: keras.Model, inputs: tf.Tensor) -> list[int]:
     """The places of those in `model.losses` that grow when `inputs` are repeated."""
 
     def penalties(copies: int) -> np.ndarray:

@@ -35,7 +35,7 @@ _MOST_SHARED_BYTES = 2**28  # in one step
 class CutModel:
     """Both parts share the model's layers. The backbone runs as it does in evaluation."""
 
-    def __init__(self, model: keras.Model, maps: Sequence[Any]) -> None:
+    def __init__(self, model: keras.Model, maps: Sequence[keras.KerasTensor]) -> None:
         images = model.inputs[0]
         sources = nearest_sources(model.outputs, [images, *maps])
         self.takes_images = sources[0] is images
@@ -78,13 +78,14 @@ class FeatureCache:
         def logits(rows: tf.Tensor) -> tf.Tensor:
             return tf.cast(tf.nest.flatten(model.head(rows, training=False))[0], tf.float32)
 
-        self._features, self._logits = model.features, logits
+        self._features: Callable[[tf.Tensor], tf.Tensor] = model.features
+        self._logits = logits
         if not experiment.eager:
             pictures = tf.TensorSpec(model.backbone.input_shape, dtype)
             self._features = as_graph(model.features, pictures, xla=experiment.xla)
             self._logits = tf.function(logits, autograph=False, reduce_retracing=True)
 
-    def rows(self, images: Any, worker: Worker | None = None) -> tf.Tensor:
+    def rows(self, images: tf.Tensor, worker: Worker | None = None) -> tf.Tensor:
         """What the head takes. With a `worker`, all ranks must call it, and share what is new."""
         pixels = np.ascontiguousarray(images)
         keys = [hashlib.sha256(picture.data).digest() for picture in pixels]

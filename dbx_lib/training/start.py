@@ -1,7 +1,7 @@
 """Brings every rank to the same first state: a fresh model, or a checkpoint's."""
 
 import socket
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -47,7 +47,7 @@ class Trainee(NamedTuple):
     objective: Objective
     updater: Updater
     state: TrainingState
-    maps: list[Any]  # the backbone's symbolic features
+    maps: list[keras.KerasTensor]  # the backbone's symbolic features
 
 
 def start(job: TrainingJob, worker: Worker) -> Trainee:

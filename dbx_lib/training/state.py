@@ -43,7 +43,11 @@ class TrainingState:
     """The weights that users get, and apart from them, those that only a resume needs."""
 
     def __init__(
-        self, model: keras.Model, slots: Variables, averages: Mapping[int, Any], precision: str
+        self,
+        model: keras.Model,
+        slots: Variables,
+        averages: Mapping[int, keras.Variable],
+        precision: str,
     ) -> None:
         """`averages`, by the `id` of a weight, are what users get in its place."""
         self._model, self.main = model, saving.main_model(model)

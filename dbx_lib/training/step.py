@@ -27,8 +27,9 @@ from dbx_lib.training.updater import Updater
 # sums.
 
 # Small tensors, and gradients, of which some may be None. `Finish` gets the sums of both.
-Compute = Callable[[], tuple[Any, list[Any]]]
-Finish = Callable[[Any, list[Any]], Any]
+Gradients = list[tf.Tensor]  # by trainable weight; None for one that the loss does not reach
+Compute = Callable[[], tuple[Any, Gradients]]
+Finish = Callable[[Any, Gradients], Any]
 
 _LARGEST_EXPONENT = 14  # float16 ends just short of 2**16
 
@@ -46,7 +47,7 @@ def sum_in_float16(compute: Compute, finish: Finish, worker: Worker, run: Runner
     """
     first, second = Buckets(), Buckets()
 
-    def measure() -> tuple[list[tf.Tensor], list[Any]]:
+    def measure() -> tuple[list[tf.Tensor], Gradients]:
         small, gradients = compute()
         peaks = tf.stack([tf.reduce_max(tf.abs(g)) for g in gradients if g is not None])
         return first.join((small, peaks)), gradients
@@ -54,7 +55,9 @@ def sum_in_float16(compute: Compute, finish: Finish, worker: Worker, run: Runner
     own, gradients = run(measure)
     small_sums = worker.all_reduce(own, name="peaks")
 
-    def by_scale(tensors: list[Any], change: Callable[[Any, Any], tf.Tensor]) -> list[Any]:
+    def by_scale(
+        tensors: Gradients, change: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+    ) -> Gradients:
         bounds = tf.maximum(first.split(small_sums)[1], 1e-30)
         exponents = _LARGEST_EXPONENT - tf.math.ceil(tf.math.log(bounds) / tf.math.log(2.0))
         scales = iter(tf.unstack(2.0**exponents))
@@ -212,7 +215,7 @@ class TrainingStep:
     def _steps(self, by_step: list[tf.Tensor], votes: tf.Tensor) -> tf.Tensor:
         """Everything that the host needs is in one tensor, so that it reads the device once."""
 
-        def one(number: Any, earlier: tf.Tensor, tally: tf.Tensor) -> tuple[Any, ...]:
+        def one(number: tf.Tensor, earlier: tf.Tensor, tally: tf.Tensor) -> tuple[Any, ...]:
             *batch, rate, key = (tensor[number] for tensor in by_step)
             scores, tally = self._update(Batch(*batch), rate, key, votes)
             return number + 1, tf.concat([earlier, scores], axis=0), tally
@@ -236,7 +239,7 @@ class TrainingStep:
     ) -> tuple[tf.Tensor, tf.Tensor]:
         worker, run = self._worker, run_compiled if self._uses_xla else run_plainly
 
-        def finish(small: Any, gradients: list[Any]) -> tf.Tensor:
+        def finish(small: Any, gradients: Gradients) -> tf.Tensor:
             scores, drifts = small
             StatisticsDrift(self._model, is_needed=worker.size > 1).settle(drifts)
             self._updater.apply(gradients[::-1], rate)
@@ -251,7 +254,7 @@ class TrainingStep:
         exchange = sum_in_float16 if self._experiment.compress_gradients else sum_exactly
         return exchange(lambda: self._compute(batch, key, counts), finish, worker, run), tally
 
-    def _compute(self, batch: Tensors, key: tf.Tensor, counts: tf.Tensor) -> tuple[Any, list[Any]]:
+    def _compute(self, batch: Tensors, key: tf.Tensor, counts: tf.Tensor) -> tuple[Any, Gradients]:
         """This rank's part of the scores, of the statistics' change and of the gradients."""
         model, experiment = self._model, self._experiment
         for number, (_, generator) in enumerate(
@@ -271,16 +274,18 @@ class TrainingStep:
 
     def _accumulate(
         self, batch: Tensors, counts: tf.Tensor, key: tf.Tensor
-    ) -> tuple[tf.Tensor, list[Any]]:
+    ) -> tuple[tf.Tensor, Gradients]:
         passes = self._plan.slots(self._worker.rank)
         stride, sizes = passes[0].step, [len(slots) for slots in passes]
         # With groups, the averages move once in a step, by each pass's share of it.
         drift = StatisticsDrift(self._model, is_needed=self._groups is not None)
 
-        def add(number: tf.Tensor, scores: tf.Tensor, sums: Any, moves: Any) -> tuple[Any, ...]:
+        def add(
+            number: tf.Tensor, scores: tf.Tensor, sums: Gradients, moves: list[tf.Tensor]
+        ) -> tuple[Any, ...]:
             first = tf.gather([slots.start for slots in passes], number)
 
-            def of_size(size: Any) -> tuple[Any, ...]:
+            def of_size(size: tf.Tensor) -> tuple[Any, ...]:
                 places = first - self._first_slot + stride * tf.range(size)
                 taken = batch.map(lambda part: tf.gather(part, places))
                 more, gradients = self._pass(taken, counts, key, tf.cast(first, tf.int64))
@@ -324,7 +329,7 @@ class TrainingStep:
 
     def _one_pass(
         self, batch: Tensors, counts: tf.Tensor, key: tf.Tensor, first_slot: tf.Tensor
-    ) -> tuple[tf.Tensor, list[Any]]:
+    ) -> tuple[tf.Tensor, Gradients]:
         model, scale = self._model, self._updater.loss_scale()
         with self._at_slots(key, first_slot, tf.shape(batch.images)[0]), tf.GradientTape() as tape:
             outputs = tf.nest.flatten(self._forward(tf.cast(batch.images, tf.float32)))

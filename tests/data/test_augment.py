@@ -33,7 +33,9 @@ from tests.pictures import numbered_scene
 def scene(size):
     pixels, mask = numbered_scene(255, size, classes=(0, 2))
     label = Image.fromarray(mask.astype(np.int32))
-    return Example(image=Image.fromarray(pixels), label=label, target=Mask(), size=size)
+    return Example(
+        image=Image.fromarray(pixels), label=label, target=Mask(num_classes=3), size=size
+    )
 
 
 @pytest.mark.parametrize(

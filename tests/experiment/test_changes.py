@@ -1,8 +1,9 @@
 import pytest
 
 from dbx_lib.experiment.changes import describe_changes
-from dbx_lib.experiment.definition import load_experiment, to_record
+from dbx_lib.experiment.definition import load_experiment, stored_experiment, to_record
 from dbx_lib.runs.records import RunDescription
+from dbx_lib.specs import Framing
 
 
 def stored(plain, *overrides, content="abc"):
@@ -47,3 +48,14 @@ def test_a_record_from_before_a_key_existed_still_matches(plain):
 def test_a_builder_may_move_from_a_file_into_a_notebook(plain):
     in_file = stored(plain | {"model": {"builder": "nets.py:build"}})
     assert describe_changes(in_file, stored(plain | {"model": {"builder": lambda: 0}})) == []
+
+
+def test_a_run_sees_pictures_as_it_stored_unless_it_is_told_otherwise():
+    plain = {"task": "classification", "model": "resnet18", "image_size": 2, "epochs": 3}
+    plain |= {"train_data": {"type": "image_folder", "path": "unused"}, "optimizer": "sgd"}
+    record = to_record(load_experiment(plain | {"global_batch_size": 2}))
+    kept = Framing(kind="resized_centre", centre_share=0.5)
+    description = RunDescription(experiment=record, edition=2, framing=kept)
+    assert stored_experiment(description, ["epochs=4"]).framing == kept
+    assert stored_experiment(description, ["augment=[random_crop]"]).framing.kind == "centre"
+    assert stored_experiment(RunDescription(experiment=record)).framing == Framing()

@@ -3,6 +3,9 @@
 Those files must never be regenerated, so this writes only the ones that are missing.
 """
 
+from pathlib import Path
+
+from tests import formats
 from tests.release import record_979e385
 from tests.release.pinned import STORED
 
@@ -12,5 +15,16 @@ def held_out_run():
     record_979e385.held_out_run(freeze_backbone=False, activation="gelu")
 
 
+def export_4():
+    """Of regression, with the run that it came from."""
+    rows = {"image": list(map(record_979e385.picture, range(12)))}
+    formats.write_rows(
+        Path("rows/0.parquet"), rows | {"a": [n / 7 for n in range(12)], "b": [3.5, -1.0] * 6}
+    )
+    source = {"type": "parquet", "path": "rows", "label_column": ["a", "b"]}
+    file = record_979e385.experiment(task="regression", train_data=source)
+    record_979e385.export(file, record_979e385.picture(13))
+
+
 if __name__ == "__main__":
-    record_979e385.record([held_out_run], STORED / "format_2")
+    record_979e385.record([held_out_run, export_4], STORED / "format_2")

@@ -45,9 +45,11 @@ def mask_of(text):
 
 
 @pytest.mark.parametrize("load", [with_its_own_code, with_todays_code])
-@pytest.mark.parametrize("name", ["export_1", "export_2", "export_2_of_c05d3e5", "export_3"])
+@pytest.mark.parametrize(
+    "name", [*(f"979e385/export_{n}" for n in (1, 2, "2_of_c05d3e5", 3)), "format_2/export_4"]
+)
 def test_a_stored_export_gives_its_answers(name, load, tmp_path, monkeypatch):
-    (expected,) = unpack(f"979e385/{name}", tmp_path)
+    (expected,) = unpack(name, tmp_path)
     model = load(tmp_path / "export/mlflow/1", monkeypatch)
 
     rows = pd.DataFrame({"image": [(tmp_path / "picture.png").read_bytes()]})

@@ -10,7 +10,7 @@ from dbx_lib.config.functions import FunctionSetting, find_function
 from dbx_lib.config.schema import Settings
 from dbx_lib.data.decode.example import Example
 from dbx_lib.errors import InputError
-from dbx_lib.specs import Size
+from dbx_lib.specs import IGNORED, Size
 
 _CONTRACT = "Write function(pixels, mask, random), and return (pixels, mask)."
 
@@ -55,6 +55,11 @@ class OwnFunction(Settings):
                 raise InputError(
                     f"{name} returned a mask of shape {mask.shape} and type {mask.dtype} for "
                     f"pixels of shape {pixels.shape}. Return whole numbers, moved alike."
+                )
+            if not IGNORED <= mask.min() <= mask.max() < (classes := example.target.num_classes):
+                raise InputError(
+                    f"Your augmentation returned a mask with values from {mask.min()} to "
+                    f"{mask.max()}. Return the classes 0 to {classes - 1}, and -1 for ignored."
                 )
             label = mask.astype(np.int32)
         size = pixels.shape[0], pixels.shape[1]

@@ -11,7 +11,6 @@ import numpy as np
 from dbx_lib import storage
 from dbx_lib.data.augment import (
     Augmentation,
-    OwnFunction,
     augment,
     needed_size,
     starts_at_image_size,
@@ -24,7 +23,7 @@ from dbx_lib.data.loading.fetching import Due
 from dbx_lib.data.record import Record
 from dbx_lib.data.split import Split, refusal
 from dbx_lib.errors import InputError, UnreadableError
-from dbx_lib.specs import IGNORED, Batch, Size
+from dbx_lib.specs import Batch, Size
 
 Arrays = Batch[np.ndarray]
 
@@ -84,8 +83,6 @@ class Filler:
     def fill(self, filled: Filled, rows: range, examples: list[Due]) -> None:
         """Augment straight into the batch, so that a crop of a cached picture is one copy."""
         (epoch, _), batch, problems = filled
-        is_own = any(isinstance(step, OwnFunction) for step in self.augmentations)
-        has_own_step = is_own and self.split.target.per_pixel  # no other label is handed over
         for row in rows:
             position, record = examples[row]
             example = self._unaugmented(position, record)
@@ -96,8 +93,6 @@ class Filler:
             key = f"{self.seed}/{epoch}/{position}"
             example = augment(example, self.augmentations, self.image_size, key)
             batch.images[row], batch.labels[row] = example.pixels(), example.labels()
-            if has_own_step:
-                _check_labels(batch.labels[row], self.split.target.num_classes)
 
     def finish(self, own: Filled, others: Filled, place: Arrays | None) -> Arrays:
         """Mixed with `others` if the augmentations say so, and in `place` if there is one."""
@@ -139,11 +134,3 @@ class Filler:
             return self.split.decoder
         needed = needed_size(self.augmentations, self.image_size)
         return functools.partial(self.split.decoder.reduced, needed=needed)
-
-
-def _check_labels(labels: np.ndarray, classes: int) -> None:
-    if not IGNORED <= labels.min() <= labels.max() < classes:
-        raise InputError(
-            f"Your augmentation returned a mask with values from {labels.min()} to "
-            f"{labels.max()}. Return the classes 0 to {classes - 1}, and -1 for ignored."
-        )

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import pyarrow as pa
-from pyspark.sql import functions, types
+from pyspark.sql import Column, DataFrame, functions, types
 
 from dbx_lib import storage
 from dbx_lib.data.formats import parquet
@@ -30,11 +30,11 @@ GROUP_BYTES = 2**20
 _HASH = "_dbx_lib_hash"
 
 
-def _column(name: str) -> Any:
+def _column(name: str) -> Column:
     return functions.col("`" + name.replace("`", "``") + "`")
 
 
-def _bytes_in(column: Any, kind: Any) -> Any:
+def _bytes_in(column: Column, kind: types.DataType) -> Any:
     if isinstance(kind, types.StructType):
         return sum(_bytes_in(column[field.name], field.dataType) for field in kind.fields)
     if isinstance(kind, types.ArrayType):
@@ -46,7 +46,7 @@ def _bytes_in(column: Any, kind: Any) -> Any:
     return functions.lit(8)
 
 
-def in_partitions(rows: Any, patterns: dict[str, str]) -> Any:
+def in_partitions(rows: DataFrame, patterns: dict[str, str]) -> DataFrame:
     for name, pattern in patterns.items():
         text = functions.coalesce(_column(name).cast("string"), functions.lit(NULL_PARTITION))
         rows = rows.where(text.rlike(as_regex(pattern)))
@@ -54,7 +54,7 @@ def in_partitions(rows: Any, patterns: dict[str, str]) -> Any:
 
 
 def prepare_snapshot(
-    rows: Any, choice: ColumnChoice, group_column: str | None, title: str
+    rows: DataFrame, choice: ColumnChoice, group_column: str | None, title: str
 ) -> Callable[[str], list[str]]:
     """Check the columns, and return the function that writes the shards to a folder."""
     columns = choice.find(rows.columns, title[0].upper() + title[1:] if " " in title else title)
@@ -73,7 +73,7 @@ def prepare_snapshot(
     return functools.partial(_write, rows, columns.all(), title)
 
 
-def check_same_rows(rows: Any, choice: ColumnChoice, folder: str, request: Request) -> None:
+def check_same_rows(rows: DataFrame, choice: ColumnChoice, folder: str, request: Request) -> None:
     """Unlike a table's name, a DataFrame says nothing of whether it is the one that was copied."""
     found = choice.find(rows.columns, "The DataFrame")
     if found.are_binary_files:
@@ -87,11 +87,13 @@ def check_same_rows(rows: Any, choice: ColumnChoice, folder: str, request: Reque
     raise same_rows.other_rows("DataFrame", folder)
 
 
-def _write(rows: Any, content: list[str], title: str, folder: str) -> list[str]:
+def _write(rows: DataFrame, content: list[str], title: str, folder: str) -> list[str]:
     """The `content` columns decide a row's place. Ids and groups only order the rows that tie."""
     row_bytes: Any = sum(_bytes_in(_column(name), rows.schema[name].dataType) for name in content)
     try:
-        count, size = rows.agg(functions.count(functions.lit(1)), functions.sum(row_bytes)).first()
+        ((count, size),) = rows.agg(
+            functions.count(functions.lit(1)), functions.sum(row_bytes)
+        ).collect()
     except Exception as error:  # the first time that the user's query runs
         lines = [line.strip() for line in str(error).splitlines() if not re.match(r"\s+at ", line)]
         raise InputError(f"Spark cannot compute {title}: {' '.join(lines)[:800]}") from error

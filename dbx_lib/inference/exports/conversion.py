@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -19,6 +19,10 @@ from dbx_lib.errors import InputError, RunError, first_line
 from dbx_lib.inference.exports import onnx_file, tflite_file
 from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.launch.worker import Worker
+
+if TYPE_CHECKING:
+    import keras
+
 
 Logits = Callable[[np.ndarray], np.ndarray]  # of a batch of float32 pictures
 
@@ -117,7 +121,7 @@ class Conversion:
     checked: Split
     calibration: Split | None
 
-    def write(self, model: Any, folder: Path, about: dict[str, Any]) -> ConversionChecks:
+    def write(self, model: "keras.Model", folder: Path, about: dict[str, Any]) -> ConversionChecks:
         """Into a folder for each format. `about` is the export's description."""
         function, keras = as_function(model, [None, *self.trained.input.shape])
         views = [*self._views(self.checked, CHECKED_EXAMPLES)]
@@ -169,7 +173,7 @@ class Conversion:
             )
         return itertools.chain([first], readable)
 
-    def _score(self, model: Any, int8: Logits) -> Int8Cost:
+    def _score(self, model: "keras.Model", int8: Logits) -> Int8Cost:
         import tensorflow as tf
 
         from dbx_lib.inference.evaluator import Evaluator
@@ -177,7 +181,7 @@ class Conversion:
         def singly(pixels: np.ndarray) -> tf.Tensor:  # a run's batch may be made for a large GPU
             return tf.concat([int8(one[None].astype(np.float32)) for one in pixels], axis=0)
 
-        def metrics(logits: Any) -> dict[str, float]:
+        def metrics(logits: Logits | None) -> dict[str, float]:
             found = Evaluator(model, self.checked, experiment, Worker(), logits=logits)()
             assert found
             return found.metrics
@@ -187,7 +191,7 @@ class Conversion:
         return Int8Cost(monitor=experiment.monitor, float32=metrics(None), int8=metrics(singly))
 
 
-def as_function(model: Any, shape: Any) -> tuple[Any, Logits]:
+def as_function(model: "keras.Model", shape: Sequence[int | None]) -> tuple[Any, Logits]:
     """What the converters take, and the same to compare their files with."""
     import tensorflow as tf
 

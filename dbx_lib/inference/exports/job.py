@@ -8,7 +8,7 @@ import shutil
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
@@ -18,6 +18,11 @@ from dbx_lib.inference.exports.conversion import Conversion, ConversionChecks
 from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.portable.mlflow_model import ABOUT_FILE
 from dbx_lib.portable.predictions import MASK, Prediction
+
+if TYPE_CHECKING:
+    import keras
+    from mlflow.models import ModelSignature
+
 
 # Those that are installed, so that the model reads every file that training could.
 _READERS = (
@@ -93,7 +98,7 @@ class ExportJob:
             return None
         return self.conversion.write(model, self.folder, describe(self.trained))
 
-    def _save_keras(self, model: Any) -> None:
+    def _save_keras(self, model: "keras.Model") -> None:
         from dbx_lib.models.saving import is_miswired
 
         try:
@@ -127,7 +132,7 @@ class ExportJob:
         )
 
 
-def _signature(prediction: Prediction) -> Any:
+def _signature(prediction: Prediction) -> "ModelSignature":
     from mlflow.models import ModelSignature
     from mlflow.types import ColSpec, DataType, Schema
     from mlflow.types.schema import Array

@@ -74,7 +74,7 @@ def _cell(value: str | float | None) -> str:
     return value if len(value) <= _WIDEST_CELL else f"{value[: half - 3]}...{value[-half:]}"
 
 
-def as_setting(value: Any) -> str:
+def as_setting(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
