@@ -38,3 +38,8 @@ def table(titles: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 
 def warn(message: str) -> None:
     say(f"Warning: {message}")
+
+
+def figure(value: float, places: int = 4) -> str:
+    """A score for people. An error in small units must not be rounded to nothing."""
+    return f"{value:.{places}f}" if not value or abs(value) >= 10.0**-places else f"{value:.3g}"

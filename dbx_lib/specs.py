@@ -6,7 +6,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from dbx_lib.config.schema import Settings
+from dbx_lib.config.schema import Fraction, Settings, Share
 from dbx_lib.portable.scaling import Scaling
 
 T = TypeVar("T")
@@ -46,8 +46,8 @@ class Framing(Settings):
 
     # All of it, resized; its centre, at its own scale; its centre, resized; or windows of it.
     kind: Literal["resized", "centre", "resized_centre", "windows"] = "resized"
-    centre_share: float | None = None  # of each side, for `resized_centre`
-    overlap: float = SLIDING_OVERLAP  # of neighbouring windows, wherever a view needs several
+    centre_share: Share | None = None  # of each side, for `resized_centre`
+    overlap: Fraction = SLIDING_OVERLAP  # of neighbouring windows, wherever a view needs several
     is_tapered: bool = False  # whether a window counts less towards its edges
 
     @property

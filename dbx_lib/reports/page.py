@@ -16,6 +16,7 @@ from markupsafe import Markup
 from PIL import Image
 
 from dbx_lib import storage
+from dbx_lib.console import figure
 from dbx_lib.errors import InputError
 from dbx_lib.portable.pictures import as_rgb
 from dbx_lib.redaction import redact
@@ -57,7 +58,9 @@ def thumbnail(pixels: np.ndarray, side: int = 256) -> str:
 
 
 def _number(value: float | None, form: str = ".3f") -> str:
-    return Markup("&ndash;" if value is None or math.isnan(value) else format(value, form))
+    if value is None or math.isnan(value):
+        return Markup("&ndash;")
+    return Markup(figure(value, 3) if form == ".3f" else format(value, form))
 
 
 @functools.cache

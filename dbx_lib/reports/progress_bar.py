@@ -6,6 +6,7 @@ import sys
 from tqdm import tqdm
 
 from dbx_lib import console
+from dbx_lib.console import figure
 from dbx_lib.experiment.definition import Experiment
 from dbx_lib.redaction import redact
 from dbx_lib.reports.result import describe_split
@@ -38,7 +39,7 @@ class ProgressBar:
             data = describe_split("validation", is_learned=report.is_learned)
         units = {"accuracy": f" of the {task.labels}", "exact_match": " of the pictures"}
         scores = [
-            f"{name} {value:.4f}{units.get(name.removeprefix('val_'), '')}"
+            f"{name} {figure(value)}{units.get(name.removeprefix('val_'), '')}"
             for name, value in task.shown(metrics, self._experiment.monitor).items()
         ]
         if skipped := metrics.get("val_skipped"):

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from dbx_lib import storage
+from dbx_lib.console import figure
 from dbx_lib.data.split import Split
 from dbx_lib.experiment.definition import Experiment
 from dbx_lib.experiment.progress import Progress
@@ -126,7 +127,7 @@ class Result(NotebookResult):
         lines += self._scores()
         if self.best:
             lines.append(
-                f"Best:       {self.monitor} {self.best['value']:.4f} in epoch "
+                f"Best:       {self.monitor} {figure(self.best['value'])} in epoch "
                 f"{self.best['epoch']}, on {self._data()}"
             )
         if self.skipped_examples:
@@ -150,7 +151,7 @@ class Result(NotebookResult):
         width = max(map(len, names.values()), default=0)
         lines = [f"{title}:"]
         for key, name in names.items():
-            line = f"  {name:{width}} {self.metrics[key]:.4f}  {self.meanings.get(key, '')}"
+            line = f"  {name:{width}} {figure(self.metrics[key])}  {self.meanings.get(key, '')}"
             lines.append(line.rstrip())
         if self.thresholds:
             best = ", ".join(f"{name} {chance:.3g}" for name, chance in self.thresholds.items())
@@ -210,7 +211,7 @@ def make_result(
 
 def describe_metrics(metrics: Mapping[str, float], *, per_class: bool) -> str:
     return ", ".join(
-        f"{name} {value:.4f}" if isinstance(value, float) else f"{name} {value}"
+        f"{name} {figure(value)}" if isinstance(value, float) else f"{name} {value}"
         for name, value in metrics.items()
         if per_class or not name.startswith(("val_iou_", "val_examples"))
     )

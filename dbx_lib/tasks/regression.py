@@ -69,7 +69,7 @@ class Regression(Task):
     scores = Residuals
     usual_loss = MSE()
     labels = "numbers"
-    plain_loss = "squared error, in deviations of the training labels,"
+    plain_loss = "standardised squared error"
     step_metric = "mae"
     chief_metric = "val_mae"
     unshown = (*Task.unshown, "mae_", "rmse_", "r2_")

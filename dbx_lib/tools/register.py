@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dbx_lib import console
+from dbx_lib.console import figure
 from dbx_lib.data.split import find_origins
 from dbx_lib.driver.launching import launch_unless_alone
 from dbx_lib.errors import InputError, RunError
@@ -68,7 +69,7 @@ class Promotion:
         if self.obstacle is None:
             found = (
                 f"On the same {self.examples:,} validation pictures, {self.metric} is "
-                f"{self.value:.4f} for this model and {self.holder_value:.4f} for {holder}. That "
+                f"{figure(self.value)} for this model and {figure(self.holder_value)} for {holder}. That "
                 f"is {self.meaning}."
             )
         if self.added_classes:
@@ -175,7 +176,7 @@ class Registration(NotebookResult):
     def __str__(self) -> str:
         score = ""
         if self.value is not None:
-            score = f", whose {self.metric} is {self.value:.4f} on its {self.scored_on} data"
+            score = f", whose {self.metric} is {figure(self.value)} on its {self.scored_on} data"
         if not self.registered:
             return f"Not registered: {self.checkpoint}{score}. The threshold is {self.threshold}."
         alias = f", and models:/{self.name}@{self.alias}" if self.alias else ""

@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from dbx_lib.data.decode.decoder import Decoder
-from dbx_lib.data.decode.image_files import decode, decode_image
+from dbx_lib.data.decode.image_files import decode_image, decode_mask
 from dbx_lib.data.record import Identity, Record
 from dbx_lib.errors import InputError
 from dbx_lib.specs import IGNORED
@@ -58,14 +58,14 @@ MASKS = {
 @pytest.mark.parametrize("encoding", MASKS)
 def test_a_mask_is_read_as_its_stored_numbers(encoding):
     content, expected = MASKS[encoding]
-    classes = Mask(num_classes=1000).code(decode(content, "a.png"), "a.png")
+    classes = Mask(num_classes=1000).code(decode_mask(content, "a.png"), "a.png")
     assert classes.dtype == np.int32 and classes.tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize("mode", ["P", "RGB", "RGBA"])
 def test_colours_are_numbered_by_their_place_in_the_list(mode):
     content = encode(with_palette(MASK).convert(mode))
-    np.testing.assert_array_equal(decode(content, "a.png", COLORS[::-1]), 3 - MASK)
+    np.testing.assert_array_equal(decode_mask(content, "a.png", COLORS[::-1]), 3 - MASK)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_colours_are_numbered_by_their_place_in_the_list(mode):
 )
 def test_a_mask_that_cannot_be_read_as_numbers_is_refused(content, colors, message):
     with pytest.raises(InputError, match=f"a.png {message}"):
-        decode(content, "a.png", colors)
+        decode_mask(content, "a.png", colors)
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_any_picture_becomes_8_bit_rgb(content, expected):
 JPEG = encode(numbered_scene(0, (64, 64))[0], "JPEG")
 
 
-@pytest.mark.parametrize("decode", [decode_image, decode])
+@pytest.mark.parametrize("decode", [decode_image, decode_mask])
 @pytest.mark.parametrize(
     ("content", "problem"),
     [(JPEG[: len(JPEG) // 2], "cannot be decoded"), (b"", "is empty"), (b"<html>", "is not a pic")],

@@ -8,7 +8,6 @@ import numpy as np
 import onnxruntime
 import pytest
 from ai_edge_litert.interpreter import Interpreter
-from dbx_lib.inference.input_description import describe_input
 
 import dbx_lib
 from dbx_lib import InputError, RunError, extras
@@ -126,7 +125,7 @@ def test_one_file_that_disagrees_leaves_no_export_at_all(trained, monkeypatch):
     ],
 )
 def test_the_input_is_described_as_evaluation_frames_it(trained, kind, framing):
-    found = describe_input(find_trained(trained(kind)[1].run_dir, "best"))
+    found = find_trained(trained(kind)[1].run_dir, "best").input.describe()
     assert found.pop("shape")[3] == 3
     assert found == {"bands": [1, 2, 3], "black": [0] * 3, "white": [255] * 3} | framing
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from dbx_lib import console
+from dbx_lib.console import figure
 from dbx_lib.data.loading.fetching import fetch_in_order
 from dbx_lib.data.loading.filling import decode_or_skip
 from dbx_lib.data.record import Record
@@ -101,7 +102,7 @@ class Int8Cost:
     def __str__(self) -> str:
         before, after = self.float32[self.monitor], self.int8[self.monitor]
         return (
-            f"{self.monitor} is {after:.4f}, against {before:.4f} in float32 "
+            f"{self.monitor} is {figure(after)}, against {figure(before)} in float32 "
             f"({after - before:+.4f}), on {self.int8['val_examples']:,} examples"
         )
 

@@ -1,9 +1,9 @@
 """The losses of regression. An error is counted in deviations of the training labels."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from dbx_lib.config.schema import Positive
+from dbx_lib.config.schema import Positive, at_most
 from dbx_lib.tasks.losses.base import Loss, Weighting
 from dbx_lib.tasks.scores import by_example
 from dbx_lib.tasks.tensors import Tensor, tf
@@ -40,7 +40,7 @@ class Huber(Loss):
     kinds = ("values",)
 
     name: Literal["huber"] = "huber"
-    delta: Positive = 1.0  # in deviations of the training labels
+    delta: Annotated[Positive, at_most(1_000)] = 1.0  # in deviations of the training labels
 
     def sums(self, scores: Any, weighting: Weighting) -> Tensor:
         errors = tf.abs(scores.standardised)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dbx_lib.console import table
+from dbx_lib.console import figure, table
 from dbx_lib.reports.bootstrap import LEAST_DIFFERING, Difference
 from dbx_lib.reports.page import NotebookResult
 from dbx_lib.reports.result import describe_split, shown_name
@@ -69,7 +69,7 @@ class Comparison(NotebookResult):
 
 def _cell(value: str | float | None) -> str:
     if not isinstance(value, str):
-        return "" if value is None else f"{value:.4f}"
+        return "" if value is None else figure(value)
     half = _WIDEST_CELL // 2
     return value if len(value) <= _WIDEST_CELL else f"{value[: half - 3]}...{value[-half:]}"
 
@@ -97,7 +97,7 @@ def describe(first: str, other: str, metric: str, found: Difference, units: str 
     if units and not found.differing:
         return f"{first} and {other} have the same {metric} on all the {units}."
     side = "lower" if found.value < 0 else "higher"
-    lead = f"{metric} is {side} by {abs(found.value):.4f}"
+    lead = f"{metric} is {side} by {figure(abs(found.value))}"
     if units is None:
         return f"{first} leads {other}: its {lead}. That has no interval, so it may be noise."
     if math.isnan(found.low):
@@ -106,7 +106,7 @@ def describe(first: str, other: str, metric: str, found: Difference, units: str 
             f"on only {found.differing} of the {units}, and a verdict needs {LEAST_DIFFERING}."
         )
     low, high = sorted(math.copysign(1, found.value) * end for end in (found.low, found.high))
-    lead += f" (95% interval: {low:.4f} to {high:.4f})"
+    lead += f" (95% interval: {figure(low)} to {figure(high)})"
     if found.is_clear:
         return f"{first} is better than {other}, by more than noise: its {lead}."
     return f"The lead of {first} over {other} may be noise: its {lead}."

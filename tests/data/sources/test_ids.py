@@ -9,7 +9,7 @@ import pytest
 
 from dbx_lib.data.leave_out import name_examples
 from dbx_lib.data.scratch.workspace import Workspace
-from dbx_lib.data.sources.fields import Identity
+from dbx_lib.data.sources.fields import IdFields
 from dbx_lib.driver.training_data import open_data
 from dbx_lib.experiment.definition import load_experiment
 from tests import formats, runs
@@ -37,7 +37,7 @@ UUID = uuid.UUID(int=2**127 + 5)
     ],
 )
 def test_the_name_has_the_id_of_any_type_and_usual_title(row, name):
-    assert Identity.find(row, ["image", "label"]).describe("here", row.get) == name
+    assert IdFields.find(row, ["image", "label"]).identify("here", row.get).text == name
 
 
 def with_ids(kind, title, folder):
