@@ -69,8 +69,8 @@ class Promotion:
         if self.obstacle is None:
             found = (
                 f"On the same {self.examples:,} validation pictures, {self.metric} is "
-                f"{figure(self.value)} for this model and {figure(self.holder_value)} for {holder}. That "
-                f"is {self.meaning}."
+                f"{figure(self.value)} for this model and {figure(self.holder_value)} for "
+                f"{holder}. That is {self.meaning}."
             )
         if self.added_classes:
             found += f" It leaves out the added classes: {', '.join(self.added_classes[:10])}."
