@@ -14,6 +14,7 @@ Size = tuple[int, int]  # height, width
 
 # What `ignore_label`, padding and a skipped example's label become, whatever the user chose.
 IGNORED = -1
+UNITS_LAYER = "label_units"  # starts the name of a last layer that only scales the outputs
 SLIDING_OVERLAP = 1 / 3  # as in PSPNet
 
 

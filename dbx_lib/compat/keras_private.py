@@ -64,11 +64,13 @@ def report_metrics_without_batches(model: "keras.Model") -> None:
         )
 
 
-def settle_direction(callback: "keras.callbacks.Callback") -> None:
+def settle_direction(callback: "keras.callbacks.Callback", is_error: Callable[[str], bool]) -> None:
     """Keras would ask the model's compiled metrics, and forget `best` when it first does."""
     if hasattr(callback, "_set_monitor_op") and getattr(callback, "monitor_op", 0) is None:
         if callback.mode == "auto":
-            callback.mode = "min" if "loss" in callback.monitor else "max"
+            callback.mode = (
+                "min" if "loss" in callback.monitor or is_error(callback.monitor) else "max"
+            )
         callback._set_monitor_op()
 
 

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -210,7 +211,10 @@ class Experiment(Settings):
         if self.validation_data and self.validation_fraction:
             raise InputError("Give validation_data or validation_fraction, and set the other null.")
         self._check_held_out()
-        if self.monitor not in (metrics := self.task.metric_names()):
+        number = re.search(r"_(\d{1,3})$", self.monitor)  # of an output, which the data may have
+        if self.monitor not in (
+            metrics := self.task.metric_names(int(number[1]) + 2 if number else 0)
+        ):
             raise InputError(
                 f"monitor cannot be '{self.monitor}'. {suggest(self.monitor, metrics)}"
             )

@@ -24,7 +24,7 @@ from dbx_lib.models.builders import build_with_maps
 from dbx_lib.models.heads.classifier import Classifier
 from dbx_lib.models.settings import Custom
 from dbx_lib.portable.tiling import cut_windows
-from dbx_lib.specs import ModelInput
+from dbx_lib.specs import UNITS_LAYER, ModelInput
 
 if TYPE_CHECKING:
     import keras
@@ -105,7 +105,7 @@ class RunFeatures(Features):
 def _before_last_layer(model: "keras.Model") -> "keras.Model":
     import keras
 
-    last = [layer for layer in model.layers if layer.trainable_weights][-1:]
+    last = [x for x in model.layers if x.weights and not x.name.startswith(UNITS_LAYER)][-1:]
     if not (
         isinstance(model, keras.Function | keras.Sequential)
         and last

@@ -27,7 +27,7 @@ class ExampleRecords:
     totals: np.ndarray  # three columns: the summed loss, the right labels, and all counted labels
     # Three columns for each class: first all the right counts, then the true, then the predicted.
     counts: sparse.csr_matrix
-    details: np.ndarray  # what else the task keeps of an example that is scored whole
+    details: np.ndarray  # what else the task keeps, in blocks with a column for each output
     confidences: np.ndarray  # the mean probability that the model gave its own decisions
 
     def __len__(self) -> int:

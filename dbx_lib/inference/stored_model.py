@@ -46,18 +46,19 @@ def _pictures(shape: Sequence[int]) -> np.ndarray:
     return np.stack([np.broadcast_to(part, shape) for part in parts]).astype(np.float32)
 
 
-def find_answers(model: keras.Model, shape: Sequence[int]) -> Answers | None:
+def find_answers(model: keras.Model, description: RunDescription) -> Answers | None:
     """None if they are not finite, or the model draws at random. It leaves the model as it is."""
+    target = stored_target(description, stored_experiment(description).task)
     state = [(own, tf.identity(own.value)) for own in model.non_trainable_variables]
 
     def answer(pair: np.ndarray) -> np.ndarray:
         logits = tf.nest.flatten(model(tf.constant(pair), training=False))[0]
-        logits = np.asarray(tf.cast(logits, tf.float32)).reshape(len(pair), -1)
+        logits = target.comparable(np.asarray(tf.cast(logits, tf.float32))).reshape(len(pair), -1)
         if logits.shape[1] <= _MOST_LOGITS:
             return logits
         return logits[:, np.random.RandomState(0).randint(logits.shape[1], size=_MOST_LOGITS)]
 
-    first, second = np.split(_pictures(shape), 2)
+    first, second = np.split(_pictures(input_shape(description)), 2)
     found, again = np.concatenate([answer(first), answer(second)]), answer(first)
     for variable, value in state:
         variable.assign(value)
@@ -170,7 +171,7 @@ def _open_by_builder(
     if stored:
         is_exact = precision == description.experiment.get("precision", "float32") == "float32"
         room = OTHER_DEVICE if is_exact else OTHER_PRECISION
-        found = find_answers(model, input_shape(description))
+        found = find_answers(model, description)
         is_same = agree(stored, found, room if is_same else ROUNDING)
     if not (is_same or builder.is_trusted):
         raise refusal

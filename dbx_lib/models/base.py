@@ -18,6 +18,7 @@ from dbx_lib.config.schema import (
     at_most,
 )
 from dbx_lib.errors import InputError
+from dbx_lib.specs import UNITS_LAYER
 
 Stem = Literal["plain", "deep", "small"]
 OutputStride = Literal[8, 16, 32]
@@ -77,7 +78,7 @@ def block_of(weight_name: str) -> tuple[int, int]:
 
 def is_last_layer(weight_name: str) -> bool:
     """Whether a weight belongs to the classes, or to the units of the labels."""
-    return weight_name.startswith(("logits/", "main_classifier/", "label_units/"))
+    return weight_name.startswith(("logits/", "main_classifier/", f"{UNITS_LAYER}/"))
 
 
 def is_hub_id(weights: str) -> bool:

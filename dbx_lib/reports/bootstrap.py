@@ -146,7 +146,9 @@ def difference(one: Resampled, other: Resampled, metric: str, runs: int = 2) -> 
         differing = np.count_nonzero((one.units.counts != other.units.counts).getnnz(axis=1))
     else:
         rounding = 1e-5 if one.metrics[metric].limits else 0  # shares are of whole numbers
-        is_alike = np.isclose(one.sums[metric], other.sums[metric], rounding, rounding)
+        own, others = one.sums[metric], other.sums[metric]
+        unit = np.abs(own).mean(axis=0) if one.metrics[metric].has_units else 1
+        is_alike = np.abs(own - others) <= rounding * (unit + np.abs(others))
         differing = np.count_nonzero(~is_alike.all(axis=1))
     draws, count = one.draws(metric) - other.draws(metric), len(one.units)
     reach = math.nan

@@ -117,6 +117,13 @@ class Target:
         """Shaped like the logits, so that two labels can be blended."""
         return labels
 
+    def comparable(self, logits: np.ndarray) -> np.ndarray:
+        """On a scale where a share of the largest is a fair tolerance for every output."""
+        return logits
+
+    def check_levels(self, levels: int) -> None:
+        """Raise `InputError` if so many levels, which all outputs share, would lose one of them."""
+
     # How geometry moves it. Each is given the example's size, or the size that it is to have.
 
     def resized(self, label: Label, size: Size) -> Label:

@@ -193,6 +193,20 @@ class Values(Target):
     def shape(self, size: Size) -> tuple[int, ...]:
         return (self.num_classes,)
 
+    def comparable(self, logits: np.ndarray) -> np.ndarray:
+        """Near 1, and not so stretched that the rounding of a large mean shows."""
+        means = np.array(self.means or 0.0)
+        return 1 + (logits - means) / np.maximum(self.deviations or 1.0, np.abs(means) / 100)
+
+    def check_levels(self, levels: int) -> None:
+        reach = np.multiply.outer([-3, 3], self.deviations) + self.means
+        if (step := np.ptp([0, *reach.ravel()]) / levels) > min(self.deviations) / 4:
+            raise InputError(
+                f"int8 would answer in steps of about {step:.3g}, but a number's deviation is "
+                f"only {min(self.deviations):.3g}. Export without int8, or train on numbers that "
+                "are near 0 and of one size."
+            )
+
     def first_holders(self, labels: Labels) -> dict[Any, int]:
         """The first label, the first that differs from it, and the first that is missing."""
         owners, is_missing = labels.owners(), labels.values == NO_LABEL

@@ -84,9 +84,9 @@ class Task(Settings):
         """What only an evaluation for a report collects."""
         return {}
 
-    def metric_names(self) -> list[str]:
+    def metric_names(self, outputs: int = 0) -> list[str]:
         """Of any edition. Some of them may not suit the classes that the data turns out to have."""
-        classes = self.target.num_classes
+        classes = self.target.num_classes or outputs
         metrics = self.metrics(classes, first_edition=True).values()
         return [f"val_{name}" for one in metrics for name in one.names(classes)]
 

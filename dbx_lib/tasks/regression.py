@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+from dbx_lib.specs import UNITS_LAYER
 from dbx_lib.targets import Target
 from dbx_lib.targets.values import Values
 from dbx_lib.tasks.base import Task
@@ -92,7 +93,7 @@ class Regression(Task):
         ]
         scaled = []
         for number, output in enumerate(outputs):
-            name = f"label_units_of_output_{number}" if number else "label_units"
+            name = f"{UNITS_LAYER}_of_output_{number}" if number else UNITS_LAYER
             layer = keras.layers.Dense(count, trainable=False, dtype="float32", name=name)
             scaled.append(layer(output))
             layer.set_weights(weights)

@@ -101,6 +101,8 @@ def _plan(
     trained: TrainedModel, formats: tuple[Format, ...], workspace: Workspace, *, int8: bool
 ) -> Conversion:
     calibration: Split | None = None
+    if int8:
+        trained.target.check_levels(255)
     try:
         # Any pictures show whether two models agree, so a changed hold-out is no obstacle to that.
         validates = int8 or trained.experiment.validation_data is not None

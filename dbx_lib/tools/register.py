@@ -66,7 +66,7 @@ class Promotion:
     def __str__(self) -> str:
         holder = f"version {self.holder}"
         found = f"It cannot be compared with {holder}. {self.obstacle}"
-        if self.obstacle is None:
+        if self.value is not None and self.holder_value is not None:
             found = (
                 f"On the same {self.examples:,} validation pictures, {self.metric} is "
                 f"{figure(self.value)} for this model and {figure(self.holder_value)} for "

@@ -55,7 +55,7 @@ class Callbacks:
 
     def begin(self, progress: Progress) -> Progress:
         for callback in self._own:
-            settle_direction(callback)
+            settle_direction(callback, self._job.experiment.task.lower_is_better)
         begun = self.call(progress, "on_train_begin", is_repeat=progress.step > 0)
         for callback, memory in zip(self._own, progress.callback_memory, strict=False):
             if memory["class"] == type(callback).__name__:

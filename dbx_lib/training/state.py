@@ -76,7 +76,7 @@ class TrainingState:
         for name, weight in averaged.items():
             weight.assign(self.main_weights[name])
         try:
-            return stored_model.find_answers(self.main, stored_model.input_shape(description))
+            return stored_model.find_answers(self.main, description)
         finally:
             for name, weight in averaged.items():
                 weight.assign(before[name])
@@ -109,9 +109,7 @@ class TrainingState:
         if description.code or (model := _from_description(described, self._precision)) is None:
             return True
         load_weights(model, checkpoint)
-        if (
-            stored := stored_model.find_answers(model, stored_model.input_shape(description))
-        ) is None:
+        if (stored := stored_model.find_answers(model, description)) is None:
             return True
         tolerance = 10 * stored_model.ROUNDING if is_exact else stored_model.OTHER_DEVICE
         is_same = stored_model.agree(stored, self.answers(description), tolerance)

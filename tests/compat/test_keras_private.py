@@ -86,7 +86,7 @@ def test_an_evaluation_with_no_batch_returns_the_metrics():
 def test_a_settled_callback_needs_no_compiled_metric_and_keeps_its_best(monitor, worse):
     callback = keras.callbacks.EarlyStopping(monitor, patience=9)
     callback.set_model(keras.Sequential())
-    keras_private.settle_direction(callback)
+    keras_private.settle_direction(callback, lambda name: False)
     callback.on_train_begin()
     callback.best = 0.5
     callback.on_epoch_end(1, {monitor: worse})

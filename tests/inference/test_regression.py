@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import keras
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,8 +12,9 @@ import yaml
 from sklearn import metrics
 
 import dbx_lib
-from dbx_lib.errors import InputError
-from dbx_lib.inference.exports import onnx_file, tflite_file
+from dbx_lib.errors import InputError, RunError
+from dbx_lib.inference.exports import conversion, onnx_file, tflite_file
+from dbx_lib.inference.trained import find_trained
 from dbx_lib.launch import membership
 from tests import regression_data as data
 from tests import runs
@@ -200,3 +202,31 @@ def test_check_pack_and_init_know_numbers(experiment, tmp_path):
 def test_what_is_for_classes_is_refused(experiment, keys, message):
     with pytest.raises(InputError, match=message):
         dbx_lib.train(experiment | {"monitor": "val_loss"} | keys, "run")
+
+
+def test_a_callback_and_the_monitor_minimise_one_numbers_error(run, experiment):
+    """Its numbers are tiny, and one more than the other run has."""
+    rows = pd.read_csv(sheet := Path(experiment["train_data"]["path"]))
+    rows.assign(depth=rows["share"] * 1e-6).to_csv(
+        path := sheet.with_name("three.csv"), index=False
+    )
+    source = {"type": "csv", "path": str(path), "label_column": ["depth", "share", "mass"]}
+    keys = {"train_data": source, "test_data": None, "epochs": 3, "reports": {"pictures": False}}
+    stopping = keras.callbacks.EarlyStopping("val_mae", patience=1)
+    three = dbx_lib.train(
+        experiment | keys | {"monitor": "val_mae_0"}, "three", callbacks=[stopping]
+    )
+    assert stopping.mode == "min" and 0 < three.best["value"] < 1e-6
+    assert "e-0" in str(three)
+    comparison = dbx_lib.compare(run, three)
+    assert comparison.unshared_classes == ["depth"] and comparison.differences[0]["low"]
+    assert dbx_lib.compare(run, three, metric="val_r2_1").metric == "val_r2_1"
+
+
+def test_an_export_that_would_lose_the_smaller_number_is_refused(run):
+    with pytest.raises(InputError, match="int8 would answer in steps of about 2"):
+        dbx_lib.export(run, "export", format="tflite", int8=True)
+    target, views = find_trained(run.run_dir, "best").target, [np.zeros(1)]
+    right, wrong = (lambda _, share=share: np.float32([[5000, share]]) for share in (0.5, 0.6))
+    with pytest.raises(RunError, match="disagrees"):
+        conversion.require_close("ONNX", conversion.compare("ONNX", wrong, right, views, target))

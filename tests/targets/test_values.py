@@ -6,13 +6,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from scipy import sparse
 
 from dbx_lib.data.formats import tfrecord
 from dbx_lib.errors import InputError
+from dbx_lib.inference.records import ExampleRecords
+from dbx_lib.reports.bootstrap import Resampled, difference
 from dbx_lib.targets.values import Values
 from dbx_lib.tasks import Classification, Regression
 from dbx_lib.tasks.losses.base import Weighting
 from dbx_lib.tasks.losses.values import MAE, MSE, Huber
+from dbx_lib.tools.init.columns import Evidence, likeliest_labels
 from tests import regression_data as data
 from tests import splits
 from tests.pictures import encode, write
@@ -139,3 +143,36 @@ def test_losses_count_deviations_and_pass_over_blanks():
     for loss, wanted in [(MSE(), 0.25 + 9), (MAE(), 0.5 + 3), (Huber(), 0.125 + 2.5)]:
         np.testing.assert_allclose(loss.sums(scores, Weighting()), [wanted, 0])
         np.testing.assert_array_equal(loss.counts(scores.labels), [2, 0])
+
+
+def test_errors_in_tiny_units_still_differ():
+    truth = np.linspace(1e-6, 3e-6, 40)
+    rows, noise = np.arange(40), np.random.default_rng(0).normal(0, 1e-8, 40)
+
+    def scored(said):
+        records = ExampleRecords(
+            **dict.fromkeys(("positions", "identities", "files", "confidences"), rows),
+            groups=None,
+            totals=np.ones((40, 3)),
+            counts=sparse.csr_matrix((40, 3)),
+            details=np.column_stack([truth, said]),
+        )
+        return Resampled(records, Regression().headline_metrics(1))
+
+    found = difference(scored(truth + noise), scored(truth + 10 * noise), "val_mae")
+    assert found.differing == 40 and found.high < 0
+
+
+@pytest.mark.parametrize(
+    ("columns", "keys"),
+    [
+        ({"kind": "a b a b", "label_confidence": "0.9 0.8 0.7 0.5"}, {"label_column": "kind"}),
+        ({"labels": "1,2 3 2,5 1"}, {"label_column": "labels", "label_separator": ","}),
+        ({"wafer": "a b a b", "level": "0,5 1 0,25 0"}, {"label_column": "level"}),
+    ],
+)
+def test_init_takes_numbers_only_where_they_are_meant(columns, keys):
+    columns = {title: cells.split() for title, cells in columns.items()}
+    (choice,) = likeliest_labels(columns, ["photos"] * 4)
+    assert choice.keys(columns) == keys
+    assert keys["label_column"] != "level" or choice.evidence < Evidence.HINT  # so folders win

@@ -20,6 +20,7 @@ from dbx_lib.errors import InputError, RunError, first_line
 from dbx_lib.inference.exports import onnx_file, tflite_file
 from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.launch.worker import Worker
+from dbx_lib.targets.base import UNLABELLED, Target
 
 if TYPE_CHECKING:
     import keras
@@ -45,7 +46,13 @@ class Agreement:
         )
 
 
-def compare(title: str, converted: Logits, keras: Logits, views: Sequence[np.ndarray]) -> Agreement:
+def compare(
+    title: str,
+    converted: Logits,
+    keras: Logits,
+    views: Sequence[np.ndarray],
+    target: Target = UNLABELLED,
+) -> Agreement:
     """The first picture goes alone and the others in batches, to show that any batch works."""
     difference = largest = np.float32(0)
     for batch in np.split(np.stack(views), range(1, len(views), _BATCH_SIZE)):
@@ -57,6 +64,7 @@ def compare(title: str, converted: Logits, keras: Logits, views: Sequence[np.nda
             )
         if found.shape != wanted.shape:
             raise _disagreement(title, f"its logits are shaped {found.shape}, not {wanted.shape}")
+        found, wanted = target.comparable(found), target.comparable(wanted)
         # NumPy's maximum keeps a NaN, which Python's may drop.
         difference = np.maximum(difference, np.abs(found - wanted).max())
         largest = np.maximum(largest, np.abs(wanted).max())
@@ -131,7 +139,7 @@ class Conversion:
             console.say(f"Converting to {TITLES[kind]}.")
             calibration = self._calibration_views if kind == INT8 else None
             content, converted = convert(kind, function, calibration)
-            checks[kind] = compare(TITLES[kind], converted, keras, views)
+            checks[kind] = compare(TITLES[kind], converted, keras, views, self.trained.target)
             if kind == INT8:
                 cost = self._score(model, converted)
             else:

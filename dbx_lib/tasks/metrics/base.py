@@ -18,6 +18,7 @@ class Metric(ABC):
     meaning = ""  # what it counts, where {labels} and {loss} stand for the task's words
     kinds: tuple[str, ...] | None = CLASS_KINDS  # of the targets that it suits; None is any
     lower_is_better = False
+    has_units = False  # whether its sums are in the label's own, which may be tiny
     # Whether `sums` gives rows. Those of all batches and ranks are then joined, and not added.
     gathers = False
     # For an interval, it names the figure of each class whose mean it is, or has `example_sums`.

@@ -27,7 +27,7 @@ class ByNumber(Metric):
     """Where there are several numbers, it also gives each one's own, as in `mae_0`."""
 
     kinds = ("values",)
-    lower_is_better = True
+    lower_is_better = has_units = True
     limits: tuple[float, float] = (0, np.inf)
 
     def sums(self, scores: Any) -> Tensor:

@@ -29,7 +29,7 @@ _FILES = _PAGE, _SUMMARY = "comparison.html", "comparison.json"
 
 def check_metric(metric: str, trained: TrainedModel) -> None:
     """Before anything is scored."""
-    if metric not in (known := trained.task.metric_names()):
+    if metric not in (known := trained.task.metric_names(min(1000, len(trained.class_names)))):
         raise InputError(f"The run has no metric '{metric}'. {suggest(metric, known)}")
 
 

@@ -204,10 +204,12 @@ class SameData:
         pictures = find_origins(job.split.source).pictures[records.positions]
         records, pictures = records.pooled(pictures), np.unique(pictures)
         columns = np.add.outer(np.arange(3) * records.classes, numbers).ravel()
+        starts = np.arange(0, records.details.shape[1], records.classes)
         records = replace(
             records,
             positions=pictures,
             counts=records.counts[:, columns],
+            details=records.details[:, np.add.outer(starts, numbers).ravel()],
             groups=self._groups(pictures),
         )
         firsts = dict(zip(map(str, numbers), map(str, self.classes.numbers[0]), strict=True))

@@ -30,10 +30,11 @@ class Evidence(IntEnum):
     """How strongly something speaks for a column as the label."""
 
     REPEATS = 1
-    HINT = 2  # a word of its title, or that it is one of several columns of yes and no
-    TITLE = 3
-    FOLDERS = 4  # it agrees with the folders that the pictures lie in
-    MASKS = 5
+    AMOUNT = 2  # it has fractions, and a word such as "level" in its title
+    HINT = 3  # a word of its title, or that it is one of several columns of yes and no
+    TITLE = 4
+    FOLDERS = 5  # it agrees with the folders that the pictures lie in
+    MASKS = 6
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,7 @@ class Choice:
         if len(self.titles) > 1:
             return {"label_column": list(self.titles)}
         (title,) = self.titles
-        may_list = self.evidence < Evidence.FOLDERS and not has_fractions(columns[title])
-        sign = may_list and _separator(title, columns[title])
+        sign = self.evidence < Evidence.FOLDERS and _separator(title, columns[title])
         return {"label_column": title} | ({"label_separator": sign} if sign else {})
 
 
@@ -75,7 +75,11 @@ def likeliest_labels(columns: Columns, homes: Sequence[str]) -> list[Choice]:
         for title, cells in columns.items()
         if any(cells) and not (_is_group(title) or words(title) & _NO_LABELS)
     }
-    numbers = [t for t, cells in columns.items() if has_fractions(cells) and len({*cells}) > 1]
+    numbers = [
+        t
+        for t, cells in columns.items()
+        if has_fractions(cells) and len({*cells}) > 1 and not _separator(t, cells)
+    ]
     answers = [t for t, cells in usable.items() if {cell.lower() for cell in cells} <= _ANSWERS]
     choices = [Choice(Evidence.HINT, tuple(answers))] if len(answers) > 1 else []
     for title, cells in usable.items():
@@ -84,10 +88,10 @@ def likeliest_labels(columns: Columns, homes: Sequence[str]) -> list[Choice]:
             continue
         if title in numbers or any(re.fullmatch(r"-?\d*\.\d+", cell) for cell in distinct):
             # Beside a column of classes, most numbers only describe the picture.
-            if title in numbers and own & (_LABELS | _AMOUNTS):
-                choices.append(
-                    Choice(Evidence.TITLE if own <= _LABELS else Evidence.HINT, (title,))
-                )
+            if title in numbers and own and own <= _LABELS:
+                choices.append(Choice(Evidence.TITLE, (title,)))
+            elif title in numbers and own & _AMOUNTS:
+                choices.append(Choice(Evidence.AMOUNT, (title,)))
             continue
         if list(cells) == list(homes):
             choices.append(Choice(Evidence.FOLDERS, (title,)))
