@@ -39,7 +39,9 @@ def test_a_cancelled_job_ends_quietly_and_keeps_neither_signals_nor_ports(
     monkeypatch.setattr(threading, "excepthook", failures.append)
     handler, ports = signal.getsignal(signal.SIGTERM), listening_ports()
     threading.Thread(target=cancel_once_started, daemon=True).start()
-    with pytest.raises(RuntimeError, match="non-zero status"), running_as(job, spark.sparkContext):
+    # Horovod notices the ended rank or the ended Spark job, whichever comes first.
+    ended = pytest.raises(Exception, match=r"non-zero status|Spark job has failed")
+    with ended, running_as(job, spark.sparkContext):
         horovod.spark.run(main, num_proc=1, use_gloo=has_gloo(), nics={"lo"}, verbose=0)
 
     assert started.exists()
