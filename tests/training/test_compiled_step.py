@@ -60,7 +60,7 @@ def test_resnet50_leaves_under_100_operations_outside_xla(workers, computations)
 @pytest.mark.parametrize(
     ("workers", "keys", "tolerance"),
     [
-        (1, {"precision": "float16"}, 1e-4),
+        (1, {"precision": "float16"}, None),  # as near to float32 as it is without XLA
         (2, {"accumulation_steps": 2}, 1e-6),
         (2, {"compress_gradients": True}, 1e-4),
     ],
@@ -78,6 +78,10 @@ def test_a_compiled_step_leaves_the_same_state(workers, keys, tolerance):
         return read_values(state.main_weights | state.training_weights)
 
     compiled, plain = trained(True, keys), trained(False, keys | {"precision": "float32"})
+    if tolerance is None:
+        halved = trained(False, keys)
+        tolerance = 2 * max(np.abs(halved[name] - own).max() for name, own in plain.items())
+        assert tolerance < np.finfo(np.float16).eps / 2
     for name, wanted in plain.items():
         np.testing.assert_allclose(compiled[name], wanted, atol=tolerance, err_msg=name)
 
