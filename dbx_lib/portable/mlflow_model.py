@@ -15,7 +15,7 @@ from .stored import PictureError
 from .tiling import cut_windows, stitch
 
 ABOUT_FILE = "assets.extra/dbx_lib.json"
-_BLANKS = {"string": "", MASK: "", "int": -1, "double": 0.0, "array<string>": []}
+_BLANKS = {"string": "", MASK: "", "int": -1, "array<string>": []}
 
 
 class _Model:
@@ -28,8 +28,9 @@ class _Model:
         # Exports of one format share this module in a process, so it may serve an earlier one.
         self._scaling = Scaling(**about.get("scaling", {"is_flattening": True}))
         self._size, self._overlap = tuple(about["image_size"]), about.get("tile_overlap")
-        # With no nulls, which would change a column's type.
-        blanks = _BLANKS | {"array<double>": [0.0] * self._classes}
+        # With as few nulls as can be, since they change a column's type.
+        no_number = self._prediction.no_number
+        blanks = _BLANKS | {"double": no_number, "array<double>": [no_number] * self._classes}
         self._types = self._prediction.types(served=True)
         self._blank = {name: blanks[kind] for name, kind in self._types.items()}
 
@@ -37,7 +38,9 @@ class _Model:
         import pandas as pd
 
         answers = [self._blank | self._answer(content) for content in rows["image"]]
-        return pd.DataFrame(answers, columns=list(self._blank))
+        # In a column of floats a null would become NaN, which MLflow's server sends as bad JSON.
+        has_nulls = any(value is None for answer in answers for value in answer.values())
+        return pd.DataFrame(answers, columns=list(self._blank), dtype=object if has_nulls else None)
 
     def _answer(self, content: Any) -> dict[str, Any]:
         try:

@@ -27,6 +27,7 @@ class Prediction(ABC):
     table_columns: ClassVar[tuple[str, ...]]  # that a DataFrame gains
     served_columns: ClassVar[tuple[str, ...]]  # of an MLflow model
     format_version: ClassVar[int] = 1  # of the first exports that could hold it
+    no_number: ClassVar[float | None] = 0.0  # served for a picture that cannot be read
 
     def __init__(self, names: Sequence[str], top_k: int = 5) -> None:
         self.names, self.top_k = names, min(top_k, len(names))
@@ -98,6 +99,7 @@ class SetPrediction(Prediction):
 
 class ValuePrediction(Prediction):
     format_version = 4
+    no_number = None  # any number could pass for an answer
 
     def sheet_titles(self) -> list[str]:
         return [f"value_{name}" for name in self.names] if self.names[1:] else ["value"]

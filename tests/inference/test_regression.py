@@ -1,14 +1,17 @@
 """Regression runs, through every command. All ways to predict must give the same numbers."""
 
+import io
 import json
 from pathlib import Path
 
 import keras
+import mlflow.pyfunc
 import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
 import yaml
+from mlflow.pyfunc.scoring_server import predictions_to_json
 from sklearn import metrics
 
 import dbx_lib
@@ -43,6 +46,13 @@ def run(experiment, tmp_path_factory):
 @pytest.fixture(scope="module")
 def said(run):
     return dbx_lib.load_model(run.run_dir)(IMAGES.astype(np.float32)).numpy()
+
+
+@pytest.fixture(scope="module")
+def export(run):
+    with pytest.MonkeyPatch.context() as patch:
+        runs.join_group_of_one(patch)
+        return dbx_lib.export(run, Path(run.run_dir).with_name("export"), format="onnx,tflite")
 
 
 @pytest.mark.short
@@ -82,13 +92,10 @@ def test_the_report_has_the_scores_of_scikit_learn(run, said):
     assert "Predicted against true" in Path("report/report.html").read_text()
 
 
-def test_every_way_to_predict_answers_in_the_labels_units(run, said, experiment):
-    import mlflow.pyfunc
-
+def test_every_way_to_predict_answers_in_the_labels_units(run, said, experiment, export):
     titles, pixels = ["value_mass", "value_share"], IMAGES.astype(np.float32)
     table = pd.read_csv(dbx_lib.predict(run, experiment["test_data"], "out").table)
     assert list(table) == ["file", *titles, "error"]
-    export = dbx_lib.export(run, "export", format="onnx,tflite")
     serve = tf.saved_model.load(export.saved_model).signatures["serving_bytes"]
     served = mlflow.pyfunc.load_model(export.mlflow_model).predict(pd.DataFrame({"image": FILES}))
     for answers in (
@@ -102,11 +109,20 @@ def test_every_way_to_predict_answers_in_the_labels_units(run, said, experiment)
     assert dbx_lib.embed(run, IMAGES, "features").dimensions == 3
 
 
-def test_a_dataframe_gains_a_column_for_each_number(run, said, spark):
-    rows = spark.createDataFrame([(file,) for file in [*FILES[:3], b"no"]], "image binary")
-    found = dbx_lib.predict(run, rows.coalesce(1)).collect()
-    np.testing.assert_allclose([row[1:3] for row in found[:3]], said[:3], rtol=1e-4)
-    assert found[3].value_mass is None and found[3].error
+def test_each_number_has_a_column_which_is_null_for_a_bad_picture(run, said, export, spark):
+    files = [*FILES[:3], b"no"]
+    rows = spark.createDataFrame([(file,) for file in files], "image binary").coalesce(1)
+    theirs = mlflow.pyfunc.spark_udf(spark, export.mlflow_model)("image").alias("found")
+    model, reply = mlflow.pyfunc.load_model(export.mlflow_model), io.StringIO()
+    predictions_to_json(model.predict(pd.DataFrame({"image": files})), reply)
+    for *good, bad in (
+        dbx_lib.predict(run, rows).collect(),
+        rows.select(theirs).select("found.*").collect(),
+        json.loads(reply.getvalue())["predictions"],
+    ):
+        numbers = [[row["value_mass"], row["value_share"]] for row in good]
+        np.testing.assert_allclose(numbers, said[:3], rtol=1e-4)
+        assert bad["value_mass"] is None and bad["value_share"] is None and bad["error"]
 
 
 def test_the_run_with_the_lower_error_wins_whatever_the_columns_order(run, experiment):
