@@ -123,7 +123,8 @@ def _has_dilated_gradient(dtype: tf.DType) -> bool:
 
     try:
         with tf.init_scope():  # now, also if a step is being traced
-            gradient(tf.ones([1, 5, 5, 1], dtype), tf.ones([3, 3, 1, 1], dtype))
+            given = tf.ones([1, 5, 5, 1], dtype), tf.ones([3, 3, 1, 1], dtype)
+            gradient.get_concrete_function(*given)(*given)  # a graph, also if functions run eagerly
     except tf.errors.OpError:
         return False
     return True

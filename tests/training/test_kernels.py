@@ -14,6 +14,7 @@ from keras import layers
 from dbx_lib.models import kernels
 from dbx_lib.models.kernels import use_faster_kernels
 from dbx_lib.models.pyramid import PyramidFusion, ResizeLike
+from dbx_lib.training.objective import on_trial
 
 
 def convolution(*arguments, **keys):
@@ -73,6 +74,20 @@ def test_a_fast_path_computes_what_the_stock_layers_do(name, monkeypatch):
     (wanted, stock), (found, ours) = (compute(shape, stack, faster=f) for f in (False, True))
     assert replaced in {op.type for op in stock} - {op.type for op in ours}
     assert_close(found, wanted)
+
+
+@pytest.mark.parametrize("name", PATHS)
+def test_a_fast_path_works_where_a_users_model_is_first_tried_eagerly(name, monkeypatch):
+    monkeypatch.setattr(kernels, "_HAS_NAIVE_GRADIENTS", False)
+    kernels._has_dilated_gradient.cache_clear()
+    shape, stack, _ = PATHS[name]
+    model = keras.Model(inputs := keras.Input(shape[1:]), stack(inputs))
+    x = tf.random.stateless_normal(shape, (0, 0), 1, 2)
+    with on_trial(model):
+        wanted = model(x, training=True)
+    use_faster_kernels(model)
+    with on_trial(model):
+        assert_close([model(x, training=True)], [wanted])
 
 
 @pytest.mark.short
