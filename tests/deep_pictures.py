@@ -21,16 +21,18 @@ def by_opencv(values, suffix=".png"):
     return cv2.imencode(suffix, values[..., ::-1] if values.ndim == 3 else values)[1].tobytes()
 
 
-def by_gdal(values, valid=None, driver="GTiff", **options):
-    """Placed in UTM zone 33. Only the stack dbr15 has rasterio."""
+def by_gdal(values, valid=None, driver="GTiff", transform=TRANSFORM, then=None, **options):
+    """Placed in UTM zone 33; `then` gets the open file. Only the stack dbr15 has rasterio."""
     import rasterio
 
     planes = np.moveaxis(np.atleast_3d(values), -1, 0)
     about = dict(zip(("count", "height", "width"), planes.shape, strict=True), dtype=values.dtype)
-    place = {"crs": "EPSG:32633", "transform": rasterio.Affine(*TRANSFORM)}
+    place = {"crs": "EPSG:32633", "transform": rasterio.Affine(*transform)}
     with rasterio.Env(GDAL_TIFF_INTERNAL_MASK=True), rasterio.MemoryFile() as memory:
         with memory.open(driver=driver, **about, **place, **options) as file:
             file.write(planes)
+            if then:
+                then(file)
             if valid is not None:
                 file.write_mask(valid)
         return memory.read()

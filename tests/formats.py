@@ -80,8 +80,8 @@ def write_records(path, examples, compression=""):
     import tensorflow as tf
 
     def feature(value):
-        if isinstance(value, bytes):
-            return {"bytes_list": {"value": [value]}}
+        if isinstance(value, bytes | str):
+            return {"bytes_list": {"value": [value.encode() if isinstance(value, str) else value]}}
         values = np.ravel(value)
         return {"float_list" if values.dtype.kind == "f" else "int64_list": {"value": values}}
 

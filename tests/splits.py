@@ -17,25 +17,38 @@ from dbx_lib.data.loading.settings import LoaderSettings
 from dbx_lib.data.record import Identity, Record
 from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.data.sources import AnySource
-from dbx_lib.driver.preparation import Classes, open_settings, spark_on_demand
+from dbx_lib.data.sources.tiles import Tiling
+from dbx_lib.driver.preparation import Classes, PictureKeys, open_settings, spark_on_demand
 from dbx_lib.driver.splitting import Scored, find_sides
 from dbx_lib.driver.training_data import divide
 from dbx_lib.portable.scaling import Scaling
 from dbx_lib.runs.records import EDITION
 from dbx_lib.targets.base import UNLABELLED
 from dbx_lib.tasks import Classification, Segmentation
+from dbx_lib.tools.init.layouts import read_layout
+from dbx_lib.tools.init.readings import Findings
 
 
 def open_split(keys, num_classes=2, *, masks=None, training=True, class_names=None, **options):
-    """`options` are `task`, `ignore_label`, and `work` for the workspace's folder."""
+    """`options` are `task`, `ignore_label`, a stored run's `scaling`, and the folder `work`."""
     settings = convert(keys, AnySource, "train_data")
     task = options.get("task") or Classification(num_classes=num_classes)
     if masks or settings.label_kind == "mask":
         task = Segmentation(num_classes=num_classes, ignore_label=options.get("ignore_label", 255))
     classes = class_names and Classes(stored_names=class_names, count=num_classes)
+    if scaling := options.get("scaling"):
+        classes = Classes(stored_names=None, count=0, scaling=scaling, are_numbered=False)
     with spark_on_demand() as parallelizer:
         workspace = Workspace(str(options.get("work", f"{os.getcwd()}/work")), parallelizer)
         return open_settings(settings, "train_data", task, workspace, classes, training=training)
+
+
+def open_tiled(keys, side, num_classes=2):
+    settings, task = convert(keys, AnySource, "train_data"), Segmentation(num_classes=num_classes)
+    pictures = PictureKeys(image_size=(side, side), tiles=Tiling())
+    return open_settings(
+        settings, "data", task, Workspace("work"), training=True, pictures=pictures
+    )
 
 
 def divided(split, fraction):
@@ -97,3 +110,8 @@ def pixels_of(content, name="a", **scaling):
     """Of one file, as a run with that scaling gets them."""
     record = Record.unlabelled(content, Identity(name))
     return Decoder(target=UNLABELLED, scaling=Scaling(**scaling))(record).pixels()
+
+
+def guessed(path):
+    """The sources that `init` takes a folder for, by split, before it opens them."""
+    return read_layout(str(path), None, Findings())[0]

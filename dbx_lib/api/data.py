@@ -23,15 +23,20 @@ if TYPE_CHECKING:
 
 
 def check(
-    experiment: "ExperimentLike", *, output: AnyPath = "runs/check", overrides: Overrides = ()
+    experiment: "ExperimentLike",
+    *,
+    output: AnyPath = "runs/check",
+    accept_doubts: bool = False,
+    overrides: Overrides = (),
 ) -> "CheckReport":
-    """Decode every example of an experiment, and say whether training would fail.
+    """Decode every example of an experiment, and say whether it is ready for training.
 
     Example:
         assert dbx_lib.check("pets.yaml").ok
 
     Args:
         output: The folder for a contact sheet of augmented training examples.
+        accept_doubts: Call the data ready even if something looks wrong that would still train.
         experiment, overrides: As in `train`.
 
     Returns:
@@ -43,7 +48,8 @@ def check(
     from dbx_lib.experiment.definition import load_experiment
     from dbx_lib.tools.check.checking import check_data
 
-    return check_data(load_experiment(experiment, overrides), storage.absolute(output))
+    loaded = load_experiment(experiment, overrides)
+    return check_data(loaded, storage.absolute(output), accept_doubts=accept_doubts)
 
 
 def audit(

@@ -158,6 +158,8 @@ def _convert_union(value: object, hints: tuple[Any, ...], key: str, base: str | 
         if value is False and types.NoneType in hints:
             return None
         return _convert_settings(value, options, key, base)
+    if options == [int, str] and isinstance(value, float) and value % 1:
+        return str(value)
     if options == [int, str] and isinstance(value, str):  # JSON's keys are text, even numbers
         return int(value) if re.fullmatch(r"-?(0|[1-9][0-9]{0,18})", value) else value
     if isinstance(value, str) and any(value in get_args(hint) for hint in options):

@@ -9,6 +9,7 @@ from typing import Any
 from dbx_lib import console
 from dbx_lib.data.augment import describe_colour_steps, with_functions_loaded
 from dbx_lib.data.decode.decoder import Decoder
+from dbx_lib.data.decode.masks import Palette
 from dbx_lib.data.holdout import Grouping
 from dbx_lib.data.order import MAX_LANES
 from dbx_lib.data.prepare.decoders import inherit_mapping, make_decoder
@@ -17,6 +18,7 @@ from dbx_lib.data.prepare.sampling import check_sample
 from dbx_lib.data.scratch import staging
 from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.data.sources.base import Request, Source, SourceSettings
+from dbx_lib.data.sources.choosing import open_chosen, refuse_mixed_splits
 from dbx_lib.data.sources.sharded import find_gaps
 from dbx_lib.data.sources.tiles import Tiling, open_tiles
 from dbx_lib.data.spark_jobs import Parallelizer
@@ -50,6 +52,7 @@ class Classes:
     are_numbered: bool = True  # without names: false leaves it to the data
     # Its label_map and label_offset. Without them, a split is read by its own keys alone.
     mapping: SourceSettings | None = None
+    palette: Palette | None = None  # of its masks
 
     @classmethod
     def kept(cls, run: RunDescription) -> "Classes":
@@ -63,6 +66,7 @@ class Classes:
             stored_names=train.source.class_names,
             count=train.target.num_classes,
             scaling=train.decoder.scaling,
+            palette=train.decoder.masks.palette,
             mapping=SourceSettings(
                 label_map=dict(train.target.label_map.items()),
                 label_offset=train.target.label_offset,
@@ -136,8 +140,9 @@ def open_source(
         is_numbered=bool(classes and classes.are_numbered and not classes.stored_names),
         group_column=grouping.column if grouping else None,
         snapshot=snapshot,
+        is_literal=bool(classes and classes.scaling and classes.scaling.is_literal),
     )
-    source = settings.open(request)
+    source = open_chosen(settings, request)
     if grouping:
         groups, group_names = grouping.number(source.texts(grouping.column))
         source = replace(source, groups=groups, group_names=group_names)
@@ -145,7 +150,8 @@ def open_source(
     target = replace(target, num_classes=(classes and classes.count) or target.num_classes)
     if classes and classes.mapping and isinstance(target, ClassTarget):
         settings = _mapped_like_training(source, settings, classes, task, target)
-    return source, make_decoder(source, settings, target)
+    palette = classes.palette if classes else None
+    return source, make_decoder(source, settings, target, palette, is_literal=request.is_literal)
 
 
 def _mapped_like_training(
@@ -203,6 +209,8 @@ def open_settings(
     pictures = pictures or PictureKeys()
     try:
         source, decoder = open_source(settings, task, workspace, classes, snapshot, grouping)
+        if not (decoder.scaling.is_literal or (training and workspace.has_trained)):
+            refuse_mixed_splits(source, settings)
         if key == "test_data" or not (training or workspace.has_trained):
             source = replace(source, left_out=find_gaps(source))  # a score must count every row
         source = pictures.cut(source, decoder, training=training)

@@ -110,6 +110,7 @@ def _classes_of(trained: TrainedModel, key: str, *, is_as_trained: bool) -> Clas
         stored_names=tuple(names) if names else None,
         count=len(trained.class_names),
         scaling=trained.scaling,
+        palette={index: tuple(colour) for index, *colour in trained.description.palette},
         mapping=None if has_none else mapping,
     )
 

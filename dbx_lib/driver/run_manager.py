@@ -89,6 +89,7 @@ class RunManager:
             stored_labels=train.target.stored_labels(train.values),
             label_facts=train.target.study(train.source.labels),
             scaling=train.decoder.scaling,
+            palette=[[index, *colour] for index, colour in train.decoder.masks.palette.items()],
             framing=experiment.framing,
             builder_sha256=source_digest(getattr(self.experiment.model, "builder", None)),
             code=describe_code(self.experiment),

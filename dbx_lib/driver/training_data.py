@@ -9,6 +9,7 @@ from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.data.sides import Sides
 from dbx_lib.data.sources.base import Source
 from dbx_lib.data.split import Split
+from dbx_lib.driver.groups import refuse_shared_groups
 from dbx_lib.driver.learned import learned_before
 from dbx_lib.driver.preparation import Classes, open_source, open_split
 from dbx_lib.driver.splitting import Scored, find_sides, is_same_source, part_of, scored_part
@@ -85,12 +86,20 @@ def sides_of(experiment: Experiment, splits: dict[str, Split], workspace: Worksp
     sources = {key: pictures_of(split) for key, split in splits.items()}
     own = sources["train_data"]
     test = sources["test_data"] if "test_data" in sources else _test_pictures(experiment, workspace)
-    scored = (
-        None if source is None or is_same_source(source, own, workspace) else source
-        for source in (sources.get("validation_data"), test)
-    )
+    scored = {
+        key: source
+        for key, source in (
+            ("validation_data", sources.get("validation_data")),
+            ("test_data", test),
+        )
+        if source is not None and not is_same_source(source, own, workspace)
+    }
     earlier = learned_before(experiment, workspace.parallelizer)
-    return find_sides(experiment, whole, workspace, Scored(*scored), earlier)
+    others = Scored(scored.get("validation_data"), scored.get("test_data"))
+    sides = find_sides(experiment, whole, workspace, others, earlier)
+    if not whole.decoder.scaling.is_literal:
+        refuse_shared_groups(own, scored, sides, experiment.validation_groups)
+    return sides
 
 
 def _test_pictures(experiment: Experiment, workspace: Workspace) -> Source | None:

@@ -257,8 +257,9 @@ class Experiment(Settings):
 
     def _check_held_out(self) -> None:
         fraction, fold = self.validation_fraction, self.validation_fold
-        for key in HOLD_OUT_KEYS[1:]:
-            if getattr(self, key) is not None and not fraction:
+        is_divided = fraction or self.validation_data or self.test_data
+        for key, is_of_use in zip(HOLD_OUT_KEYS[1:], (is_divided, fraction), strict=True):
+            if getattr(self, key) is not None and not is_of_use:
                 raise InputError(f"{key} needs validation_fraction. Add that, or remove {key}.")
         if fold is None or fraction is None:
             return

@@ -26,7 +26,8 @@ class _Model:
         self._prediction = PREDICTIONS[about["task"]](about["class_names"])
         self._saved, self._classes = tf.saved_model.load(folder), len(about["class_names"])
         # Exports of one format share this module in a process, so it may serve an earlier one.
-        self._scaling = Scaling(**about.get("scaling", {"is_flattening": True}))
+        scaling = {"is_literal": True} | about.get("scaling", {"is_flattening": True})
+        self._scaling = Scaling(**scaling)
         self._size, self._overlap = tuple(about["image_size"]), about.get("tile_overlap")
         # With as few nulls as can be, since they change a column's type.
         no_number = self._prediction.no_number
@@ -45,7 +46,8 @@ class _Model:
     def _answer(self, content: Any) -> dict[str, Any]:
         try:
             content = base64.b64decode(content) if isinstance(content, str) else content
-            image, valid = self._scaling(read_picture(content))
+            picture = read_picture(content, is_literal=self._scaling.is_literal)
+            image, valid = self._scaling(picture)
         except PictureError as error:
             return {"error": f"The value {error}".removesuffix(" Replace or remove it.")}
         except (ValueError, TypeError) as error:  # one row must not fail all

@@ -17,6 +17,7 @@ from .stored import (
     PictureError,
     SettingError,
     StoredPicture,
+    Units,
     check_size,
     too_many_pixels,
     turned,
@@ -45,12 +46,12 @@ def decoding() -> Iterator[None]:
         raise PictureError(f"cannot be decoded ({error}). Replace or remove it.") from error
 
 
-def open_tiff(content: bytes) -> tiff.Tiff | None:
+def open_tiff(content: bytes, *, as_mask: bool = False) -> tiff.Tiff | None:
     """None for what Pillow is to read."""
     if not (content.startswith(tiff.MAGIC) and tiff.has_reader()):
         return None
     found = tiff.Tiff(io.BytesIO(content))
-    return None if found.is_for_pillow else found
+    return None if found.is_for_pillow(as_mask=as_mask) else found
 
 
 def open_image(content: bytes) -> Image.Image:
@@ -81,12 +82,15 @@ def upright(image: Image.Image) -> Image.Image:
     return image if turn is None else image.transpose(Image.Transpose[turn])
 
 
-def read_picture(content: bytes) -> StoredPicture:
+def read_picture(content: bytes, *, is_literal: bool = False) -> StoredPicture:
+    """`is_literal` is for the runs that `Scaling.is_literal` describes."""
     with decoding():
         if dicom.is_dicom(content):
-            return dicom.read_dicom(content)
+            return dicom.read_dicom(content, is_literal=is_literal)
         if found := open_tiff(content):
-            return without_bits(found.read())
+            picture = without_bits(found.read())
+            is_drawing = not is_literal and _is_drawing(picture)
+            return replace(picture, is_photo=True, has_alpha=False) if is_drawing else picture
         if content.startswith(_JPEG_2000) and (deep := _deep_jpeg_2000(content)):
             return deep
         image = open_image(content)
@@ -97,6 +101,15 @@ def read_picture(content: bytes) -> StoredPicture:
         is_tiff = image.format == "TIFF"
         has_alpha = is_tiff and "A" in image.getbands()
         return StoredPicture(values, is_photo=not is_tiff, has_alpha=has_alpha, lost=lost)
+
+
+def _is_drawing(picture: StoredPicture) -> bool:
+    """A TIFF's alpha marks gaps, which become black. That would hide black strokes."""
+    if not picture.has_alpha or picture.georeference or picture.shape[2] not in (2, 4):
+        return False
+    if picture.dtype != np.uint8 or (is_shown := picture.array()[..., -1] > 0).all():
+        return False
+    return bool(4 * np.sum(picture.array()[is_shown, :-1].max(axis=-1) < 32) > is_shown.sum())
 
 
 def without_bits(picture: StoredPicture) -> StoredPicture:
@@ -132,7 +145,8 @@ def _deep_jpeg_2000(content: bytes) -> StoredPicture | None:
     import imagecodecs
 
     check_size(height, width, bands, 2)
-    return StoredPicture(np.atleast_3d(imagecodecs.jpeg2k_decode(content)))
+    units = Units.of_depth(last_bit + 1) if 8 <= last_bit < 15 else None  # over 127 is signed
+    return StoredPicture(np.atleast_3d(imagecodecs.jpeg2k_decode(content)), units=units)
 
 
 def _deep_colours(image: Image.Image, content: bytes) -> np.ndarray | None:

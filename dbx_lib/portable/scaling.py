@@ -1,15 +1,16 @@
 """Turns stored values into a model's input: the run's bands, from 0 to 255. Runs store this."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from .ranges import SIXTEEN_BITS, Extent, Range
-from .stored import SettingError, StoredPicture
+from .stored import SettingError, StoredPicture, Units, differs_from
 
 Ranges = tuple[Range, ...]  # one for all bands, or one for each
+PALE = 0.9  # of white, from where a stroke would vanish on white
 
 
 class Pixels(NamedTuple):
@@ -23,22 +24,45 @@ def _is_alpha(band: np.ndarray) -> bool:
     return opaque in (0, 1, 255, 65535) and ((band == 0) | (band == opaque)).mean() > 0.5
 
 
+def _on_paper(stored: np.ndarray) -> np.ndarray:
+    """As a viewer shows what is transparent: on white, or on black if it is mostly pale itself.
+
+    The result keeps its last band. Alpha that is the same everywhere has no shape to show.
+    """
+    if stored[..., -1].min() == stored[..., -1].max():
+        return stored
+    white = np.iinfo(stored.dtype).max
+    colours, alpha = stored[..., :-1], stored[..., -1:] / np.float32(white)
+    is_pale = colours.min(axis=-1, keepdims=True) >= PALE * white
+    paper = 0 if 2 * alpha[is_pale].sum() > alpha.sum() else white
+    shown = np.rint(colours * alpha + paper * (1 - alpha)).astype(stored.dtype)
+    return np.dstack([shown, stored[..., -1]])
+
+
 @dataclass(frozen=True, kw_only=True)
 class Scaling:
     bands: tuple[int, ...] | None = None  # counted from 1; None is RGB
     stored_bands: int | None = None  # how many the pictures have, where `bands` chooses
     pixel_range: Ranges = ()
     range_types: tuple[str, ...] = ()  # the stored types that it was given or found for
+    # Of the files whose values `pixel_range` speaks of. For other files it is converted.
+    units: Units | None = None
     clips: bool = False  # whether it was asked for; values outside a guess are refused
     # Of the result: float32, unless the training data has three bands of 256 levels.
     dtype: str = "uint8"
     # A run from before depth and bands were kept goes on rounding and dropping as it began.
     is_flattening: bool = False
+    # A run from before a file's statements were applied goes on without them, in masks too.
+    is_literal: bool = field(default=False, metadata={"if_absent": True})
 
     def __post_init__(self) -> None:  # JSON has only lists
         object.__setattr__(self, "bands", self.bands and tuple(self.bands))
         object.__setattr__(self, "pixel_range", tuple(map(tuple, self.pixel_range)))
         object.__setattr__(self, "range_types", tuple(self.range_types))
+        object.__setattr__(self, "is_literal", self.is_literal or self.is_flattening)
+        if self.units:
+            scale, offset, bits = self.units
+            object.__setattr__(self, "units", Units(tuple(scale), tuple(offset), bits))
 
     @property
     def count(self) -> int:
@@ -61,15 +85,39 @@ class Scaling:
             own == dtype or ("float" in own and "float" in dtype) for own in self.range_types
         )
 
+    def units_of(self, picture: StoredPicture) -> Units | None:
+        """Of the chosen bands. Floats that state nothing are what others are scaled to."""
+        if self.is_literal or not (picture.units or picture.dtype.kind == "f"):
+            return None
+        return (picture.units or Units()).of_bands(self.bands or (1, 2, 3))
+
+    def converts(self, units: Units | None) -> bool:
+        """A depth says nothing of amounts, nor the reverse."""
+        ours = self.units
+        return bool(units and ours and units != ours and bool(units.bits) == bool(ours.bits))
+
+    def for_picture(self, picture: StoredPicture) -> "Scaling":
+        """With the range in that file's own values."""
+        units, types = self.units_of(picture), (picture.dtype.name,)
+        if units and self.units and self.pixel_range and self.converts(units):
+            ends = self.units.convert(np.array(self.pixel_range).T, units)
+            clips = self.clips or picture.dtype == np.uint8
+            own = replace(self, pixel_range=ends.T.tolist(), clips=clips)
+        elif units and 0 < units.bits < 16 and (not self.span or self.span[1] <= 1):
+            own = replace(self, pixel_range=((0, 2**units.bits - 1),))
+        else:
+            return self
+        return replace(own, units=units, range_types=types)
+
     def __call__(self, picture: StoredPicture) -> Pixels:
-        if (
-            isinstance(image := picture.values, Image.Image)
-            and picture.is_photo
-            and self.keeps_photos
-        ):
-            return Pixels(image if image.mode == "RGB" else image.convert("RGB"))
+        image = picture.values
+        if isinstance(image, Image.Image) and picture.is_photo and self.keeps_photos:
+            if image.mode == "RGB":
+                return Pixels(image)
+            if image.mode == "L" or len({*image.getchannel("A").getextrema()}) == 1:
+                return Pixels(image.convert("RGB"))
         values, valid = self.select(picture)
-        if not (ranges := self.range_for(Pixels(values, valid))):
+        if not (ranges := self.for_picture(picture).range_for(Pixels(values, valid))):
             return Pixels(np.ascontiguousarray(values, self.dtype), valid)
         if self.is_flattening and not self.pixel_range and values.dtype == np.uint16:
             return Pixels((values >> 8).astype(np.uint8, order="C"), valid)
@@ -85,7 +133,10 @@ class Scaling:
     def select(self, picture: StoredPicture) -> Pixels:
         """The stored values of the chosen bands."""
         stored = picture.array()[..., : 1 if picture.is_stack and self.is_flattening else None]
-        chosen, last = self._places(picture, stored), stored.shape[2] - 1
+        (chosen, has_alpha), last = self._places(picture, stored), stored.shape[2] - 1
+        is_drawn = stored.dtype == np.uint8 or (picture.is_photo and stored.dtype == np.uint16)
+        if has_alpha and is_drawn and not (picture.has_alpha or self.is_literal):
+            stored = _on_paper(stored)
         values = stored if chosen == [*range(last + 1)] else stored[..., chosen]
         tests = [] if picture.valid is None else [picture.valid]
         # GDAL and tifffile call any fourth band alpha, so with `bands` that is not believed.
@@ -94,13 +145,14 @@ class Scaling:
         if values.dtype.kind == "f":
             tests.append(np.isfinite(values).all(axis=-1))
         if (blank := picture.no_data) is not None:
-            has_data = values != (values.dtype.type(blank) if values.dtype.kind == "f" else blank)
+            has_data = differs_from(values, blank)
             # One band alone may well be measured as 0, or in 8 bits as any value.
             tests.append((np.any if not blank or values.itemsize == 1 else np.all)(has_data, -1))
         valid = np.logical_and.reduce(tests) if tests else None
         return Pixels(values, None if valid is None or valid.all() else valid)
 
-    def _places(self, picture: StoredPicture, stored: np.ndarray) -> list[int]:
+    def _places(self, picture: StoredPicture, stored: np.ndarray) -> tuple[list[int], bool]:
+        """Of the chosen bands, and whether the last one is alpha."""
         have = count = stored.shape[2]
         wanted = (self.stored_bands or count) if self.bands else 3
         if count != wanted and count - 1 in (wanted, 1, 3) and self._has_spare(picture, stored):
@@ -110,9 +162,9 @@ class Scaling:
         )
         places = [band - 1 for band in self.bands or (1, 2, 3)]
         if is_grey and wanted in (1, 3) and max(places) < 3:
-            return [0] * len(places)
+            return [0] * len(places), count < have
         if count == wanted and max(places) < count:
-            return places
+            return places, count < have
         if not self.bands:
             raise SettingError(
                 f"has {have} bands, and only grey or RGB is read without the experiment's key "

@@ -1,6 +1,8 @@
 """A picture with the values that its file or array stores, and the limits on its size."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -30,6 +32,28 @@ class SettingError(PictureError):
     """The picture is sound, but needs a setting or a package."""
 
 
+class Units(NamedTuple):
+    """What a file says its values mean: times `scale`, plus `offset`, for all bands or each."""
+
+    scale: tuple[float, ...] = (1.0,)
+    offset: tuple[float, ...] = (0.0,)
+    bits: int = 0  # where all that it says is how many bits its white takes
+
+    @classmethod
+    def of_depth(cls, bits: int) -> "Units":
+        return cls((1 / (2**bits - 1),), bits=bits)
+
+    def of_bands(self, bands: Sequence[int]) -> "Units":
+        pairs = list(zip(self.scale, self.offset, strict=True))
+        chosen = [pairs[min(band, len(pairs)) - 1] for band in bands]
+        scale, offset = zip(*(chosen if len({*chosen}) > 1 else chosen[:1]), strict=True)
+        return Units(scale, offset, self.bits)
+
+    def convert(self, values: np.ndarray, other: "Units") -> np.ndarray:
+        """How a file in `other` units would store these values, whose last axis is the bands."""
+        return (values * np.array(self.scale) + self.offset - other.offset) / np.array(other.scale)
+
+
 @dataclass(frozen=True, eq=False)
 class StoredPicture:
     # Upright, (height, width, bands). An 8-bit photo stays Pillow's, which saves two copies.
@@ -39,6 +63,7 @@ class StoredPicture:
     is_stack: bool = False  # whether its bands are a TIFF's pages
     no_data: float | None = None  # the value of pixels that were not measured
     valid: np.ndarray | None = None  # or else, a mask of those that were
+    units: Units | None = None
     georeference: tuple[GeoTag, ...] = ()
     lost: str | None = None  # what the file has beyond this; it goes on from the name
 
@@ -59,6 +84,14 @@ class StoredPicture:
         """A copy of what the NumPy index `box` selects."""
         valid = None if self.valid is None else self.valid[box].copy()
         return replace(self, values=self.array()[box].copy(), valid=valid, georeference=())
+
+
+def differs_from(values: np.ndarray, no_data: float) -> np.ndarray:
+    if values.dtype.kind != "f":
+        return values != no_data
+    if abs(no_data) > 1e38:  # the least or greatest float, which programs print with few digits
+        return values > -1e38 if no_data < 0 else values < 1e38
+    return ~np.isnan(values) if no_data != no_data else values != values.dtype.type(no_data)
 
 
 def too_many_pixels() -> PictureError:

@@ -16,12 +16,23 @@ def count_windows(length: Any, window: int, overlap: int = 0) -> Any:
     return -((overlap - length) // (window - overlap))
 
 
+class Windows:
+    """Along one side. `overlap` is a share of the window. With any, the last ends at the edge."""
+
+    def __init__(self, length: int, window: int, overlap: float = 0) -> None:
+        self._length, self._window = length, window
+        self._stride = max(1, int(window * (1 - overlap) + 1e-6))
+        self._last = max(0, length - window) if overlap else length
+        self.count = max(1, count_windows(length, window, window - self._stride))
+
+    def span(self, number: int) -> range:
+        start = min(number * self._stride, self._last)
+        return range(start, min(start + self._window, self._length))
+
+
 def window_starts(length: int, window: int, overlap: float = 0) -> list[int]:
-    """`overlap` is a share of the window. With any, the last window ends at the edge."""
-    stride = max(1, int(window * (1 - overlap) + 1e-6))
-    last = max(0, length - window) if overlap else length
-    count = max(1, count_windows(length, window, window - stride))
-    return [min(number * stride, last) for number in range(count)]
+    windows = Windows(length, window, overlap)
+    return [windows.span(number).start for number in range(windows.count)]
 
 
 def window_corners(size: Size, window: Size, overlap: float = 0) -> list[tuple[int, int]]:

@@ -69,7 +69,9 @@ def _from_plain(value: Any, hint: Any) -> Any:
     if not (isinstance(record, type) and isinstance(value, dict)):
         return value
     hints = get_type_hints(record)
-    return record(**{key: _from_plain(value[key], hints[key]) for key in hints if key in value})
+    # Where a record from before a field means something else than the field's default.
+    absent = {f.name: f.metadata["if_absent"] for f in dataclasses.fields(record) if f.metadata}
+    return record(**absent | {k: _from_plain(value[k], hints[k]) for k in hints if k in value})
 
 
 # A run keeps the split, the random draws and the statistics of the edition that it began in.
@@ -109,6 +111,7 @@ class RunDescription:
     stored_labels: list[list[int]] = field(default_factory=list)  # by class, if they were mapped
     label_facts: dict[str, Any] = field(default_factory=dict)  # from the target's `study`
     scaling: Scaling | None = None
+    palette: list[list[int]] = field(default_factory=list)  # the masks' indices, each with its RGB
     framing: Framing | None = None  # for runs without one, their augmentations tell
     pixel_range: Sequence[float] | None = None  # all that runs without a `scaling` noted of it
     builder_sha256: str | None = None

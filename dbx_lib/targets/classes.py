@@ -14,8 +14,10 @@ from dbx_lib.config.schema import suggest
 from dbx_lib.errors import InputError
 from dbx_lib.specs import IGNORED
 from dbx_lib.targets.base import Counted, Label, Stored, Target
+from dbx_lib.targets.cells import SparkVector, is_structure, parsed
 from dbx_lib.targets.index import (
     MISSING,
+    NO_DATA,
     NO_LABEL,
     WHOLE_NUMBER,
     Collector,
@@ -27,22 +29,28 @@ from dbx_lib.targets.index import (
 )
 
 _LONGEST_NAME, _MAX_INFERRED_CLASSES = 1024, 1_000_000
+_DECIMAL = re.compile(r"-?[0-9]{1,18}([.,][0-9]{1,20})?")
 
 
 def sort_classes(names: Iterable[str]) -> tuple[str, ...]:
     """Alphabetical, or numeric where every name is a number, so that 10 follows 9."""
     ordered = sorted(set(names))
-    if all(name.removeprefix("-").isdecimal() for name in ordered):
+    if all(name.removeprefix("-").isdecimal() and len(name) < _LONGEST_NAME for name in ordered):
         ordered.sort(key=int)
     return tuple(ordered)
 
 
 def class_in(cell: Any) -> int | str | None:
     """A number, a name, or None for a null. Raises `ValueError` for what is no class."""
+    if isinstance(cell, SparkVector):
+        cell = np.append(np.asarray(cell), 1 - cell.sum())
+    if isinstance(cell, list) and len(cell) == 1:
+        cell = cell[0]
     if isinstance(cell, np.ndarray):
         if cell.size != 1:
             if cell.ndim != 1 or np.count_nonzero(cell) != 1 or cell.sum() != 1:
-                raise ValueError("a mask or an array")
+                is_short = cell.ndim == 1 and cell.size <= 16
+                raise ValueError(f"the list {cell.tolist()}" if is_short else "a mask or an array")
             return int(cell.argmax())  # one-hot
         cell = cell.item()
     if isinstance(cell, bytes):
@@ -64,9 +72,19 @@ class ClassCollector:
         self._where, self._values = where, array("q")
         self._places: dict[str, int] = {}
         self._has_numbers = False
+        self.length = 0  # of the cells, where they are lists
+
+    def add_name(self, name: str) -> None:
+        """Whatever it looks like."""
+        self._add_value(class_in(name))
 
     def add(self, cell: Any) -> None:
         try:
+            cell = parsed(cell)
+            if isinstance(cell, np.ndarray):  # or [0, 1] beside [0] would pass for one-hot
+                if self.length not in (0, cell.size):
+                    raise ValueError(f"lists of {self.length} and of {cell.size} numbers")
+                self.length = cell.size
             self._add_value(class_in(cell))
         except ValueError as error:
             raise InputError(
@@ -119,14 +137,22 @@ def doubt_names(names: Sequence[str]) -> tuple[str, ...]:
     for name in names:
         if (first := spellings.setdefault(name.casefold(), name)) != name:
             return (f"'{first}' and '{name}' are two classes. If they are one, spell them alike.",)
-    for name in names:
-        parts = [part.strip() for part in re.split(r"[|;, ]", name)]
-        if len(parts) > 1 and all(part.casefold() in spellings for part in parts if part):
-            return (
-                f"'{name}' is one class. If it means several, use task: multilabel with a "
-                "label_separator.",
-            )
+    if name := find_joined_name(names) or "":
+        return (
+            f"'{name}' is one class. If it means several, use task: multilabel with a "
+            "label_separator.",
+        )
     return ()
+
+
+def find_joined_name(names: Sequence[str]) -> str | None:
+    """One such as `cat|dog`, where `cat` and `dog` are classes too."""
+    known = {name.casefold() for name in names}
+    for name in names:
+        parts = [part for part in re.split(r"[|;, ]", name.casefold()) if part]
+        if len(parts) > 1 and (known.issuperset(parts) or "|" in name):
+            return name
+    return None
 
 
 def count_values(stored: Stored) -> Counted:
@@ -208,6 +234,8 @@ class ClassTarget(Target):
 
     def class_of(self, stored: int) -> int | None:
         """A class, `IGNORED`, or None for a value that is out of range."""
+        if stored == NO_DATA:
+            return IGNORED
         if self.shared:
             own = self.shared[0].class_of(stored)
             return None if own is None else self.shared[1].get(own, IGNORED)
@@ -278,6 +306,11 @@ class ClassTarget(Target):
                 "No example has any class. Check which column or key the source takes labels from."
             )
         found = f"The labels hold only the values {list_values(holders)}"
+        if NO_DATA in holders and len(holders) < 3:
+            return (
+                f"{found}, as in {holders[NO_DATA]}, which leaves nothing to tell apart. If the "
+                "files' no-data value is the background, list it in label_map, such as {0: 0}."
+            )
         if ignored := [value for value in holders if self.class_of(value) == IGNORED]:
             value = ignored[0]
             return (
@@ -323,10 +356,23 @@ class ClassTarget(Target):
         return dict(zip(names, by_class, strict=True)), ignored
 
 
+def _name_for(key: int | str, names: Sequence[str]) -> str | None:
+    """A number may be written with more or fewer digits, as 0.333 is for a third."""
+    if (text := str(key)) in names:
+        return text
+    if not _DECIMAL.fullmatch(text) or "," in text:
+        return None
+    digits = len(text.partition(".")[2].rstrip("0"))
+    numbers = {name: float(name.replace(",", ".")) for name in names if _DECIMAL.fullmatch(name)}
+    near = [n for n, own in numbers.items() if abs(own - float(text)) < 0.1 ** (digits or 9)]
+    return near[0] if len(near) == 1 else None
+
+
 def _numbered_map(given: Mapping[int | str, int], names: Sequence[str]) -> dict[int, int]:
     # Numbers are places in the list of names, unless they can only be the names themselves.
-    if all(str(key) in names for key in given) and any(k not in range(len(names)) for k in given):
-        given = {str(key): label for key, label in given.items()}
+    spelled = {key: _name_for(key, names) for key in given}
+    if all(spelled.values()) and any(key not in range(len(names)) for key in given):
+        given = {str(spelled[key]): label for key, label in given.items()}
     for key in given:
         if isinstance(key, str) and key not in names:
             advice = suggest(key, names[:1000]) if names else "Its labels are numbers."
@@ -352,8 +398,12 @@ class OneClass(ClassTarget):
                 "is missing. Remove those rows, or give them a label."
             )
         collector = ClassCollector(cells.where)
+        is_parsed = not cells.is_literal and any(map(is_structure, words - {*(order or ())}))
         for text in texts:
-            collector.add(int(text) if text and not words else text)
+            if is_parsed or (text and not words):
+                collector.add(int(text) if WHOLE_NUMBER.fullmatch(text) else text)
+            else:
+                collector.add_name(text)
         return cls.join([collector.result()], order, cells.path)
 
     def code(self, stored: Stored, name: str) -> Label:

@@ -11,6 +11,7 @@ from dbx_lib.errors import InputError
 
 # Among the values, an example whose label is null or unreadable.
 NO_LABEL = -(2**63)
+NO_DATA = -(2**31)  # among a mask's values, a pixel that its file hides
 WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9][0-9]{0,17}))(?:[.,]0{1,2})?")
 MISSING = {"na", "n/a", "#n/a", "nan", "null", "none", "-", "?", "#value!", "#ref!"}
 
@@ -70,6 +71,7 @@ class LabelCells(NamedTuple):
     pictures: Sequence[Sequence[Row]]  # a picture may have several rows
     is_listed: bool  # whether `label_column` is a list, even of one title
     separator: str | None
+    is_literal: bool = False  # for an older run, whose classes are the cells' very texts
 
     @property
     def where(self) -> str:
@@ -91,6 +93,6 @@ def only_row(rows: Sequence[Row]) -> Row:
 
 
 def list_values(values: Iterable[int]) -> str:
-    ordered = sorted(values)
+    ordered = ["no-data" if value == NO_DATA else value for value in sorted(values)]
     shown = ordered if len(ordered) <= 12 else [*ordered[:8], "...", *ordered[-3:]]
     return ", ".join(map(str, shown))

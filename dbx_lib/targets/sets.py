@@ -1,7 +1,5 @@
 """Any number of classes for each picture. In a batch, that is a row with 0 or 1 for each class."""
 
-import ast
-import contextlib
 import re
 from array import array
 from collections.abc import Sequence
@@ -13,13 +11,15 @@ import numpy as np
 from dbx_lib.errors import InputError
 from dbx_lib.specs import IGNORED, Size
 from dbx_lib.targets.base import Label, Stored
+from dbx_lib.targets.cells import is_structure, items_of, parsed
 from dbx_lib.targets.classes import ClassCollector, ClassTarget, class_in
-from dbx_lib.targets.index import Collector, LabelCells, Labels, only_row, plain
+from dbx_lib.targets.index import NO_LABEL, Collector, LabelCells, Labels, only_row, plain
 
 _ANSWERS = dict.fromkeys(("1", "true", "yes", "y", "x"), 1) | dict.fromkeys(
     ("0", "false", "no", "n"), 0
 )
 _LIST_SIGNS = re.compile(r"[|;,]")
+_ROW = re.compile(r"\[\s*([01](\.0*)?[,\s]+)+[01](\.0*)?\s*\]")  # of two or more answers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,11 +34,20 @@ class ClassSet(ClassTarget):
 
     @classmethod
     def read_sheet(cls, cells: LabelCells, order: Sequence[str] | None) -> Labels:
-        if cells.is_listed:
-            found, order = _read_answers(cells), order or tuple(cells.titles)
-        else:
-            found = _read_lists(cells)
-        return cls.join([replace(found, width=None)], order, cells.path)
+        if not cells.is_listed:
+            return cls.join([_read_lists(cells)], order, cells.path)
+        found = replace(_read_answers(cells), width=None)
+        return cls.join([found], order or tuple(cells.titles), cells.path)
+
+    @classmethod
+    def join(cls, parts: Sequence[Labels], order: Sequence[str] | None, where: str) -> Labels:
+        """One file's lists may show that another's, all `[0]` or all `[0, 1]`, are numbers too."""
+        widths = {
+            part.width for part in parts if part.width or (part.distinct() and not part.names)
+        }
+        if len(widths) > 1 and widths <= {None, 1, 2}:
+            parts = [as_numbers(part, where) if part.width else part for part in parts]
+        return super().join(parts, order, where)
 
     @classmethod
     def doubt(cls, labels: Labels) -> tuple[str, ...]:
@@ -62,7 +71,8 @@ class ClassSet(ClassTarget):
 
     def packed(self, stored: Stored, size: Size, labels: Labels | None) -> Any:
         assert labels
-        width = labels.width or len(labels.names or ())
+        if not (width := labels.width or len(labels.names or ())):  # they are class numbers
+            width = max([self.num_classes - self.label_offset, *(n + 1 for n in self.label_map)])
         return np.bincount(np.array(stored, np.int64), None, width).tolist()
 
     def packed_type(self) -> Any:
@@ -72,39 +82,74 @@ class ClassSet(ClassTarget):
 
 
 class _SetCollector(ClassCollector):
+    """Lists of 0 and 1 of one length have an entry for each class. Other lists name classes."""
+
     def __init__(self, where: str) -> None:
         super().__init__(where)
         self._ends, self._width = array("q"), 0
+        self._are_numbers = False  # whether a list has shown that they are class numbers
 
     def add(self, cell: Any) -> None:
         try:
-            for value in [None] if cell is None else self._classes_in(cell):
+            for value in [None] if cell is None else self._classes_in(parsed(cell)):
                 self._add_value(value)
         except ValueError as error:
             raise InputError(
-                f"{self._where} holds {error}, but multilabel needs a list of names, such as "
-                "['cat', 'dog'], or a row with 0 or 1 for each class, such as [1, 0, 1]. Store "
-                "one of those, or name the column that has them."
+                f"{self._where} holds {error}, but multilabel needs a list of names or numbers, "
+                "such as ['cat', 'dog'], or a row with 0 or 1 for each class, such as [1, 0, 1]. "
+                "Store one of those, or name the column that has them."
             ) from None
         self._ends.append(len(self._values))
 
     def _classes_in(self, cell: Any) -> list[Any]:
         if isinstance(cell, np.ndarray) and cell.dtype.kind in "biuf" and cell.size:
-            if cell.ndim != 1 or not ((cell == 0) | (cell == 1)).all():
-                raise ValueError(np.array2string(cell, threshold=8, separator=", "))
-            if self._width not in (0, cell.size):
-                raise ValueError(f"rows of {self._width} and of {cell.size} numbers")
-            self._width, self._has_numbers = cell.size, True
-            return np.flatnonzero(cell).tolist()
+            return self._numbers_in(np.asarray(cell))
         names = cell.tolist() if isinstance(cell, np.ndarray) else cell
         names = [names] if isinstance(cell, bytes) else names  # a TFRecord's list of one
         if not isinstance(names, list) or not all(isinstance(n, str | bytes) for n in names):
             raise ValueError(repr(names)[:60])
-        return list(dict.fromkeys(filter(None, map(class_in, names))))
+        found = list(dict.fromkeys(filter(None, map(class_in, names))))
+        if odd := [name for name in found if is_structure(str(name))]:
+            raise ValueError(f"{odd[0]!r} among its names")
+        return found
+
+    def _numbers_in(self, cell: np.ndarray) -> list[int]:
+        is_row = cell.ndim == 1 and bool(((cell == 0) | (cell == 1)).all())
+        self._has_numbers = True
+        if is_row and not self._are_numbers and self._width in (0, cell.size):
+            self._width = cell.size
+            return np.flatnonzero(cell).tolist()
+        if self._width > 2 and is_row:
+            raise ValueError(f"rows of {self._width} and of {cell.size} numbers")
+        is_whole = cell.ndim == 1 and cell.dtype.kind in "iu" and cell.min() >= 0
+        if not is_whole or self._width > 2 or len(np.unique(cell)) < cell.size:
+            raise ValueError(np.array2string(cell, threshold=8, separator=", "))
+        if self._width:
+            earlier = as_numbers(self.result(), self._where)
+            assert earlier.ends is not None
+            self._values, self._ends = array("q", earlier.values), array("q", earlier.ends)
+        self._are_numbers, self._width = True, 0
+        return cell.tolist()
 
     def result(self) -> Labels:
         ends = np.array(self._ends, np.int64)
         return replace(super().result(), ends=ends, width=self._width or None)
+
+
+def as_numbers(rows: Labels, where: str) -> Labels:
+    """Lists of one or two that were taken for rows of 0 and 1, as the class numbers in them."""
+    assert rows.width and rows.ends is not None
+    lists = []
+    for own in map(rows.at, range(len(rows.ends))):
+        cell = [NO_LABEL] if own is None else [int(n in np.ravel(own)) for n in range(rows.width)]
+        if len({*cell}) < len(cell):
+            raise InputError(
+                f"{where} has {cell} among lists of class numbers. Store either the numbers of "
+                "each picture's classes, or a row with 0 or 1 for each class."
+            )
+        lists.append(cell)
+    values = np.array([value for cell in lists for value in cell], np.int64)
+    return Labels(values, ends=np.cumsum([len(cell) for cell in lists], dtype=np.int64))
 
 
 def stack_names(given: Any) -> Any:
@@ -122,12 +167,17 @@ def stack_names(given: Any) -> Any:
 def _read_lists(cells: LabelCells) -> Labels:
     """A picture's names may be in one cell, or in a row each."""
     separator, where = cells.separator, cells.where
-    collector = _SetCollector(where)
+    collector, has_lists = _SetCollector(where), False
+    texts = [cell for rows in cells.pictures for _, (cell,) in rows]
+    if len(texts) == len(cells.pictures) and all(map(_ROW.fullmatch, texts)):
+        for text in texts:
+            collector.add(text)
+        return collector.result()
     for rows in cells.pictures:
-        names = []
+        names: list[str] = []
         for place, (cell,) in rows:
-            if (listed := _as_list(cell)) is not None:
-                names += listed
+            if is_structure(cell):
+                names, has_lists = names + _items(cell, place), True
                 continue
             if separator is None and (sign := _LIST_SIGNS.search(cell)):
                 raise InputError(
@@ -137,7 +187,7 @@ def _read_lists(cells: LabelCells) -> Labels:
             parts = cell.split(separator) if separator else [cell]
             names += [plain(part.strip()) for part in parts]
         collector.add(names)
-    if {*((labels := collector.result()).names or ())} == {"0", "1"}:
+    if {*((labels := collector.result()).names or ())} == {"0", "1"} and not has_lists:
         raise InputError(
             f"{where} holds only 0 and 1, which could be names or answers. Give each class a "
             "column of its own, and list those as label_column."
@@ -145,12 +195,13 @@ def _read_lists(cells: LabelCells) -> Labels:
     return labels
 
 
-def _as_list(cell: str) -> list[str] | None:
-    """As pandas and JSON write one."""
-    if cell[:1] + cell[-1:] == "[]":
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return [str(name) for name in ast.literal_eval(cell.replace("' '", "', '"))]
-    return None
+def _items(cell: str, place: str) -> list[str]:
+    try:
+        return items_of(cell)
+    except ValueError as error:
+        raise InputError(
+            f"{place} has {error}. Write each picture's classes as in ['cat', 'dog']."
+        ) from None
 
 
 def _read_answers(sheet: LabelCells) -> Labels:

@@ -140,15 +140,3 @@ def test_more_than_training_would_skip_is_an_error(experiment, tmp_path):
         for number in range(count):
             write(tmp_path / f"v/images/{number:03}.png", b"")
         assert dbx_lib.check(experiment).ok == ok
-
-
-def test_masks_that_could_be_read_in_two_ways_get_a_warning(experiment, tmp_path):
-    masks = sorted((tmp_path / "train/masks").iterdir())
-    for number, path in enumerate(masks[:2]):
-        (mask := Image.open(path).copy()).putpalette([0, 0, 0, 200 * number, 99, 0])
-        mask.save(path)
-    for path in masks[2:]:
-        Image.open(path).point([255, 1] + [0] * 254).save(path)
-    report = dbx_lib.check(experiment)
-    assert "give the label 1 different colours" in report.warnings[0]
-    assert "of the masks' pixels are 255, which is ignored" in report.warnings[1]

@@ -12,10 +12,10 @@ import pytest
 import yaml
 
 import dbx_lib
-from dbx_lib.tools.init.layouts import guess_sources
 from dbx_lib.tools.init.size import choose_size
 from tests import multilabel_data
-from tests.pictures import encode, numbered_scene, write, write_image_folder
+from tests.pictures import encode, numbered_scene, smooth_photo, write, write_image_folder
+from tests.splits import guessed
 
 COLOURS = np.uint8([[0, 0, 0], [0, 128, 0], [128, 0, 0]])
 
@@ -152,14 +152,14 @@ def test_a_sheet_may_name_dicom_files_without_their_suffix(root):
     for number in range(6):
         write(root / f"scans/1.2.{number}.dcm", b"DICM")
     sheet(root / "labels.csv", "uid,target", lambda n: f"1.2.{n},{n % 2}")
-    assert guess_sources(str(root), None)[0]["train_data"]["image_column"] == "uid"
+    assert guessed(root)["train"]["image_column"] == "uid"
 
 
 def test_rival_label_columns_are_refused_with_sources_that_work(root):
     pictures(root, "{}.png")
     row = lambda n: f"{n}.png,{'ab'[n % 2]},{'xyz'[n % 3]}z,{n // 2}"  # noqa: E731
     sheet(root / "labels.csv", "file,colour,bird's shape,subject", row)
-    with pytest.raises(dbx_lib.InputError, match="Several columns") as refusal:
+    with pytest.raises(dbx_lib.InputError, match="several ways") as refusal:
         dbx_lib.init(root)
     source = shlex.split(str(refusal.value).splitlines()[-1])[-1]
     experiment = start(source, "classification", train=6)
@@ -327,9 +327,7 @@ def test_validation_labels_may_be_in_tiny_imagenets_list(root):
 
 def test_class_folders_may_lie_in_a_folder_of_images(root):
     write_image_folder(root / "food-101/images", 6, classes=("bullet_train", "pie"))
-    text(root / "food-101/meta/train.txt", "pie/003")
     start(root, "classification", train=6)
-    assert "train.txt is not used" in comments()
 
 
 def test_splits_may_have_longer_names(root):
@@ -397,7 +395,7 @@ def test_a_refusal_leaves_no_sheet_behind(root):
 def test_the_aspect_is_kept_and_the_keys_for_void_work(root, capsys):
     names = [f"{split}{{}}/{n}.png" for split in ("train", "val") for n in range(3)]
     for shade, name in enumerate(names):
-        write(root / name.format(""), np.full((360, 480, 3), shade, np.uint8))
+        write(root / name.format(""), smooth_photo((360, 480), shade))
         write(root / name.format("annot"), np.uint8(np.indices((360, 480))[1] // 40))
     experiment = start(root, "segmentation", train=3, validation=3)
     assert (experiment["image_size"], experiment["task"]["num_classes"]) == ([210, 280], 12)

@@ -85,7 +85,7 @@ def test_multi_band_scenes_to_a_geotiff(tmp_path):
     png = base64.b64decode(served(export, content).predicted_mask[0])
     assert (np.asarray(Image.open(io.BytesIO(png))) != mask).mean() < 2e-4
     about = json.loads(Path("export/export-1.json").read_text())
-    assert about["format_version"] == 3 and len(about["scaling"]["pixel_range"]) == 5
+    assert about["format_version"] == 5 and len(about["scaling"]["pixel_range"]) == 5
 
 
 def test_a_coco_export(tmp_path):

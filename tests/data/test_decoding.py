@@ -3,7 +3,8 @@ import pytest
 from PIL import Image
 
 from dbx_lib.data.decode.decoder import Decoder
-from dbx_lib.data.decode.image_files import decode_image, decode_mask
+from dbx_lib.data.decode.image_files import decode_image
+from dbx_lib.data.decode.masks import decode_mask
 from dbx_lib.data.record import Identity, Record
 from dbx_lib.errors import InputError
 from dbx_lib.specs import IGNORED

@@ -17,7 +17,8 @@ from dbx_lib.config.schema import convert
 from dbx_lib.data.augment import Augmentation, augment
 from dbx_lib.data.augment.policies import OPERATIONS
 from dbx_lib.data.decode.example import Example
-from dbx_lib.data.decode.image_files import decode_image, decode_mask
+from dbx_lib.data.decode.image_files import decode_image
+from dbx_lib.data.decode.masks import decode_mask
 from dbx_lib.errors import InputError, UnreadableError
 from dbx_lib.portable import tiff as tiff_reader
 from dbx_lib.portable.scaling import Scaling
@@ -237,7 +238,7 @@ def checked(source, **keys):
 @pytest.mark.usefixtures("in_process")
 class TestThroughTheLoader:
     @pytest.mark.parametrize("kind", ["image_folder", "tfrecord"])
-    @pytest.mark.parametrize("save", [encode, tiff, dicom, npy])
+    @pytest.mark.parametrize("save", [encode, tiff, lambda v: dicom(v, bits=16), npy])
     def test_12_bits_need_a_range_and_then_keep_every_level(self, tmp_path, save, kind):
         source = source_of(tmp_path, [save(LEVELS)] * 2, kind, "npy" if save is npy else "x")
         with pytest.raises(InputError, match=r"pixel_range: \[0, 4095\]"):
@@ -284,11 +285,12 @@ class TestThroughTheLoader:
         with pytest.raises(InputError, match=f"has {count} band.*asks for 14"):
             loaded(source, bands=[14])
 
-    def test_only_alpha_that_hides_something_is_mentioned(self, tmp_path):
+    def test_only_a_dropped_band_that_holds_something_is_mentioned(self, tmp_path):
         opaque = np.dstack([PHOTO, np.full((40, 52), 255, np.uint8)])
+        faint = np.where(PHOTO[..., 0] > 60, 255, PHOTO[..., 0])
         for save in (encode, tiff):
             assert not checked(source_of(tmp_path, [save(opaque)] * 2)).warnings
-        report = checked(source_of(tmp_path, [encode(np.dstack([PHOTO, PHOTO[..., 0]]))] * 2))
+        report = checked(source_of(tmp_path, [tiff(np.dstack([PHOTO, faint]))] * 2))
         (warning,) = report.warnings
         assert report.ok and "bands: all" in warning and "2 example(s)" in warning
 

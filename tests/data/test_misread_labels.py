@@ -10,10 +10,9 @@ import dbx_lib
 from dbx_lib.data.formats.names import find_split
 from dbx_lib.errors import InputError
 from dbx_lib.tasks import Classification
-from dbx_lib.tools.init.layouts import guess_sources
 from tests import formats, runs
 from tests.pictures import encode, numbered_scene, write
-from tests.splits import examples, labels, numbers, open_split
+from tests.splits import examples, guessed, labels, numbers, open_split
 
 DISC = np.hypot(*np.mgrid[-16:16, -16:16]) < 11
 
@@ -50,18 +49,32 @@ def test_masks_saved_as_jpeg_are_refused_until_they_are_snapped(pixels, keys, tm
         np.testing.assert_array_equal(examples(open_split(keys, masks=True))[0].labels(), DISC)
 
 
-def test_a_missing_file_in_a_list_is_not_taken_for_a_shorter_name(tmp_path):
-    write_pairs(tmp_path, "images/scan.png", "masks/scan.png", 1)
+@pytest.mark.parametrize(
+    ("lines", "missing"),
+    [
+        ("scan 2.png", "scan 2.png"),
+        ("scan 2", "scan 2"),
+        ("other\nscan 2", "scan 2"),
+        ("scan\nscan 2\nother", "scan 2"),
+        ("other 1\nscan 2 1", "scan 2 1"),
+        ("other 1\nscan 2", None),
+        ("other 1 1 1\nscan 2 1 1", None),
+        ("file,label\nother,1\nscan,2", None),
+        ("other masks/other.png\nscan masks/scan.png", None),
+        ("/images/other.png /masks/other.png\nscan,scan mask.png", None),
+    ],
+)
+def test_a_missing_file_in_a_list_is_not_taken_for_a_shorter_name(lines, missing, tmp_path):
+    for name in ("scan", "other"):
+        write_pairs(tmp_path, f"images/{name}.png", f"masks/{name}.png", 1)
     source = {"type": "mask_folder", "images": tmp_path / "images", "masks": tmp_path / "masks"}
-    with pytest.raises(InputError, match=r"'scan 2\.png', names no picture"):
-        open_split(source | {"list": write(tmp_path / "list.txt", b"scan 2.png")})
-    for line in (
-        b"scan 2",
-        b"scan masks/scan.png",
-        b"scan.png masks/scan.png",
-        b"scan,scan mask.png",
-    ):
-        assert len(open_split(source | {"list": write(tmp_path / "list.txt", line)})) == 1
+    source["list"] = write(tmp_path / "list.txt", lines.encode())
+    if not missing:
+        assert len(open_split(source)) == 2
+        write(tmp_path / "masks/scan 2.png", numbered_scene(0)[1])
+    if missing or lines.endswith("scan 2"):
+        with pytest.raises(InputError, match=f"'{missing or 'scan 2'}', names no picture"):
+            open_split(source)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +95,7 @@ def test_suffixes_are_suggested_found_by_init_and_pair_the_files(image, mask, ke
     source = {"type": "mask_folder", "images": f"{tmp_path}/img", "masks": f"{tmp_path}/masks"}
     with pytest.raises(InputError, match=f"mask_suffix: {keys['mask_suffix']}"):
         open_split(source)
-    assert guess_sources(str(tmp_path), None) == [{"train_data": source | keys}]
+    assert guessed(tmp_path) == {"train": source | keys}
     assert numbers(open_split(source | keys)) == [0, 1, 2]
 
 
@@ -98,7 +111,7 @@ def test_pictures_and_masks_may_share_a_folder(keys, tmp_path):
 def test_init_takes_no_splits_or_masks_for_classes(tmp_path):
     for split in ("train", "val"):
         write_pairs(tmp_path / "a", split + "/{}.png", split + "annot/{}.png")
-    (found,) = guess_sources(str(tmp_path / "a"), None)
+    found = guessed(tmp_path / "a")
     assert [source["masks"].rsplit("/")[-1] for source in found.values()] == [
         "trainannot",
         "valannot",
@@ -107,12 +120,11 @@ def test_init_takes_no_splits_or_masks_for_classes(tmp_path):
     with pytest.raises(InputError, match="test, val, which are not classes"):
         dbx_lib.init(tmp_path / "b")
     write_pairs(tmp_path / "c", "train_images/{}.png", "train_masks/{}.png")
-    with pytest.raises(InputError, match="which are not classes"):
-        dbx_lib.init(tmp_path / "c")
+    assert guessed(tmp_path / "c")["train"]["masks"].endswith("train_masks")
     for patient in ("ann", "bob"):
         write_pairs(tmp_path / "d" / patient, "{}.png", "{}_mask.png")
         formats.labelme(tmp_path / "e" / patient, [range(2)], masks=True)
-    kinds = [guess_sources(str(tmp_path / name), None)[0]["train_data"]["type"] for name in "de"]
+    kinds = [guessed(tmp_path / name)["train"]["type"] for name in "de"]
     assert kinds == ["mask_folder", "labelme"]
 
 

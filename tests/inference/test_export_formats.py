@@ -37,7 +37,7 @@ def test_the_command_writes_checked_files_with_their_classes_and_the_cost_of_int
     flags = ["--output", "out", "--format", "onnx,tflite", "--int8"]
     result = runs.Command("export", run.run_dir, *flags).finish()
     manifest = json.loads(Path("out/export-1.json").read_text())
-    assert manifest["format_version"] == 1 and Path(result["mlflow_model"], "MLmodel").exists()
+    assert manifest["format_version"] == 5 and Path(result["mlflow_model"], "MLmodel").exists()
     assert manifest["files"].keys() == result["checks"].keys() == {"onnx", "tflite", "tflite_int8"}
 
     images = np.random.RandomState(0).uniform(64, 192, (5, 16, 16, 3)).astype(np.float32)

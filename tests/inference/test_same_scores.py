@@ -224,7 +224,7 @@ def test_d6_exports_to_a_strict_store_are_numbered_and_replace_nothing(
     result, folder = trained("classifier")[1], tmp_path / "models"
     assert [dbx_lib.export(result, strict_url(folder)).version for _ in range(2)] == [1, 2]
     assert sorted(os.listdir(folder / "saved_model")) == ["1", "2"]
-    assert json.loads((folder / "export-2.json").read_text())["format_version"] == 1
+    assert json.loads((folder / "export-2.json").read_text())["format_version"] == 5
     model = mlflow.pyfunc.load_model(str(folder / "mlflow/2"))
     turned, exif = io.BytesIO(), Image.Exif()
     exif[0x0112] = 6

@@ -6,6 +6,7 @@ Those files must never be regenerated, so this writes only the ones that are mis
 from pathlib import Path
 
 from tests import formats
+from tests.deep_pictures import dicom, land
 from tests.release import record_979e385
 from tests.release.pinned import STORED
 
@@ -26,5 +27,16 @@ def export_4():
     record_979e385.export(file, record_979e385.picture(13))
 
 
+def export_5():
+    """Of a run on DICOM files of two depths, with that run and its index of format 3."""
+    scans = [
+        dicom(land(n, (16, 16), 1)[0][..., 0] >> n % 2 * 2, bits=12 - n % 2 * 2) for n in range(12)
+    ]
+    rows = {"image": scans[:12], "label": [0, 0, 1] * 4, "patient": [*range(12)]}
+    formats.write_rows(Path("rows/0.parquet"), rows)
+    source = {"type": "parquet", "path": "rows"}
+    record_979e385.export(record_979e385.experiment(train_data=source), scans[11])
+
+
 if __name__ == "__main__":
-    record_979e385.record([held_out_run, export_4], STORED / "format_2")
+    record_979e385.record([held_out_run, export_4, export_5], STORED / "format_2")

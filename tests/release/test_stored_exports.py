@@ -46,7 +46,12 @@ def mask_of(text):
 
 @pytest.mark.parametrize("load", [with_its_own_code, with_todays_code])
 @pytest.mark.parametrize(
-    "name", [*(f"979e385/export_{n}" for n in (1, 2, "2_of_c05d3e5", 3)), "format_2/export_4"]
+    "name",
+    [
+        *(f"979e385/export_{n}" for n in (1, 2, "2_of_c05d3e5", 3)),
+        "format_2/export_4",
+        "format_2/export_5",
+    ],
 )
 def test_a_stored_export_gives_its_answers(name, load, tmp_path, monkeypatch):
     (expected,) = unpack(name, tmp_path)

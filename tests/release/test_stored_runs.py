@@ -94,6 +94,25 @@ def test_indexes_of_format_2_are_read(tmp_path):
     }
 
 
+def test_a_run_keeps_its_units_and_an_index_of_format_3_is_read(tmp_path):
+    unpack("format_2/export_5", tmp_path)
+    scaling = find_trained(str(tmp_path / "run"), "last", []).scaling
+    assert (scaling.units.bits, scaling.pixel_range, scaling.is_literal) == (
+        12,
+        ((0, 4095),),
+        False,
+    )
+    ((index,),) = (
+        shard_index._from_bytes(f.read_bytes()) for f in tmp_path.glob("run/data/index-*")
+    )
+    assert (index.labels.values.tolist(), index.facts["stating"]) == ([0, 0, 1] * 4, ["patient"])
+
+
+def test_an_earlier_run_reads_files_as_it_did(tmp_path):
+    unpack("format_2/held_out_run", tmp_path)
+    assert find_trained(str(tmp_path / "run"), "last", []).scaling.is_literal
+
+
 def test_a_run_of_format_2_keeps_its_split_groups_and_draws(go_on, tmp_path):
     expected = unpack("format_2/held_out_run", tmp_path)
     assert_ends_as_expected(go_on(), expected, tmp_path)

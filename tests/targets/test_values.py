@@ -16,7 +16,8 @@ from dbx_lib.targets.values import Values
 from dbx_lib.tasks import Classification, Regression
 from dbx_lib.tasks.losses.base import Weighting
 from dbx_lib.tasks.losses.values import MAE, MSE, Huber
-from dbx_lib.tools.init.columns import Evidence, likeliest_labels
+from dbx_lib.tools.init.columns import label_choices
+from dbx_lib.tools.init.readings import Evidence
 from tests import regression_data as data
 from tests import splits
 from tests.pictures import encode, write
@@ -173,6 +174,6 @@ def test_errors_in_tiny_units_still_differ():
 )
 def test_init_takes_numbers_only_where_they_are_meant(columns, keys):
     columns = {title: cells.split() for title, cells in columns.items()}
-    (choice,) = likeliest_labels(columns, ["photos"] * 4)
-    assert choice.keys(columns) == keys
-    assert keys["label_column"] != "level" or choice.evidence < Evidence.HINT  # so folders win
+    evidence, found = max(label_choices(columns, ["photos"] * 4), key=lambda choice: choice[0])
+    assert found == keys
+    assert keys["label_column"] != "level" or evidence < Evidence.FOLDERS  # so folders win

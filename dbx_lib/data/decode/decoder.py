@@ -1,28 +1,25 @@
 """Turns a record of any source into an example, in two steps: as it is stored, then for a batch."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from dbx_lib.data.decode import rasters
 from dbx_lib.data.decode.example import Example
-from dbx_lib.data.decode.image_files import (
-    Colors,
-    decode_image,
-    decode_mask,
-    decode_reduced_jpeg,
-    mask_values,
-    naming,
-)
+from dbx_lib.data.decode.grids import describe_shift
+from dbx_lib.data.decode.image_files import decode_image, decode_reduced_jpeg, naming
+from dbx_lib.data.decode.masks import MaskReader, StoredMask
 from dbx_lib.data.record import Record, fetch
 from dbx_lib.errors import UnreadableError
 from dbx_lib.portable.scaling import Pixels, Scaling
-from dbx_lib.portable.stored import StoredPicture
+from dbx_lib.portable.stored import GeoTag, StoredPicture
 from dbx_lib.specs import Size
 from dbx_lib.targets import Target
 from dbx_lib.targets.index import StoredLabel
 from dbx_lib.targets.masks import Mask
+
+Placed = tuple[Any, tuple[GeoTag, ...]]  # a size, and any coordinates
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,13 +28,13 @@ class Stored:
     picture: StoredPicture
     label: StoredLabel | np.ndarray  # the stored values
     size: Size
+    mask: StoredMask | None = None  # as its file has it
 
 
 @dataclass(frozen=True, kw_only=True)
 class Decoder:
     target: Target
-    colors: Colors | None = None
-    snap: bool = False
+    masks: MaskReader = field(default_factory=MaskReader)
     scaling: Scaling = field(default_factory=Scaling)
     has_range: bool = False  # whether the source gives one, so that raw bytes may be deep
 
@@ -63,7 +60,7 @@ class Decoder:
         if (reduced := decode_reduced_jpeg(cell, record.image_name, needed)) is None:
             return self(record)
         image, size = reduced
-        label = self.read_label(record, size)
+        label, _ = self.read_label(record, size)
         return Example(
             image=image,
             label=self.target.code(label, record.label_name),
@@ -80,8 +77,10 @@ class Decoder:
         record = record.fetched()
         picture = self.read_picture(record)
         size = picture.shape[0], picture.shape[1]
-        label: Any = record.label if record.tile_size else self.read_label(record, size)
-        return Stored(record=record, picture=picture, label=label, size=size)
+        if record.tile_size:
+            return Stored(record=record, picture=picture, label=cast(Any, record.label), size=size)
+        label, mask = self.read_label(record, size, picture.georeference)
+        return Stored(record=record, picture=picture, label=label, size=size, mask=mask)
 
     def read_picture(self, record: Record) -> StoredPicture:
         cell, name = fetch(record.image), record.image_name
@@ -91,38 +90,36 @@ class Decoder:
         if values is not None:
             return StoredPicture(values)
         try:
-            return decode_image(cell, name)
+            return decode_image(cell, name, is_literal=self.scaling.is_literal)
         except UnreadableError as error:
             if rasters.is_image_file(cell) or not rasters.square_shape(len(cell)):
                 raise
             advice = rasters.shape_advice(len(cell))
             raise UnreadableError(f"{error} Is it raw pixels? {advice}") from None
 
-    def read_label(self, record: Record, size: Size) -> StoredLabel | np.ndarray:
+    def read_label(
+        self, record: Record, size: Size, place: tuple[GeoTag, ...] = ()
+    ) -> tuple[StoredLabel | np.ndarray, StoredMask | None]:
+        """`size` and `place` are the picture's."""
         cell, name = fetch(record.label), record.label_name
         if isinstance(cell, int | tuple):
-            return cell
-        if (values := rasters.mask_array(cell, name, size)) is not None:
-            mask = self.mask_values(values, name)
-        else:
-            mask = decode_mask(cell, name, self.colors, self._levels)
-            if cell.startswith(b"\xff\xd8") and not self.snap and isinstance(self.target, Mask):
-                self.target.refuse_blurred(mask, name)
-        check_mask_size(record, size, mask.shape)
-        return mask
+            return cell, None
+        array = rasters.mask_array(cell, name, size)
+        mask = self.masks.read(cell, name) if array is None else StoredMask(array)
+        values = self.masks.values(mask, name)
+        is_jpeg = array is None and cell.startswith(b"\xff\xd8")
+        if is_jpeg and not self.masks.snap and isinstance(self.target, Mask):
+            self.target.refuse_blurred(values, name)
+        self.check_fit(record, (size, place), (values.shape, mask.georeference))
+        return values, mask
 
-    def mask_values(self, values: np.ndarray, name: str) -> np.ndarray:
-        return mask_values(values, name, self.colors, self._levels)
-
-    @property
-    def _levels(self) -> list[int] | None:
-        return sorted(self.target.label_map) if self.snap else None
-
-
-def check_mask_size(record: Record, size: Size, mask: tuple[int, ...]) -> None:
-    if mask != size:
-        raise UnreadableError(
-            f"{record.image_name} is {size[1]}x{size[0]} when upright, but its mask "
-            f"{record.label_name} is {mask[1]}x{mask[0]}. Each file is turned by its own EXIF "
-            "orientation; save the mask at the upright picture's size."
-        )
+    def check_fit(self, record: Record, picture: Placed, mask: Placed) -> None:
+        (size, place), (own, own_place) = picture, mask
+        if own != size:
+            raise UnreadableError(
+                f"{record.image_name} is {size[1]}x{size[0]} when upright, but its mask "
+                f"{record.label_name} is {own[1]}x{own[0]}. Each file is turned by its own EXIF "
+                "orientation; save the mask at the upright picture's size."
+            )
+        if not self.masks.is_literal and (shift := describe_shift(place, own_place, size)):
+            raise UnreadableError(f"{record.label_name} {shift}")

@@ -1,8 +1,8 @@
-"""Image files as pictures and as masks of stored values, with errors that name the file."""
+"""Image files as pictures, with errors that name the file."""
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 import simplejpeg
@@ -19,12 +19,6 @@ from dbx_lib.portable.stored import (
     turned,
 )
 from dbx_lib.specs import Size
-
-# Pillow stretches these grey depths to 0-255 for display; a mask's numbers must not change.
-_GREY_STRETCH = {"L;2": 85, "L;4": 17}
-
-Colors = Sequence[tuple[int, int, int]]
-Levels = Sequence[int] | None  # to snap a mask's values to; with colours, to those instead
 
 
 @contextlib.contextmanager
@@ -86,9 +80,9 @@ def _orientation(jpeg: bytes, name: str) -> int:
         return reading.open_image(jpeg).getexif().get(EXIF_ORIENTATION, 1)
 
 
-def decode_image(content: bytes, name: str) -> StoredPicture:
+def decode_image(content: bytes, name: str, *, is_literal: bool = False) -> StoredPicture:
     with naming(name):
-        return reading.read_picture(content)
+        return reading.read_picture(content, is_literal=is_literal)
 
 
 def photo_size(content: bytes, name: str) -> Size:
@@ -98,93 +92,3 @@ def photo_size(content: bytes, name: str) -> Size:
         may_be_turned = image.format != "PNG" or b"eXIf" in content or b"rientation" in content
         is_turned = may_be_turned and image.getexif().get(EXIF_ORIENTATION) in (5, 6, 7, 8)
     return image.size if is_turned else (image.height, image.width)
-
-
-def decode_mask(
-    content: bytes, name: str, colors: Colors | None = None, levels: Levels = None
-) -> np.ndarray:
-    """The stored values, (height, width): palette indices, grey levels or places in `colors`."""
-    with naming(name), reading.decoding():
-        if tiff := reading.open_tiff(content):
-            layout, values = "", without_alpha(tiff.read(indices=not colors))
-        else:
-            layout = reading.layout_of(image := reading.open_image(content))
-            image = reading.upright(image)
-            values = np.asarray(image.convert("RGB") if colors else image)
-            values = values[..., 0] if image.mode in ("LA", "PA") and not colors else values
-    if values.ndim == 3 and ";16" in layout and not colors:
-        # Pillow keeps only the high byte, which would make every class 0.
-        raise InputError(f"{name} has several 16-bit channels. Save it as a grey picture.")
-    for depth, stretch in () if colors else _GREY_STRETCH.items():
-        values = values // stretch if layout.lstrip("('").startswith(depth) else values
-    return mask_values(values, name, colors, levels)
-
-
-def without_alpha(mask: StoredPicture) -> np.ndarray:
-    return mask.array()[..., : 1 if mask.has_alpha and mask.shape[2] == 2 else None]
-
-
-def mask_values(
-    values: np.ndarray, name: str, colors: Colors | None, levels: Levels = None
-) -> np.ndarray:
-    """Whole numbers, (height, width), from an array that may have channels."""
-    if levels is not None:
-        bands = np.atleast_3d(values) * np.float32(255 if values.dtype == bool else 1)
-        bands = bands[..., :3] if bands.shape[-1] >= 3 else bands[..., :1]
-        places = _nearest(bands, np.array(colors) if colors else np.array(levels)[:, None])
-        return places if colors else np.array(levels)[places]
-    if values.ndim == 3:
-        if values.shape[-1] > 1 and not colors and is_one_hot(values):
-            return values.argmax(axis=-1)
-        if values.shape[-1] not in (1, 3, 4):
-            raise InputError(
-                f"{name} has {values.shape[-1]} bands. Store one class for each pixel."
-            )
-        bands = values[..., :3] if values.shape[-1] >= 3 else values[..., :1]
-        if colors and bands.shape[-1] == 1:
-            bands = np.repeat(bands * (255 if bands.dtype == bool else 1), 3, axis=-1)
-        if colors and bands.shape[-1] == 3:
-            return _look_up_colors(bands, colors, name)
-        if (bands[..., 1:] != bands[..., :1]).any():
-            raise InputError(
-                f"{name} is a colour mask. List the classes' colours in order in the source, "
-                "such as colors: [[0, 0, 0], [128, 0, 0]]."
-            )
-        values = bands[..., 0]
-    if values.dtype.kind == "f":
-        if not (np.isfinite(values) & (values == np.round(values))).all():
-            raise InputError(f"{name} holds fractions or NaN. Save masks as whole class numbers.")
-        values = values.astype(np.int32)
-    return np.where(values, 1, 0).astype(np.uint8) if values.dtype == bool else values
-
-
-def is_one_hot(values: np.ndarray) -> bool:
-    if values.max() > 1:  # the quick answer for colours
-        return False
-    return bool(((values == 0) | (values == 1)).all() and (values.sum(axis=-1) == 1).all())
-
-
-def _nearest(bands: np.ndarray, choices: np.ndarray) -> np.ndarray:
-    """One choice at a time, so that memory does not grow with their number."""
-    least, places = (
-        np.full(bands.shape[:2], np.inf, np.float32),
-        np.zeros(bands.shape[:2], np.int32),
-    )
-    for place, choice in enumerate(choices.astype(np.float32)):
-        distances = np.square(bands - choice).sum(axis=-1)
-        places[distances < least] = place
-        least = np.minimum(least, distances)
-    return places
-
-
-def _look_up_colors(pixels: np.ndarray, colors: Colors, name: str) -> np.ndarray:
-    weights = np.array([1 << 16, 1 << 8, 1])
-    packed, known = pixels @ weights, np.array(colors) @ weights
-    order = np.argsort(known)
-    places = order[np.searchsorted(known[order], packed).clip(max=len(known) - 1)]
-    if (unknown := known[places] != packed).any():
-        raise InputError(
-            f"{name} has the colour {pixels[unknown][0].tolist()}, which 'colors' does not list. "
-            "Add it. For masks that were smoothed or saved as JPEG, give the source snap: true."
-        )
-    return places

@@ -8,7 +8,8 @@ import zlib
 
 import numpy as np
 
-from dbx_lib.data.decode.image_files import is_one_hot, naming
+from dbx_lib.data.decode.image_files import naming
+from dbx_lib.data.decode.masks import is_one_hot
 from dbx_lib.data.formats import npz
 from dbx_lib.data.record import MAX_RECORD_BYTES, Shape, too_large
 from dbx_lib.errors import InputError, UnreadableError
@@ -32,7 +33,9 @@ def is_image_file(content: bytes) -> bool:
 
 def _unwrap(cell: bytes | np.ndarray, name: str) -> bytes | np.ndarray:
     """The array in `.npy` or `.npz` bytes, which is what Petastorm's array codecs write."""
-    if isinstance(cell, np.ndarray) or not cell.startswith((npz.MAGIC, b"PK\x03\x04")):
+    if isinstance(cell, np.ndarray):
+        return np.asarray(cell)
+    if not cell.startswith((npz.MAGIC, b"PK\x03\x04")):
         return cell
     try:
         if cell.startswith(npz.MAGIC):

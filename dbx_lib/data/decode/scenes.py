@@ -1,5 +1,9 @@
 """Large pictures, of which only the windows that are wanted are read, where the format allows."""
 
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -16,14 +20,15 @@ from dbx_lib.portable.stored import StoredPicture
 _BUFFER_BYTES = 1 << 16
 _SAMPLED_ROWS = 32
 _PREVIEW_SIDE = 4096
+_KEPT_OPEN = 160  # a picture and a mask for each of an epoch's 64 lanes, and some that follow
 
 
-def open_windows(cell: Cell, name: str) -> tiff.Tiff | None:
+def open_windows(cell: Cell, name: str, *, as_mask: bool = False) -> tiff.Tiff | None:
     """None unless it is a TIFF that can be read in parts. One thread may use the result."""
     found = None
     if isinstance(cell, bytes):
         with naming(name), reading.decoding():
-            found = reading.open_tiff(cell)
+            found = reading.open_tiff(cell, as_mask=as_mask)
     elif isinstance(cell, str) and cell.lower().endswith((".tif", ".tiff")) and tiff.has_reader():
         try:
             file = storage.open_reader(cell, storage.stat(cell).size, buffer_bytes=_BUFFER_BYTES)
@@ -34,7 +39,36 @@ def open_windows(cell: Cell, name: str) -> tiff.Tiff | None:
             return None
         with naming(name), reading.decoding():
             found = tiff.Tiff(file) if is_tiff else None
-    return found if found and found.reads_windows and not found.is_for_pillow else None
+    if not found or not found.reads_windows or found.is_for_pillow(as_mask=as_mask):
+        return None
+    with naming(name):
+        found.check_whole()
+    return found
+
+
+class OpenScenes:
+    """Keeps files open between reads, since a header lists every tile. It is pickled empty."""
+
+    def __init__(self) -> None:
+        self._lock, self._idle = threading.Lock(), deque[tuple[str, tiff.Tiff]](maxlen=_KEPT_OPEN)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return OpenScenes, ()
+
+    @contextlib.contextmanager
+    def borrow(self, path: str | None, name: str, *, as_mask: bool) -> Iterator[tiff.Tiff | None]:
+        with self._lock:
+            if found := next((one for one in self._idle if one[0] == path), None):
+                self._idle.remove(found)
+        file = found[1] if found else open_windows(path, name, as_mask=as_mask)
+        yield file
+        if path and file:
+            with self._lock:
+                self._idle.append((path, file))
+
+    def clear(self) -> None:
+        with self._lock:
+            self._idle.clear()
 
 
 def read_window(
@@ -61,6 +95,7 @@ class Scene:
     def _settled(self, scaling: Scaling) -> Scaling:
         """With one range for all of it: guessed row by row, the dark rows would be brightened."""
         first = self._stored(range(1))
+        scaling = scaling.for_picture(first)
         if first.dtype == np.uint8 or scaling.is_for(first.dtype.name):
             return scaling
         tops = range(0, self.shape[0], -(-self.shape[0] // _SAMPLED_ROWS))

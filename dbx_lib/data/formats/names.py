@@ -17,6 +17,7 @@ _PICTURE_SUFFIXES = (
     *(".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif"),
     *(".jp2", ".dcm", ".dicom"),
 )
+_CONTAINERS = {r"\.parquet": "parquet", r"\.tfrecord|-\d+-of-\d+$": "tfrecord", r"\.npz": "arrays"}
 _SPLIT_WORD = re.compile(
     r"(?i)(?<![a-z])(?:(train)(?:ing)?|(val)(?:id(?:ation)?)?|(test)(?:ing)?)(?![a-z])"
 )
@@ -35,6 +36,11 @@ def is_sidecar(path: str) -> bool:
 
 def has_picture_suffix(path: str) -> bool:
     return path.lower().endswith(_PICTURE_SUFFIXES)
+
+
+def container_named(name: str) -> str | None:
+    """The type of source for a file of many examples."""
+    return next((kind for key, kind in _CONTAINERS.items() if re.search(key, name.lower())), None)
 
 
 def find_split(path: str) -> tuple[str, str] | None:

@@ -12,9 +12,10 @@ import pyarrow.parquet as pq
 
 from dbx_lib import storage
 from dbx_lib.errors import InputError, StoreError
+from dbx_lib.targets.cells import SparkVector
 
 MAGIC = b"PAR1"
-_BATCH_BYTES = 4 << 20
+_BATCH_BYTES, _LONGEST_VECTOR = 4 << 20, 1 << 24
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
@@ -72,10 +73,12 @@ def column_names(footer: pq.FileMetaData) -> list[str]:
 
 
 def class_names(footer: pq.FileMetaData, column: str) -> list[str] | None:
-    """Those that Hugging Face's `datasets` has noted for a `ClassLabel` column."""
-    with contextlib.suppress(KeyError, TypeError, ValueError):
+    """Those that Hugging Face's `datasets` has noted for a `ClassLabel`, or a list of them."""
+    with contextlib.suppress(LookupError, TypeError, ValueError, AttributeError):
         noted = json.loads(footer.schema.to_arrow_schema().metadata[b"huggingface"])
-        names = [str(name) for name in noted["info"]["features"][column]["names"]]
+        feature = noted["info"]["features"][column]
+        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        names = [str(name) for name in feature["names"]]
         return names if len(set(names)) == len(names) > 1 else None
     return None
 
@@ -141,9 +144,26 @@ def _picture(cell: dict[str, Any]) -> object:
         if min(shape) < 1 or len(cell["data"]) != np.prod(shape):
             return None
         return np.frombuffer(cell["data"], np.uint8).reshape(shape)[..., 2::-1]
+    if cell.keys() == {"type", "size", "indices", "values"}:
+        return _vector(cell)
     if cell.keys() == {"bytes", "path"}:  # Hugging Face's data sets
         return cell["bytes"] or cell["path"]
     return cell
+
+
+def _vector(cell: dict[str, Any]) -> np.ndarray | None:
+    """Spark's, dense or sparse."""
+    values, places = np.array(cell["values"] or [], np.float64), cell["indices"]
+    if places is not None:
+        size = cell["size"] or 0
+        if (
+            size > _LONGEST_VECTOR
+            or len(places) != len(values)
+            or not all(0 <= n < size for n in places)
+        ):
+            return None
+        values = np.bincount(np.array(places, np.int64), values, size).astype(np.float64)
+    return values.view(SparkVector)
 
 
 def write_tables(file: IO[bytes], tables: Iterator[pa.Table], schema: pa.Schema) -> None:

@@ -1,17 +1,20 @@
-"""A table in a text file, as spreadsheets save it: the header may follow a title."""
+"""A table in a text file, as spreadsheets save it: the header may follow a title, or be absent."""
 
 import csv
 import io
 import itertools
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from dbx_lib import storage
+from dbx_lib.data.formats.names import has_picture_suffix
 from dbx_lib.errors import InputError
 
-_SEPARATORS = ",;\t|"
-_ROWS_TO_FIND_HEADER = 50
+_SEPARATORS = ",;\t| "  # the last stands for any run of spaces
+_UNTITLED = re.compile(r"column \d+")
+_EARLY_ROWS = 50  # among which the header is
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 
 
@@ -33,27 +36,41 @@ class Sheet:
 
 
 def read_sheet(path: str, wanted: Sequence[str]) -> Sheet:
-    """The header is the early row that has the most of the `wanted` titles, or else most cells."""
+    """The header is the early row that has the most of the `wanted` titles, or else most cells.
+
+    Without one, the titles are `column 1` and so on. That is so if those are wanted, or if a
+    picture is named where the header would be.
+    """
     if path.lower().endswith(_WORKBOOKS):
         raise InputError(f"{path} is a workbook. Save its sheet as CSV UTF-8, and name that file.")
     text, keys = storage.read_text(path, "sheet"), set(map(folded, wanted))
 
-    def fitness(choice: tuple[str, tuple[int, list[str]]]) -> tuple[int, int]:
-        cells = set(map(folded, choice[1][1])) - {""}
-        return len(keys & cells), len(cells)
-
-    early = [
-        (separator, row)
+    early = {
+        separator: [*itertools.islice(_rows(text, separator, path, strict=False), _EARLY_ROWS)]
         for separator in _SEPARATORS
-        for row in itertools.islice(
-            _rows(text, separator, path, strict=False), _ROWS_TO_FIND_HEADER
-        )
-    ]
-    if not early:
+    }
+    if not any(early.values()):
         raise InputError(
             f"The sheet {path} is empty. Give it a header, and a row for each picture."
         )
-    separator, (header_line, titles) = max(early, key=fitness)
+
+    def fitness(choice: tuple[str, tuple[int, list[str]]]) -> tuple[int, bool, int]:
+        separator, cells = choice[0], {*map(folded, choice[1][1])} - {""}
+        # Spaces also stand inside titles and names, so they part cells only if nothing else does.
+        widths = [len(row) for _, row in early[separator]]
+        is_regular = separator != " " and 2 * sum(width > 1 for width in widths) >= len(widths)
+        is_usual = separator != " " or 2 * widths.count(len(choice[1][1])) > len(widths)
+        return len(keys & cells), is_regular, is_usual * len(cells)
+
+    choices = ((separator, row) for separator, own in early.items() for row in own)
+    separator, (header_line, titles) = best = max(choices, key=fitness)
+    if not fitness(best)[0]:
+        # A header may leave a title blank, as pandas does for its index.
+        header_line, titles = next((r for r in early[separator] if _is_like(r[1], titles)), best[1])
+        if any(map(has_picture_suffix, titles)) or any(map(_UNTITLED.fullmatch, keys)):
+            named = (line for line, row in early[separator] if any(map(has_picture_suffix, row)))
+            header_line = min(header_line, next(named, header_line)) - 1
+            titles = [f"column {number + 1}" for number in range(len(titles))]
     rows = []
     for line, cells in _rows(text, separator, path, strict=True):
         if line <= header_line or cells == titles:  # sheets that were joined repeat the header
@@ -67,6 +84,11 @@ def read_sheet(path: str, wanted: Sequence[str]) -> Sheet:
     return Sheet(path, titles, rows)
 
 
+def _is_like(row: list[str], fullest: list[str]) -> bool:
+    filled = sum(map(bool, row))
+    return len(row) == len(fullest) and filled >= max(min(2, len(row)), sum(map(bool, fullest)) - 1)
+
+
 def _rows(text: str, separator: str, path: str, *, strict: bool) -> Iterator[tuple[int, list[str]]]:
     lines = io.StringIO(text, newline="")
     reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True), 1
@@ -75,7 +97,8 @@ def _rows(text: str, separator: str, path: str, *, strict: bool) -> Iterator[tup
             is_open = reader.line_num > line and lines.tell() == len(text)
             if strict and is_open and not text.rstrip().endswith('"') and "\n" in cells[-1]:
                 raise csv.Error("a quote is never closed")
-            if any(cells := [cell.strip() for cell in cells]):
+            cells = [cell.strip() for cell in cells if separator != " " or cell.strip()]
+            if any(cells):
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:

@@ -4,7 +4,9 @@ A record is its length, the length's checksum, its payload and the payload's che
 own reader can neither tell where a record lies nor read through fsspec.
 """
 
+import contextlib
 import io
+import math
 import struct
 import zlib
 from collections.abc import Iterator, Mapping
@@ -24,6 +26,10 @@ _FEATURE_TYPES = {
     "float_list": _Field.TYPE_FLOAT,
     "int64_list": _Field.TYPE_INT64,
 }
+# By TensorFlow's number for it.
+_TENSOR_TYPES = {1: "<f4", 2: "<f8", 3: "<i4", 4: "u1", 5: "<i2", 6: "i1", 9: "<i8", 10: "?"}
+_TENSOR_TYPES |= {17: "<u2", 19: "<f2", 22: "<u4", 23: "<u8"}
+_TEXT = 7
 
 
 class FramingError(Exception):
@@ -115,8 +121,8 @@ class _Inflated(io.RawIOBase):
                 raise CutShortError("is cut short")
 
 
-def _example_class() -> Any:
-    """`tf.train.Example` through protobuf alone, so a Spark task need not load TensorFlow."""
+def _message_classes() -> list[Any]:
+    """`tf.train.Example` and a tensor through protobuf alone, so no task need load TensorFlow."""
     file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
     many, one = _Field.LABEL_REPEATED, _Field.LABEL_OPTIONAL
 
@@ -143,12 +149,32 @@ def _example_class() -> Any:
     add(entry, "value", 2, "Feature", one)
     add(file.message_type.add(name="Features"), "feature", 1, "Entry", many)
     add(file.message_type.add(name="Example"), "features", 1, "Features", one)
+    file.message_type.add(name="Side").field.add(name="size", number=1, type=_Field.TYPE_INT64)
+    add(file.message_type.add(name="Shape"), "sides", 2, "Side", many)
+    add(tensor := file.message_type.add(name="Tensor"), "shape", 2, "Shape", one)
+    tensor.field.add(name="dtype", number=1, type=_Field.TYPE_INT32)
+    tensor.field.add(name="content", number=4, type=_Field.TYPE_BYTES)
+    tensor.field.add(name="texts", number=8, type=_Field.TYPE_BYTES, label=many)
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+    found = map(pool.FindMessageTypeByName, ("Example", "Tensor"))
+    return list(map(message_factory.GetMessageClass, found))
 
 
-_Example = _example_class()
+_Example, _Tensor = _message_classes()
+
+
+def _unserialised(content: bytes) -> Any:
+    """What `tf.io.serialize_tensor` was given. Other bytes stay as they are."""
+    if content[:3:2] != b"\x08\x12":  # its type and its shape come first
+        return content
+    with contextlib.suppress(message.DecodeError, KeyError, ValueError):
+        tensor = _Tensor.FromString(content)
+        shape = [side.size for side in tensor.shape.sides]
+        if tensor.dtype == _TEXT and len(tensor.texts) == math.prod(shape):
+            return tensor.texts[0] if len(tensor.texts) == 1 else list(tensor.texts)
+        return np.frombuffer(tensor.content, _TENSOR_TYPES[tensor.dtype]).reshape(shape or 1)
+    return content
 
 
 class Features:
@@ -169,7 +195,7 @@ class Features:
         if not len(values):
             return None if feature is None else if_empty
         if kind == "bytes_list":
-            return values[0] if len(values) == 1 else list(values)
+            return _unserialised(values[0]) if len(values) == 1 else list(values)
         return np.fromiter(values, np.int64 if kind == "int64_list" else np.float32, len(values))
 
 

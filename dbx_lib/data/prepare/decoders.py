@@ -5,19 +5,37 @@ from dataclasses import replace
 import numpy as np
 
 from dbx_lib.data.decode.decoder import Decoder
+from dbx_lib.data.decode.masks import MaskReader, Palette
 from dbx_lib.data.prepare.sampling import read_stored_labels
 from dbx_lib.data.sources.base import Source, SourceSettings
+from dbx_lib.portable.scaling import Scaling
 from dbx_lib.targets import Target
 
 _PROBED_MASKS, _PROBED_BYTES = 100, 64 << 20
 
 
-def make_decoder(source: Source, settings: SourceSettings, target: Target) -> Decoder:
-    keys = settings.label_map, settings.label_offset
+def make_decoder(
+    source: Source,
+    settings: SourceSettings,
+    target: Target,
+    palette: Palette | None = None,
+    *,
+    is_literal: bool = False,
+) -> Decoder:
+    """`palette` is that of the training masks. `Scaling` describes `is_literal`."""
+    target = target.fitted(
+        source.labels, source.class_names, settings.label_map, settings.label_offset
+    )
     return Decoder(
-        target=target.fitted(source.labels, source.class_names, *keys),
-        colors=getattr(settings, "colors", None),
-        snap=getattr(settings, "snap", False),
+        target=target,
+        masks=MaskReader(
+            colors=getattr(settings, "colors", None),
+            snap=getattr(settings, "snap", False),
+            listed=frozenset(target.label_map),
+            palette=palette or {},
+            is_literal=is_literal,
+        ),
+        scaling=Scaling(is_literal=is_literal),
         has_range=bool(settings.pixel_range),
     )
 

@@ -3,16 +3,17 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 from PIL import Image
 
 from dbx_lib.config.schema import Channels
 from dbx_lib.data.decode.image_files import naming
+from dbx_lib.data.prepare.units import Glance, choose_units, in_units, with_implied_units
 from dbx_lib.data.sources.base import Source, SourceSettings
 from dbx_lib.errors import InputError
-from dbx_lib.portable.ranges import Extent
+from dbx_lib.portable.ranges import Extent, Range
 from dbx_lib.portable.scaling import Ranges, Scaling
 from dbx_lib.portable.stored import StoredPicture
 
@@ -49,24 +50,14 @@ class PixelRequest:
         )
 
 
-class Glance(NamedTuple):
-    """What one picture of the sample holds. A plain photo has no extent and no pixels."""
-
-    name: str
-    dtype: str
-    bands: int
-    is_photo: bool
-    lost: str | None
-    extent: Extent | None = None
-    pixels: np.ndarray | None = None  # some with data, as (pixels, chosen bands)
-
-
 def describe_loss(picture: StoredPicture, scaling: Scaling) -> str | None:
     """It goes on from the picture's name."""
     if picture.is_stack and picture.shape[2] == 3 and not (scaling.bands or scaling.is_flattening):
         return "has three pages, which are taken for red, green and blue. Choose with `bands`."
     if picture.lost or scaling.bands or picture.shape[2] not in (2, 4):
         return picture.lost
+    if picture.is_photo and not scaling.is_literal:  # its transparency is shown
+        return None
     alpha = picture.array()[..., -1]
     is_no_data = picture.has_alpha and not ((alpha > 0) & (alpha < alpha.max())).any()
     if is_no_data or alpha.min() == alpha.max() > 0:
@@ -90,18 +81,25 @@ def glance_at(picture: StoredPicture, name: str, request: PixelRequest) -> Glanc
     if not len(values):
         return found
     some = np.random.RandomState(0).randint(len(values), size=_PIXELS_A_PICTURE)
-    return found._replace(extent=Extent.of(values), pixels=values[some].astype(np.float32))
+    pixels = values[some].astype(np.float32)
+    return found._replace(extent=Extent.of(values), pixels=pixels, units=scaling.units_of(picture))
 
 
 def fit_scaling(glances: Sequence[Glance], request: PixelRequest) -> Scaling:
     scaling = request.trained or _with_bands(glances, request.bands)
     measured = [one for one in glances if one.extent]
+    is_stated = any(one.units for one in measured)
+    if request.given or not scaling.pixel_range:
+        given = Scaling(pixel_range=request.given).span
+        scaling = replace(scaling, units=choose_units(measured, given))
+    measured = in_units(measured, scaling)
     # Among deeper pictures, one of 8 bits is an export for viewing, and is black to white already.
     deep = [one for one in measured if one.dtype != "uint8"]
     if deep or (measured and not request.trained) or request.given:
         scaling = _with_range(scaling, deep or measured, request)
     if request.trained:
         return scaling
+    scaling = scaling if is_stated else with_implied_units(scaling)
     is_plain = scaling.count == 3 and _has_8_bit_levels(measured, scaling)
     return replace(scaling, dtype="uint8" if is_plain else "float32")
 
@@ -168,13 +166,23 @@ def _with_range(scaling: Scaling, glances: Sequence[Glance], request: PixelReque
     alike = [one for one in glances if one.dtype == commonest]
     with naming(f"The data, as in {alike[0].name},"):
         extent = Extent.around(one.extent for one in alike if one.extent)
-        found = extent.usual_range(None if scaling.clips else scaling.span)
+        found = extent.usual_range(
+            None if scaling.clips else scaling.span or _depth(scaling, extent)
+        )
     return replace(scaling, pixel_range=(found,), range_types=(commonest,), clips=False)
+
+
+def _depth(scaling: Scaling, extent: Extent) -> Range | None:
+    """What the files state, unless the pictures would be nearly black. 16 bits are often so."""
+    bits = scaling.units.bits if scaling.units else 0
+    return (
+        (0, 2**bits - 1) if 0 < bits < 16 and extent.greatest >= _LEAST_CONTRAST * 2**bits else None
+    )
 
 
 def with_given_range(scaling: Scaling, given: Ranges) -> Scaling:
     """Without a look at the data: for every depth, and for 8 bits if it lies within them."""
-    own = replace(scaling, pixel_range=_for_chosen_bands(given, scaling), clips=True)
+    own = replace(scaling, pixel_range=_for_chosen_bands(given, scaling), clips=True, units=None)
     return replace(own, range_types=_DEEP_TYPES + ("uint8",) * _is_within_8_bits(own))
 
 
@@ -240,6 +248,7 @@ def doubt_pixels(glances: Sequence[Glance], scaling: Scaling) -> tuple[str, ...]
     ]
     if not scaling.pixel_range:
         return tuple(doubts)
+    glances = in_units(glances, scaling)
     shallow = [one.name for one in glances if one.dtype == "uint8"]
     if shallow and "uint8" not in scaling.range_types:
         doubts.append(

@@ -7,7 +7,9 @@ import numpy as np
 
 from dbx_lib.data.decode.decoder import Decoder
 from dbx_lib.data.loading.fetching import fetch_in_order
-from dbx_lib.data.prepare.pixels import Glance, PixelRequest, doubt_pixels, fit_scaling, glance_at
+from dbx_lib.data.prepare.palettes import Palettes, Shown
+from dbx_lib.data.prepare.pixels import PixelRequest, doubt_pixels, fit_scaling, glance_at
+from dbx_lib.data.prepare.units import Glance
 from dbx_lib.data.record import Record
 from dbx_lib.data.sources.base import Source
 from dbx_lib.data.sources.tiles import Tiles
@@ -48,27 +50,40 @@ class _SampleScan:
         self.holders: dict[int, str] = {}  # for each stored value, an example that has it
         self.glances: list[Glance] = []
         self.problems: list[str] = []
+        self.palettes = Palettes(decoder.masks)
 
     def look_at(self, positions: np.ndarray) -> None:
         for found in fetch_in_order(self._source, positions, self._inspect):
             if isinstance(found, str):
                 self.problems.append(found)
                 continue
-            digest, name, values, glance = found
+            digest, name, values, glance, shown = found
+            self.palettes.add(shown)
             self.content.update(digest)
-            self._decoder.target.check_values(values, name)
+            if not self.palettes.conflict():  # which is raised once all its colours are known
+                self._decoder.target.check_values(values, name)
             for value in values:
                 self.holders.setdefault(value, name)
             self.glances += [glance] * (len(self.glances) < SAMPLE_SIZE)
+        if conflict := self.palettes.conflict():
+            raise conflict
 
-    def _inspect(self, position: int, record: Record) -> tuple[bytes, str, list[int], Glance] | str:
+    def _inspect(
+        self, position: int, record: Record
+    ) -> tuple[bytes, str, list[int], Glance, Shown] | str:
         try:
             stored = self._decoder.stored(record)
         except UnreadableError as error:
             return str(error)
         glance = glance_at(stored.picture, record.image_name, self._request)
         values = self._decoder.target.count(stored.label)[0].tolist()
-        return stored.record.digest(), record.label_name, values, glance
+        return (
+            stored.record.digest(),
+            record.label_name,
+            values,
+            glance,
+            Shown.of(record.label_name, stored.mask, values),
+        )
 
 
 def glance_at_sample(source: Source, decoder: Decoder, request: PixelRequest) -> list[Glance]:
@@ -163,9 +178,10 @@ def check_sample(
     source.release()
     if problem := sameness():
         raise InputError(problem)
+    masks = replace(decoder.masks, palette=found.palettes.settled())
     return Split(
         source=source,
-        decoder=replace(decoder, scaling=scaling),
+        decoder=replace(decoder, scaling=scaling, masks=masks),
         skip_unreadable=skip_unreadable,
         fingerprint=fingerprint,
         values=frozenset(found.holders),

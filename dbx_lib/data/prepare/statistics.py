@@ -1,5 +1,6 @@
 """Decodes every example of a source, and counts what it finds."""
 
+import contextlib
 import functools
 import hashlib
 from collections import Counter
@@ -8,8 +9,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from dbx_lib import console
-from dbx_lib.data.decode.decoder import Decoder, Stored
+from dbx_lib.data.decode.decoder import Decoder
 from dbx_lib.data.loading.fetching import cut_into_pieces, fetch_in_order
+from dbx_lib.data.prepare.looks import Look, inner_values
 from dbx_lib.data.prepare.pixels import describe_loss, is_whole
 from dbx_lib.data.record import Record
 from dbx_lib.data.sources.base import Source
@@ -17,34 +19,23 @@ from dbx_lib.data.spark_jobs import OnExecutor, Parallelizer, as_tasks, is_large
 from dbx_lib.errors import InputError, UnreadableError
 from dbx_lib.portable import reading, tiff
 from dbx_lib.specs import Size
-
-Palette = dict[int, tuple[int, ...]]  # the colour of each index that is used
+from dbx_lib.targets.base import NOTHING
 
 _WHITE_IS_ZERO = (262, 0)  # a TIFF tag and its value
 
 
-def look_at_mask(stored: Stored, values: list[int]) -> tuple[Palette, str | None]:
-    """Its palette, if it has one, and a doubt that goes on from its name."""
-    content = stored.record.label
-    if not isinstance(content, bytes) or not content.startswith(
-        (b"\x89PNG", b"GIF8", b"BM", *tiff.MAGIC)
-    ):
-        return {}, None
-    try:
-        with reading.decoding():
-            image = reading.open_image(content)
-            colours = np.reshape(image.getpalette() if image.mode == "P" else [], (-1, 3))
-    except ValueError:  # a TIFF or raw values that only another reader knows
-        return {}, None
-    if getattr(image, "tag_v2", {}).get(_WHITE_IS_ZERO[0]) == _WHITE_IS_ZERO[1]:
-        return {}, (
-            "stores white as 0, and is read as it looks: a stored 0 is its highest label. If the "
-            "stored numbers are meant, swap them with label_map."
-        )
-    doubt = None
-    if image.mode in ("LA", "RGBA") and len(values) == 1 and len({*image.getextrema()[-1]}) > 1:
-        doubt = "has its shape only in its transparency, which is not read. Save it as grey."
-    return {n: tuple(colours[n].tolist()) for n in values if n < len(colours)}, doubt
+def _doubt_mask(content: object) -> str | None:
+    """It goes on from the mask's name."""
+    if not isinstance(content, bytes) or not content.startswith(tiff.MAGIC):
+        return None
+    with contextlib.suppress(ValueError), reading.decoding():  # only another reader may know it
+        tags = getattr(reading.open_image(content), "tag_v2", {})
+        if tags.get(_WHITE_IS_ZERO[0]) == _WHITE_IS_ZERO[1]:
+            return (
+                "stores white as 0, and is read as it looks: a stored 0 is its highest label. If "
+                "the stored numbers are meant, swap them with label_map."
+            )
+    return None
 
 
 NO_HASH, BLANK_HASH = 0, 1  # of what cannot be decoded, and of a tile of one colour
@@ -66,7 +57,9 @@ class Statistics:
     hashes: bytearray = field(default_factory=bytearray)  # 8 bytes of each picture's pixels
     doubts: dict[str, str] = field(default_factory=dict)  # each with the first file that raised it
     doubt_counts: Counter[str] = field(default_factory=Counter)
-    colours: dict[tuple[int, tuple[int, ...]], str] = field(default_factory=dict)  # of palettes
+    looks: Counter[Look] = field(default_factory=Counter)
+    lookers: dict[Look, str] = field(default_factory=dict)  # for each of those, a picture
+    inner: Counter[int] = field(default_factory=Counter)  # as `values`, of pixels off any edge
     no_data: int = 0  # pixels of masks that are ignored for that
 
     def add(self, other: "Statistics") -> None:
@@ -82,8 +75,10 @@ class Statistics:
         self.hashes += other.hashes
         self.doubts = other.doubts | self.doubts
         self.doubt_counts.update(other.doubt_counts)
-        for key, name in other.colours.items():
-            self.colours.setdefault(key, name)
+        self.looks.update(other.looks)
+        for look, name in other.lookers.items():
+            self.lookers.setdefault(look, name)
+        self.inner.update(other.inner)
         self.no_data += other.no_data
 
     def picture_hashes(self) -> np.ndarray:
@@ -100,10 +95,14 @@ def _count_one(decoder: Decoder, position: int, record: Record) -> Statistics:
     except InputError as error:
         return Statistics(misconfigured=str(error), misconfigured_count=1, hashes=bytearray(8))
     label, pixels, no_data = stored.label, np.asarray(image), 0
+    inner = (
+        decoder.target.count(inner_values(np.asarray(label))) if np.ndim(label) == 2 else NOTHING
+    )
+    looks = [Look.of(stored.picture, pixels, valid)] if valid is None or valid.any() else []
     if valid is not None and decoder.target.per_pixel:
         label, no_data = np.asarray(label)[valid], int(np.sum(~valid))
     values, counts = (part.tolist() for part in decoder.target.count(label))
-    palette, mask_doubt = ({}, None) if decoder.colors else look_at_mask(stored, values)
+    mask_doubt = None if decoder.masks.colors else _doubt_mask(stored.record.label)
     is_rounded = decoder.scaling.dtype == "uint8" and stored.picture.dtype != np.uint8
     if is_rounded:
         is_rounded = not is_whole(replace(decoder.scaling, dtype="float32")(stored.picture).values)
@@ -121,7 +120,9 @@ def _count_one(decoder: Decoder, position: int, record: Record) -> Statistics:
         hashes=bytearray(np.uint64(BLANK_HASH).tobytes() if is_blank else digest),
         doubts={doubt: name for doubt, name in doubts if doubt},
         doubt_counts=Counter(doubt for doubt, _ in doubts if doubt),
-        colours=dict.fromkeys(palette.items(), record.label_name),
+        looks=Counter(looks),
+        lookers=dict.fromkeys(looks, record.image_name),
+        inner=Counter(dict(zip(*(part.tolist() for part in inner), strict=True))),
         no_data=no_data,
     )
 

@@ -15,13 +15,14 @@ from dbx_lib import console, storage
 from dbx_lib.config import document
 from dbx_lib.config.schema import convert, to_plain
 from dbx_lib.data.decode.decoder import Decoder
-from dbx_lib.data.formats.names import has_picture_suffix
+from dbx_lib.data.formats.names import container_named, has_picture_suffix
 from dbx_lib.data.prepare.pixels import PixelRequest, with_given_range
 from dbx_lib.data.prepare.sampling import sample_scaling
 from dbx_lib.data.record import Record
 from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.data.sources import AnySource, ImageFolder, Labelme, MaskFolder
 from dbx_lib.data.sources.base import Request, Source, Subset
+from dbx_lib.data.sources.choosing import open_chosen
 from dbx_lib.data.sources.delta_place import find_by_path
 from dbx_lib.data.sources.files import FileList, FileSource, list_pictures
 from dbx_lib.data.sources.sharded import find_gaps
@@ -34,7 +35,6 @@ from dbx_lib.targets.base import UNLABELLED
 TABLE = "predictions.csv"
 FOLDERS = MASKS, OVERLAYS, LABELS = "masks", "overlays", "masks_as_labelled"
 _DRAWN = re.compile(rf"(|.*?/)(?:{'|'.join(FOLDERS)})/")
-_TYPES = {r"\.parquet": "parquet", r"\.tfrecord|-\d+-of-\d+$": "tfrecord", r"\.npz": "arrays"}
 _FILES_TO_LOOK_AT, _MOST_NAMED = 1000, 20
 
 
@@ -81,7 +81,9 @@ def open_pictures(
 ) -> Pictures:
     """`given` is a path, a source in any form, or an array of pictures."""
     files, missing, settings = None, tuple[str, ...](), interpret_input(given, trained.stored_bands)
-    if isinstance(settings, str | ImageFolder | Labelme):
+    if isinstance(settings, ImageFolder):
+        files, missing = settings.chosen(_list(settings.path, workspace))
+    elif isinstance(settings, str) or (isinstance(settings, Labelme) and not settings.where):
         files = _list(settings if isinstance(settings, str) else settings.path, workspace)
     elif isinstance(settings, MaskFolder):
         files, missing = settings.pictures()
@@ -89,9 +91,7 @@ def open_pictures(
         labels = UNLABELLED.index(len(files))
         whole: Source = FileSource.of(files, labels=labels, left_out=missing)
     else:
-        no_labels = {key: "" for key in ("label_key", "label_column") if hasattr(settings, key)}
-        purpose = Request(workspace=workspace, label_kind=UNLABELLED.kind)
-        whole = dataclasses.replace(settings, **no_labels).open(purpose)
+        whole = open_unlabelled(settings, workspace)
         if isinstance(whole, FileSource):
             files, labels = whole.images, UNLABELLED.index(len(whole))
             whole = FileSource.of(files, labels=labels, left_out=whole.left_out)
@@ -109,6 +109,12 @@ def open_pictures(
     return Pictures(
         source=source, decoder=decoder, files=files, has_own_range=bool(ranges), gaps=gaps
     )
+
+
+def open_unlabelled(settings: Any, workspace: Workspace) -> Source:
+    no_labels = {key: "" for key in ("label_key", "label_column") if hasattr(settings, key)}
+    purpose = Request(workspace=workspace, label_kind=UNLABELLED.kind)
+    return open_chosen(dataclasses.replace(settings, **no_labels), purpose)
 
 
 def interpret_input(given: Any, bands: int | None) -> Any:
@@ -154,8 +160,7 @@ def container_type(path: str) -> str | None:
             names += [] if file.name.endswith(".npz") else [posixpath.basename(file.name)]
     elif has_picture_suffix(path):
         return None
-    kinds = (kind for n in names for key, kind in _TYPES.items() if re.search(key, n.lower()))
-    return next(kinds, None)
+    return next(filter(None, map(container_named, names)), None)
 
 
 def _list(path: str, workspace: Workspace) -> FileList:

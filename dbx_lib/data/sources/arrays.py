@@ -1,5 +1,6 @@
 """NumPy arrays, in memory or in an `.npz` file. Ranks read their own rows, and get no copy."""
 
+import contextlib
 import functools
 import hashlib
 import math
@@ -93,11 +94,19 @@ class Arrays(ContainerSettings):
             f"{path} is compressed or in Fortran order and cannot seek, so each worker unpacks it "
             "onto its local disk. numpy.savez or `dbx-lib pack` avoids that."
         )
+
+        def has_a_value_each(key: str) -> bool:
+            with contextlib.suppress(ValueError):
+                return archive.member(key, "biufUS").shape == (len(source),)
+            return False
+
+        stating = fields.stating_fields(archive.keys, (image_key, label_key))
         is_staged = not images.can_seek or not (source.labels or labels.can_seek)
         return replace(
             source,
             listing_digest=hashlib.sha256(repr((images.crc, labels.crc)).encode()).hexdigest(),
             places=(path,),
+            columns=tuple(filter(has_a_value_each, stating)),
             is_staged=is_staged,
             notes=(note,) if is_staged else (),
         )

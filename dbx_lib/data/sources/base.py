@@ -6,9 +6,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 
-from dbx_lib.config.schema import MAX_PICTURE_PIXELS, Must, Settings
+from dbx_lib.config.schema import MAX_PICTURE_PIXELS, MAY_BE_ONE, Must, Settings
 from dbx_lib.data.record import Cell, Record
 from dbx_lib.data.scratch.workspace import Workspace
+from dbx_lib.data.stated import Where
 from dbx_lib.errors import InputError
 from dbx_lib.portable.scaling import Ranges
 from dbx_lib.targets import TARGETS, Target, Unlabelled
@@ -42,6 +43,7 @@ class Source:
     mask_names: tuple[str, ...] | None = None  # what the masks' values mean, if the format says
     groups: np.ndarray | None = None  # each example's, if validation keeps groups together
     group_names: tuple[str, ...] = ()  # by number
+    columns: tuple[str, ...] = ()  # those for `texts` that may state splits or groups
     places: tuple[str, ...] = ()  # paths that a worker must see
     is_staged: bool = False  # whether reading a part unpacks a large whole onto local disk
     left_out: tuple[str, ...] = ()  # a message for each file that could not be indexed
@@ -73,8 +75,8 @@ class Source:
     def texts(self, column: str | None) -> Iterable[str]:
         """Each example's value in `column`, or without one its name. A null is empty."""
         raise InputError(
-            "validation_groups finds neither names nor columns in this source. Split the data "
-            "yourself, and give validation_data."
+            "This source has neither names nor columns for validation_groups or `where`. Split the "
+            "data yourself, and give validation_data."
         )
 
     def release(self) -> None:
@@ -120,6 +122,8 @@ class Request:
     is_numbered: bool = False  # whether the training data's classes have no names
     group_column: str | None = None  # to keep in a snapshot
     snapshot: str | None = None  # the one that the run has been using
+    where: Where = field(default_factory=Where)
+    is_literal: bool = False  # for the runs that `Scaling.is_literal` describes
 
     @property
     def wants_labels(self) -> bool:
@@ -154,11 +158,15 @@ class SourceSettings(Settings):
 
     label_offset: int = 0  # is added to the stored values that `label_map` does not list
     label_map: dict[int | str, int] = field(default_factory=dict)  # stored value or name to class
+    # Use only the examples with these values, such as {split: train}. For files, `folder` is one.
+    where: dict[str, Annotated[tuple[object, ...], MAY_BE_ONE]] = field(default_factory=dict)
     skip_unreadable: bool = False  # pass over examples that cannot be read, and do not stop
     # The stored values of black and white: [low, high], such a pair for each band, or auto.
     pixel_range: RangeSetting | None = None
 
     def check(self) -> None:
+        if not all(isinstance(v, str | int | float) for own in self.where.values() for v in own):
+            raise InputError("'where' takes texts and numbers. Put any other value in quotes.")
         if not isinstance(given := self.pixel_range, tuple):
             return
         pairs = self.ranges

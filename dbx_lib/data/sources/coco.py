@@ -1,5 +1,6 @@
 """Segmentation data in COCO's format, as most annotation tools export it."""
 
+import functools
 import posixpath
 import unicodedata
 from collections import defaultdict
@@ -11,10 +12,13 @@ import numpy as np
 from dbx_lib import extras
 from dbx_lib.config.schema import Location
 from dbx_lib.data.sources.base import Request, Source, SourceSettings
-from dbx_lib.data.sources.drawn import Drawing, open_drawings, read_json
+from dbx_lib.data.sources.drawn import Drawing, open_drawings, outline, read_json
+from dbx_lib.data.sources.fields import is_whole_number
 from dbx_lib.data.sources.files import PictureFinder
 from dbx_lib.errors import InputError
 from dbx_lib.specs import Size
+
+_LONGEST_NUMBER = 7  # letters of a packed run length
 
 
 def _polygons(segmentation: list[Any]) -> list[list[float]]:
@@ -27,38 +31,68 @@ def has_area(segmentation: Any) -> bool:
     return bool(segmentation) and (isinstance(segmentation, dict) or bool(_polygons(segmentation)))
 
 
-def cover(segmentation: Any, size: Size) -> np.ndarray:
-    """Raises `ValueError` for what pycocotools would misread, since its C code checks nothing."""
+def _runs(segmentation: Any, size: Size) -> np.ndarray:
+    """The lengths of the gaps and of the object in turn, down each column.
+
+    Raises `ValueError` for what pycocotools would misread, since its C code checks nothing.
+    """
     from pycocotools import mask as coco
 
     if not isinstance(segmentation, dict):
-        flat = [np.array(polygon, np.float64).reshape(-1, 2) for polygon in _polygons(segmentation)]
-        if not all((np.abs(points) <= 16 * max(size)).all() for points in flat):
-            raise ValueError("a polygon has a point far outside the picture")
-        areas = [points.ravel().tolist() for points in flat]
-        return coco.decode(coco.merge(coco.frPyObjects(areas, *size))).astype(bool)
+        areas = [outline(polygon, size).ravel().tolist() for polygon in _polygons(segmentation)]
+        return _unpacked(coco.merge(coco.frPyObjects(areas, *size))["counts"])
     if tuple(segmentation["size"]) != size:
         raise ValueError(
             f"its run lengths are for the size {segmentation['size']}, not {list(size)}"
         )
     counts = segmentation["counts"]
-    runs = _unpacked(counts) if isinstance(counts, str) else counts
-    if sum(runs) != size[0] * size[1] or min(runs) < 0:
+    runs = _unpacked(counts.encode()) if isinstance(counts, str) else np.array(counts, np.int64)
+    pixels = size[0] * size[1]
+    if runs.ndim != 1 or runs.sum() != pixels or runs.min() < 0 or runs.max() > pixels:
         raise ValueError("its run lengths do not add up to the picture's pixels")
-    return np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(size, order="F")
-
-
-def _unpacked(text: str) -> list[int]:
-    """Each number is signed, in groups of five bits. From the fourth on, it is a difference."""
-    runs: list[int] = []
-    value = bits = 0
-    for code in (ord(letter) - 48 for letter in text):
-        value, bits = value | (code & 31) << bits, bits + 5
-        if not code & 32:
-            value -= bool(code & 16) << bits
-            runs.append(value + (runs[-2] if len(runs) > 2 else 0))
-            value = bits = 0
     return runs
+
+
+def _unpacked(text: bytes) -> np.ndarray:
+    """Each number is signed, in groups of five bits. From the fourth on, it is a difference."""
+    codes = np.frombuffer(text, np.uint8).astype(np.int64) - 48
+    ends = np.flatnonzero(codes & 32 == 0) + 1
+    lengths = np.diff(ends, prepend=0)
+    if not len(ends) or max(lengths.max(), len(codes) - ends[-1]) > _LONGEST_NUMBER:
+        raise ValueError(
+            f"a run length is cut short, or over the limit of {_LONGEST_NUMBER} letters"
+        )
+    places = np.arange(ends[-1]) - np.repeat(ends - lengths, lengths)
+    runs = np.add.reduceat((codes[: ends[-1]] & 31) << 5 * places, ends - lengths)
+    runs -= (codes[ends - 1] >> 4 & 1) << 5 * lengths
+    runs[1::2], runs[2::2] = np.cumsum(runs[1::2]), np.cumsum(runs[2::2])
+    return runs
+
+
+def paint(shapes: list[tuple[int, Any]], mask: np.ndarray, *, by_area: bool = True) -> None:
+    """The largest first, so that what lies on it is kept. Only an object's columns are touched."""
+    height, width = mask.shape
+    objects = [(value, _runs(shape, (height, width))) for value, shape in shapes]
+    if by_area:
+        objects.sort(key=lambda one: (-one[1][1::2].sum(), one[0]))
+    for value, runs in objects:
+        if not len(inside := runs[1 : len(runs) // 2 * 2]):
+            continue
+        left, top = divmod(int(runs[0]), height)
+        lengths = [top, *inside, -(top + inside.sum()) % height]
+        columns = np.repeat(np.arange(len(lengths)) % 2 == 1, lengths).reshape(-1, height)
+        if len(rows := np.flatnonzero(columns.any(axis=0))):
+            box = slice(rows[0], rows[-1] + 1)
+            mask[box, left : left + len(columns)][columns[:, box].T] = value
+
+
+def _id(given: Any) -> Any:
+    """Some tools write numbers as text, and not always in every place."""
+    return (
+        int(given.removesuffix(".0"))
+        if isinstance(given, str) and is_whole_number(given)
+        else given
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,17 +119,21 @@ class Coco(SourceSettings):
             ) from None
 
     def _index(self, document: Any, finder: PictureFinder, request: Request) -> Source:
-        categories = sorted(document["categories"], key=lambda category: category["id"])
-        classes = {c["id"]: unicodedata.normalize("NFC", str(c["name"])) for c in categories}
+        def place(category: Any) -> tuple[bool, Any]:
+            own = category["id"] if request.is_literal else _id(category["id"])
+            return isinstance(own, str), own
+
+        categories = sorted(document["categories"], key=place)
+        classes = {_id(c["id"]): unicodedata.normalize("NFC", str(c["name"])) for c in categories}
         by_image = defaultdict(list)
         for annotation in document["annotations"]:
-            if annotation["category_id"] not in classes:
+            if _id(annotation["category_id"]) not in classes:
                 raise InputError(
                     f"{self.path} has an annotation of the category {annotation['category_id']!r}, "
                     "which it does not list. Export it again."
                 )
-            by_image[annotation["image_id"]].append(annotation)
-        ids = [image["id"] for image in document["images"]]
+            by_image[_id(annotation["image_id"])].append(annotation)
+        ids = [_id(image["id"]) for image in document["images"]]
         if len(set(ids)) < len(ids) or not by_image.keys() <= set(ids):
             raise InputError(
                 f"{self.path} has two images of one id, or annotations of an image that it does "
@@ -104,7 +142,7 @@ class Coco(SourceSettings):
         drawings: dict[str, Drawing] = {}
         left_out, found = [], set()
         for image in document["images"]:
-            where, own = f"Image {image['id']} of {self.path}", by_image[image["id"]]
+            where, own = f"Image {image['id']} of {self.path}", by_image[_id(image["id"])]
             if (name := finder.find(image["file_name"], where)) in found:
                 raise InputError(f"{self.path} lists {name} twice. Merge or remove one.")
             if name is None:
@@ -120,22 +158,18 @@ class Coco(SourceSettings):
                     "background. Export polygons or masks, and not boxes alone."
                 )
                 continue
-            own.sort(key=_size_first)
-            shapes = [(classes[one["category_id"]], one.get("segmentation")) for one in own]
+            if request.is_literal:  # by what the exporter noted
+                own.sort(key=lambda one: (not one.get("iscrowd"), -float(one.get("area") or 0)))
+            shapes = [(classes[_id(one["category_id"])], one.get("segmentation")) for one in own]
             drawings[name] = (int(image["height"]), int(image["width"])), shapes
         notes = finder.describe_unused(found, "are not in the annotations")
         if empty := sum(not shapes for _, shapes in drawings.values()):
             notes += (f"{empty:,} picture(s) have no annotation, so they are all background.",)
         about = {
             "origin": self.path,
-            "cover": cover,
+            "paint": functools.partial(paint, by_area=not request.is_literal),
             "left_out": tuple(left_out),
             "notes": notes,
         }
         names = list(dict.fromkeys(classes.values()))
         return open_drawings(drawings, names, finder, request, {}, **about)
-
-
-def _size_first(annotation: Any) -> tuple[bool, float]:
-    """Crowds and large objects are painted first, so that what lies on them is kept."""
-    return not annotation.get("iscrowd"), -float(annotation.get("area") or 0)

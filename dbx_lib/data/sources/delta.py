@@ -12,7 +12,7 @@ from dbx_lib.data.formats import delta_log
 from dbx_lib.data.formats.delta_log import DataFile, NotInPlaceError, Version
 from dbx_lib.data.scratch.workspace import PIN, Workspace
 from dbx_lib.data.sources.base import Request, Source
-from dbx_lib.data.sources.delta_place import Place, find_in_catalog, find_splits
+from dbx_lib.data.sources.delta_place import Place, find_in_catalog, find_splits, path_in
 from dbx_lib.data.sources.fields import ColumnChoice
 from dbx_lib.data.sources.row_groups import open_row_groups
 from dbx_lib.data.sources.sharded import Shards, vacuumed
@@ -106,9 +106,9 @@ def open_in_place(
     )
     if workspace.is_a_runs:
         source = replace(source, snapshot=request.snapshot if pin == kept else pin.keep(workspace))
-    if request.wants_labels and (splits := find_splits(version)):
-        note = f"It has the partitions {' and '.join(splits.values())}, which are read as one."
-        source = replace(source, notes=(*source.notes, note))
+    if (path_in(name) or place.folder) != place.folder:  # the path has chosen the partitions
+        partitions = version.partitions_of(version.files[0].name)
+        source = replace(source, columns=tuple(c for c in source.columns if c not in partitions))
     return replace(source, delta={"location": pin.place.folder, "version": version.number})
 
 

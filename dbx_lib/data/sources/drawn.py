@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import sys
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +22,9 @@ from dbx_lib.specs import Size
 BACKGROUND = "background"
 # A picture's size, and its shapes in the order of painting, each after its class's name.
 Drawing = tuple[Size, list[tuple[str, Any]]]
-Cover = Callable[[Any, Size], np.ndarray]  # the pixels of a shape
+Paint = Callable[[list[tuple[int, Any]], np.ndarray], None]  # shapes with their values, on a mask
+MAX_POINTS = 100_000
+_MAX_OUTLINE_PIXELS = 5_000_000  # pycocotools takes 80 bytes for each
 
 
 def read_json(path: str) -> Any:
@@ -29,6 +32,27 @@ def read_json(path: str) -> Any:
         return json.loads(storage.read_text(path, "annotations"))
     except (json.JSONDecodeError, RecursionError) as error:
         raise UnreadableError(f"{path} is not JSON ({error}). Export it again.") from None
+    except InputError:
+        raise
+    except ValueError:
+        raise UnreadableError(
+            f"{path} has a number of over {sys.get_int_max_str_digits():,} digits, which is the "
+            "limit. Export it again."
+        ) from None
+
+
+def outline(points: Any, size: Size) -> np.ndarray:
+    """As (points, 2). Raises `ValueError` for one that would take minutes or gigabytes to draw."""
+    found = np.array(points, np.float64).reshape(-1, 2)
+    if len(found) > MAX_POINTS:
+        raise ValueError(f"a shape has {len(found):,} points, and the limit is {MAX_POINTS:,}")
+    if not (np.abs(found) <= 16 * max(size)).all():
+        raise ValueError("a shape has a point far outside the picture")
+    if (length := np.abs(np.diff(found, axis=0)).max(axis=1).sum()) > _MAX_OUTLINE_PIXELS:
+        raise ValueError(
+            f"an outline is {length:,.0f} pixels long, and the limit is {_MAX_OUTLINE_PIXELS:,}"
+        )
+    return found
 
 
 def is_background(name: str) -> bool:
@@ -38,7 +62,7 @@ def is_background(name: str) -> bool:
 @dataclass(frozen=True, kw_only=True, eq=False)
 class DrawnSource(FileSource):
     drawings: list[bytes]  # compressed, since every rank gets them all
-    cover: Cover
+    paint: Paint
     origin: str
 
     def read(self, positions: Sequence[int]) -> list[Record]:
@@ -51,8 +75,7 @@ class DrawnSource(FileSource):
         try:
             check_pixel_count(size[0], size[1], name)
             mask = np.zeros(size, np.min_scalar_type(max([255, *(n for n, _ in shapes)])))
-            for value, shape in shapes:
-                mask[self.cover(shape, (size[0], size[1]))] = value
+            self.paint(shapes, mask)
         except (ValueError, TypeError, LookupError, OverflowError) as error:
             return Record.damaged(
                 Identity(path), f"Cannot draw {name}: {error}. Correct or remove it."
@@ -72,7 +95,8 @@ def open_drawings(
     order = request.class_names or (BACKGROUND, *(n for n in classes if not is_background(n)))
     values = {name: 0 for name in classes if is_background(name)}
     values |= {name: number for number, name in enumerate(order)} | dict(fixed)
-    names, packed, digest = sorted(drawings), [], hashlib.sha256()
+    names = sorted(filter(request.where.takes_file, drawings))
+    packed, digest = [], hashlib.sha256()
     for name in names:
         size, shapes = drawings[name]
         if unknown := [label for label, _ in shapes if label not in values]:

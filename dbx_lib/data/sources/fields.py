@@ -17,6 +17,7 @@ from dbx_lib.data.formats.names import (
     has_picture_suffix,
 )
 from dbx_lib.data.record import Identity, Shape
+from dbx_lib.data.stated import group_rank, may_state_splits
 from dbx_lib.errors import InputError
 from dbx_lib.targets import TARGETS
 from dbx_lib.targets.classes import OneClass, class_in
@@ -98,7 +99,7 @@ def require_name(name: str | None, present: Collection[str], path: str) -> str:
             f"{path} has no names for validation_groups.pattern. Also give the 'column' to search, "
             f"one of: {', '.join(sorted(present))}."
         )
-    require(name, "validation_groups.column", present, path)
+    require(name, "validation_groups.column' or 'where", present, path)
     return name
 
 
@@ -164,6 +165,15 @@ def as_name(cell: Any) -> str:
         is_uuid = len(cell) == 16 and ("\ufffd" in text or not text.isprintable())
         return cell.hex() if is_uuid else text
     return as_text(cell)
+
+
+def stating_fields(present: Collection[str], taken: Collection[str]) -> list[str]:
+    """Those whose titles suggest splits or groups."""
+    return [
+        title
+        for title in present
+        if title not in taken and (may_state_splits(title) or group_rank(title) is not None)
+    ]
 
 
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
@@ -260,6 +270,11 @@ class LabelColumn:
             self._is_settled = True
         if not self.is_complete:
             self._collector.add(cell)
+
+    @property
+    def list_length(self) -> int:
+        """Of the lists that stand for one class each. Every file must have the same."""
+        return getattr(self._collector, "length", 0)
 
     def result(self) -> Labels | None:
         """None for masks."""

@@ -7,7 +7,7 @@ import posixpath
 import unicodedata
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -63,6 +63,10 @@ class FileList:
 
     def entries(self) -> Iterator[Entry]:
         return ((*file, version) for file, version in zip(self, self._versions, strict=True))
+
+    def only(self, names: Container[str]) -> "FileList":
+        files = self.entries() if self._versions else iter(self)
+        return FileList(self.folder, (file for file in files if file[0] in names))
 
     def path(self, position: int) -> str:
         name, size = self[position]
@@ -206,6 +210,10 @@ class PictureFinder:
                 f"but {self.folder} has only one. Name the folder that holds both."
             )
         return name
+
+    @property
+    def names(self) -> Iterable[str]:
+        return self._entries
 
     def files(self, names: Iterable[str]) -> FileList:
         return FileList(self.folder, (self._entries[name] for name in names))

@@ -5,9 +5,11 @@ from typing import ClassVar, Literal
 
 from dbx_lib.config.schema import Location
 from dbx_lib.data.sources.base import Request, Source, SourceSettings
-from dbx_lib.data.sources.files import FileSource, list_pictures
+from dbx_lib.data.sources.files import FileList, FileSource, list_pictures
+from dbx_lib.data.sources.lists import listed_files
+from dbx_lib.data.stated import Where
 from dbx_lib.errors import InputError
-from dbx_lib.targets.classes import OneClass
+from dbx_lib.targets.classes import ClassCollector, OneClass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,13 +18,26 @@ class ImageFolder(SourceSettings):
 
     type: Literal["image_folder"] = "image_folder"  # a folder of pictures for each class
     path: Location  # the folder that holds the classes' folders
+    list: Location | None = None  # a text file that names the pictures to use, one on each line
+
+    def chosen(self, files: FileList) -> tuple[FileList, tuple[str, ...]]:
+        """Those that `list` and `where` leave, and a message for each missing picture."""
+        if not (self.list or self.where):
+            return files, ()
+        every = {name for name, _ in files}
+        names, missing = listed_files(self.list, every, self.path) if self.list else (every, [])
+        where = Where(self.where)
+        kept = {name for name in names if where.takes_file(name, skipped=1)}
+        return files.only(kept), tuple(missing)
 
     def open(self, request: Request) -> Source:
-        files = list_pictures(self.path, "path", request.workspace.parallelizer)
-        folders, loose = OneClass.collector(self.path), []
+        files, missing = self.chosen(
+            list_pictures(self.path, "path", request.workspace.parallelizer)
+        )
+        folders, loose = ClassCollector(self.path), []
         for name, _ in files:
             folder, slash, _ = name.partition("/")
-            folders.add(folder)
+            folders.add_name(folder)
             if not slash:
                 loose.append(name)
         if loose:
@@ -31,4 +46,4 @@ class ImageFolder(SourceSettings):
                 "Keep each picture in a folder named after its class."
             )
         labels = OneClass.join([folders.result()], request.class_names, self.path)
-        return FileSource.of(files, labels=labels)
+        return FileSource.of(files, labels=labels, left_out=missing)

@@ -12,14 +12,13 @@ from PIL import Image, ImageDraw
 
 from dbx_lib import storage
 from dbx_lib.config.schema import Location
-from dbx_lib.data.decode.image_files import decode_mask
+from dbx_lib.data.decode.masks import decode_mask
 from dbx_lib.data.formats.names import is_clutter
 from dbx_lib.data.sources.base import Request, Source, SourceSettings
-from dbx_lib.data.sources.drawn import Drawing, open_drawings, read_json
+from dbx_lib.data.sources.drawn import Drawing, open_drawings, outline, read_json
 from dbx_lib.data.sources.files import PictureFinder
 from dbx_lib.data.spark_jobs import in_threads
 from dbx_lib.errors import InputError, UnreadableError
-from dbx_lib.specs import Size
 from dbx_lib.targets.classes import doubt_names, sort_classes
 
 _IGNORE = {"__ignore__": 255}
@@ -48,7 +47,7 @@ class Labelme(SourceSettings):
                 raise InputError(f"{self.path} has two JSON files for {found[0]}. Remove one.")
         labels = {label for _, shapes in drawings.values() for label, _ in shapes} - _IGNORE.keys()
         notes = finder.describe_unused(drawings, "have no JSON file") + doubt_names(sorted(labels))
-        about = {"origin": self.path, "cover": _cover, "left_out": tuple(left_out), "notes": notes}
+        about = {"origin": self.path, "paint": _paint, "left_out": tuple(left_out), "notes": notes}
         return open_drawings(drawings, sort_classes(labels), finder, request, _IGNORE, **about)
 
     def _read(self, file: str, finder: PictureFinder) -> tuple[str, Drawing] | str:
@@ -77,21 +76,24 @@ class Labelme(SourceSettings):
         return f"{path} is about '{written}', which is not in {self.path}. Add the picture."
 
 
-def _cover(shape: Any, size: Size) -> np.ndarray:
-    kind, points, bitmap = shape[0], [(float(x), float(y)) for x, y in shape[1]], shape[2]
-    draw = ImageDraw.Draw(canvas := Image.new("1", size[::-1]))
-    if kind in ("circle", "point"):
-        (x, y), radius = points[0], math.dist(*points) if kind == "circle" else _POINT_RADIUS
-        draw.ellipse((x - radius, y - radius, x + radius, y + radius), fill=1)
-    elif kind == "rectangle":
-        draw.rectangle((*np.min(points, axis=0), *np.max(points, axis=0)), fill=1)
-    elif kind in ("line", "linestrip"):
-        draw.line(points, fill=1, width=_LINE_WIDTH)
-    elif kind in ("polygon", "oriented_rectangle"):
-        draw.polygon(points, fill=1, outline=1)
-    elif kind == "mask":
-        pixels = decode_mask(base64.b64decode(bitmap), "its mask") > 0
-        canvas.paste(Image.fromarray(pixels), (int(points[0][0]), int(points[0][1])))
-    else:
-        raise ValueError(f"its shape '{kind}' covers no known area")
-    return np.asarray(canvas)
+def _paint(shapes: list[tuple[int, Any]], mask: np.ndarray) -> None:
+    """In the order in which they were drawn."""
+    height, width = mask.shape
+    draw = ImageDraw.Draw(canvas := Image.new("L" if mask.itemsize == 1 else "I", (width, height)))
+    for value, (kind, given, bitmap) in shapes:
+        points = list(map(tuple, outline(given, (height, width)).tolist()))
+        if kind in ("circle", "point"):
+            (x, y), radius = points[0], math.dist(*points) if kind == "circle" else _POINT_RADIUS
+            draw.ellipse((x - radius, y - radius, x + radius, y + radius), fill=value)
+        elif kind == "rectangle":
+            draw.rectangle((*np.min(points, axis=0), *np.max(points, axis=0)), fill=value)
+        elif kind in ("line", "linestrip"):
+            draw.line(points, fill=value, width=_LINE_WIDTH)
+        elif kind in ("polygon", "oriented_rectangle"):
+            draw.polygon(points, fill=value, outline=value)
+        elif kind == "mask":
+            pixels = Image.fromarray(decode_mask(base64.b64decode(bitmap), "its mask") > 0)
+            draw.bitmap((int(points[0][0]), int(points[0][1])), pixels, fill=value)
+        else:
+            raise ValueError(f"its shape '{kind}' covers no known area")
+    mask[:] = np.asarray(canvas)

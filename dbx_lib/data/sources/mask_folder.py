@@ -3,17 +3,17 @@
 import itertools
 import posixpath
 import re
-import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from dbx_lib import storage
 from dbx_lib.config.schema import Location
 from dbx_lib.data.formats.names import has_picture_suffix
 from dbx_lib.data.sources.base import MaskSettings, Request, Source
 from dbx_lib.data.sources.files import Entry, FileList, FileSource, list_pictures
+from dbx_lib.data.sources.lists import read_list, spellings, stem_of
+from dbx_lib.data.stated import Where
 from dbx_lib.errors import InputError
 
 _STEMS_TO_GUESS_FROM, _MASKS_OF_A_PICTURE = 200, 8
@@ -45,10 +45,8 @@ def _word_ends(stem: str) -> list[int]:
     return [*(end for end in starts if end > stem.rfind("/") + 1), len(stem)]
 
 
-Stems = dict[str, list[str]]
-# A comment, an empty row as spreadsheets save it, or Excel's note of its separator.
-_COLUMNS = re.compile(r"[\t,;]|\.\w+ ")
-_NO_NAME = re.compile(r'#.*|[\s,;"]*|"?sep=."?')
+Names = list[str]
+Stems = dict[str, Names]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +58,9 @@ class MaskFolder(MaskSettings):
     masks: Location  # the folder of masks
     list: Location | None = None  # a text file that names the pictures to use, one on each line
     image_suffix: str = ""  # what ends a picture's name before the extension, such as `_sat`
-    mask_suffix: str = ""  # what ends a mask's name before the extension, such as `_mask`
+    mask_suffix: str = (
+        ""  # what ends a mask's name before the extension, such as `_mask`; or `.png`
+    )
 
     def check(self) -> None:
         super().check()
@@ -76,12 +76,8 @@ class MaskFolder(MaskSettings):
         (folder, suffix), (other, other_suffix) = sides if key == "images" else sides[::-1]
         files, stems = _list_apart(folder, key, other=other), defaultdict(list)
         for name in files:
-            stem = unicodedata.normalize("NFC", posixpath.splitext(name)[0])
-            is_other = (
-                folder == other and len(other_suffix) > len(suffix) and _ends(name, other_suffix)
-            )
-            if _ends(name, suffix) and not is_other:
-                stems[stem.removesuffix(_bare(suffix))].append(name)
+            if _ends(name, suffix, other_suffix if folder == other else suffix):
+                stems[stem_of(name).removesuffix(_parts(suffix)[0])].append(name)
         if not stems:
             raise InputError(
                 f"No name in {folder} ends with '{suffix}', or all are the other side's. The first "
@@ -89,13 +85,17 @@ class MaskFolder(MaskSettings):
             )
         return files, dict(stems)
 
+    def _chosen(self, images: Stems, masks: Container[str] = ()) -> tuple[Names, Names]:
+        """The stems that `list` and `where` leave, and a message for each missing picture."""
+        stems, missing = [*images], Names()
+        if self.list:
+            known = spellings(images, self.images, _parts(self.image_suffix)[0])
+            stems, missing = read_list(self.list, known, self.images, masks)
+        return [*filter(Where(self.where).takes_file, stems)], missing
+
     def open(self, request: Request) -> Source:
         (image_files, images), (mask_files, masks) = self._find("images"), self._find("masks")
-        stems, left_out = (
-            _read_list(self.list, images, self.images, self.image_suffix)
-            if self.list
-            else (images, [])
-        )
+        stems, left_out = self._chosen(images, masks)
         unpaired = sorted(stem for stem in stems if stem not in masks)
         advice = "Add a mask of the same name, or name the pictures to use in a 'list' file."
         if len(unpaired) == len(stems) and (guess := guess_suffixes(images, masks)):
@@ -125,13 +125,10 @@ class MaskFolder(MaskSettings):
     def pictures(self) -> tuple[FileList, tuple[str, ...]]:
         """Whether or not they have masks; and a message for each listed one that is missing."""
         files, by_stem = self._find("images")
-        if self.list is None:
-            kept = {name for names in by_stem.values() for name in names}
-            return FileList(self.images, (files[name] for name in files if name in kept)), ()
-        stems, missing = _read_list(self.list, by_stem, self.images, self.image_suffix)
-        return FileList(self.images, (files[n] for stem in stems for n in by_stem[stem])), tuple(
-            missing
-        )
+        stems, missing = self._chosen(by_stem)
+        names = [name for stem in stems for name in by_stem[stem]]
+        entries = (files[name] for name in (names if self.list else sorted(names)))
+        return FileList(self.images, entries), tuple(missing)
 
 
 def _list_apart(folder: str, key: str, *, other: str) -> dict[str, Entry]:
@@ -144,13 +141,23 @@ def _list_apart(folder: str, key: str, *, other: str) -> dict[str, Entry]:
     return files
 
 
-def _bare(suffix: str) -> str:
+def _parts(suffix: str) -> tuple[str, str]:
     """People write it with the extension too."""
-    return posixpath.splitext(f"_{suffix}")[0][1:] if has_picture_suffix(suffix) else suffix
+    bare, extension = (
+        posixpath.splitext(f"_{suffix}") if has_picture_suffix(suffix) else (f"_{suffix}", "")
+    )
+    return bare[1:], extension.lower()
 
 
-def _ends(name: str, suffix: str) -> bool:
-    return posixpath.splitext(name)[0].endswith(_bare(suffix))
+def _ends(name: str, suffix: str, other: str) -> bool:
+    """The extension counts only where nothing else tells the two suffixes apart."""
+    (bare, extension), (their_bare, theirs) = _parts(suffix), _parts(other)
+    stem, own = posixpath.splitext(name)
+    if bare == their_bare and extension != theirs:
+        return stem.endswith(bare) and (
+            own.lower() == extension if extension else own.lower() != theirs
+        )
+    return stem.endswith(bare) and not (len(their_bare) > len(bare) and stem.endswith(their_bare))
 
 
 def _select(folder: str, files: dict[str, Entry], by_stem: Stems, stems: list[str]) -> FileList:
@@ -161,38 +168,3 @@ def _select(folder: str, files: dict[str, Entry], by_stem: Stems, stems: list[st
                 "Remove or rename one."
             )
     return FileList(folder, (files[by_stem[stem][0]] for stem in stems))
-
-
-def _read_list(
-    path: str, images: Stems, folder: str, suffix: str = ""
-) -> tuple[Collection[str], list[str]]:
-    """The stems that it names, and a message for each line that names none."""
-    stems, missing = [], []
-    for number, line in storage.read_names(path, "list").items():
-        if stem := _listed_stem(line, images, _bare(suffix)):
-            stems.append(stem)
-        elif not _NO_NAME.fullmatch(line):
-            missing.append(
-                f"Line {number} of {path}, '{line}', names no picture in {folder}. "
-                "Add the picture or remove the line."
-            )
-    if not stems and not missing:
-        raise InputError(f"The list {path} is empty. Put one picture's name on each line.")
-    if repeated := [stem for stem, count in Counter(stems).items() if count > 1]:
-        raise InputError(f"{path} lists '{repeated[0]}' more than once. Remove the repeats.")
-    return stems, missing
-
-
-def _listed_stem(line: str, images: Stems, suffix: str) -> str | None:
-    """A line starts with a name, which may hold spaces, and may go on with other columns."""
-    ends = [len(line), *reversed([match.start() for match in re.finditer(r"[\s,;]", line)])]
-    for end in ends:
-        name = line[:end].strip('"').replace("\\", "/").removeprefix("./")
-        for stem in (name, posixpath.splitext(name)[0]):
-            if (stem := stem if stem in images else stem.removesuffix(suffix)) in images:
-                return stem
-        first, _, last = name.rpartition(" ")
-        is_pair = "/" in last or last.startswith(first)  # a stem, and then its mask's file
-        if has_picture_suffix(name) and not (is_pair or _COLUMNS.search(name)):
-            break  # a whole file's name, which must not be taken for a shorter one
-    return None

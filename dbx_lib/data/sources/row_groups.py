@@ -30,6 +30,7 @@ from dbx_lib.data.sources.shard_index import ShardIndex, describe, index_shards
 from dbx_lib.data.sources.sharded import ShardedSource, Shards, reading
 from dbx_lib.errors import InputError
 from dbx_lib.targets.index import NO_LABEL, Labels
+from dbx_lib.targets.sets import ClassSet, as_numbers
 
 _KEPT_FOOTERS = 512
 
@@ -70,6 +71,11 @@ class _File:
         texts = (one.path for one in stored if one.logical_type.type == "STRING")
         return image if image in texts else None
 
+    @property
+    def stating_columns(self) -> Sequence[str]:
+        """Not the partitions, which a path chooses."""
+        return self._own
+
     def clutter(self) -> list[int]:
         return []
 
@@ -90,6 +96,10 @@ class _DeltaFile(_File):
         given = {name: self.partitions.get(name) for name in columns}
         for row in super().rows(group, list(stored.values())):
             yield given | {name: row[own] for name, own in stored.items()}
+
+    @property
+    def stating_columns(self) -> Sequence[str]:
+        return self.present
 
     def clutter(self) -> list[int]:
         """The numbers of the rows that a snapshot would leave out."""
@@ -128,17 +138,23 @@ class _Scan:
                 break
             if columns.labels_are_folders and label and len(parents) < 2:
                 parents.add(row[label_column].rsplit("/", 2)[0])
+        labels, names = column.result(), parquet.class_names(file.footer, label_column)
+        if labels and names and labels.width and self.label_kind == ClassSet.kind:
+            # The Hub's lists hold the classes' numbers.
+            labels = as_numbers(labels, where)
         held = [parquet.held_bytes(file.footer, group, columns.all()) for group in groups]
         return ShardIndex(
             counts=file.group_sizes,
-            labels=column.result(),
+            labels=labels,
             facts={
                 "bytes": sum(held),
                 "largest": max(held),
                 "parents": sorted(parents),
-                "class_names": parquet.class_names(file.footer, label_column),
+                "class_names": names,
                 "is_partitioned": label_column in file.partitions,
                 "clutter": sorted(clutter),
+                "list_length": column.list_length,
+                "stating": fields.stating_fields(file.stating_columns, columns.all()),
             },
         )
 

@@ -18,12 +18,13 @@ from dbx_lib.data.formats.names import find_split, is_sidecar
 from dbx_lib.data.sources.base import Request
 from dbx_lib.data.sources.sharded import Shards
 from dbx_lib.data.spark_jobs import is_large
+from dbx_lib.data.stated import may_state_splits
 from dbx_lib.errors import InputError
 from dbx_lib.redaction import redact
 from dbx_lib.targets.index import Labels
 
 # In each index's name, so that one of another version is built again and never misread.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def _nothing() -> np.ndarray:
@@ -153,7 +154,13 @@ def describe(
         raise InputError(
             f"{shards.folder} has files with masks and others with classes. Part them."
         )
-    if request.wants_labels and not (shards.is_chosen or request.workspace.has_trained):
+    if len(lengths := sorted({indexes[n].facts["list_length"] for n in filled} - {0})) > 1:
+        raise InputError(
+            f"{shards.folder} has lists of {lengths[0]} and of {lengths[1]} numbers for labels, so "
+            "they are not one class each. Use task: multilabel."
+        )
+    is_chosen = shards.is_chosen or any(map(may_state_splits, request.where.given))
+    if request.wants_labels and not (is_chosen or request.workspace.has_trained):
         _refuse_mixed_splits(shards, filled)
     digest = hashlib.sha256()
     for number in filled:
@@ -166,7 +173,9 @@ def describe(
             order = order or tuple(stored_names)
         labels = request.target.join(parts, order, shards.folder)
         labels.add_to(digest)
+    stating = [indexes[number].facts["stating"] for number in filled] or [[]]
     return {
+        "columns": tuple(title for title in stating[0] if all(title in own for own in stating)),
         "listing_digest": digest.hexdigest(),
         "labels": labels,
         "mask_names": None

@@ -46,6 +46,16 @@ def _bytes_in(column: Column, kind: types.DataType) -> Any:
     return functions.lit(8)
 
 
+def _select(rows: DataFrame, names: list[str]) -> DataFrame:
+    """Arrow cannot carry Spark's vectors, so they become the structs that Parquet has for them."""
+
+    def plain(name: str) -> Column:
+        is_vector = rows.schema[name].dataType.simpleString() == "vector"
+        return functions.unwrap_udt(_column(name)).alias(name) if is_vector else _column(name)
+
+    return rows.select(*map(plain, dict.fromkeys(names)))
+
+
 def in_partitions(rows: DataFrame, patterns: dict[str, str]) -> DataFrame:
     for name, pattern in patterns.items():
         text = functions.coalesce(_column(name).cast("string"), functions.lit(NULL_PARTITION))
@@ -54,21 +64,23 @@ def in_partitions(rows: DataFrame, patterns: dict[str, str]) -> DataFrame:
 
 
 def prepare_snapshot(
-    rows: DataFrame, choice: ColumnChoice, group_column: str | None, title: str
+    rows: DataFrame, choice: ColumnChoice, request: Request, title: str
 ) -> Callable[[str], list[str]]:
     """Check the columns, and return the function that writes the shards to a folder."""
     columns = choice.find(rows.columns, title[0].upper() + title[1:] if " " in title else title)
     if columns.are_binary_files:
         rows = rows.where(~_column("path").rlike(CLUTTER_PATH))
-    kept = [fields.require_name(group_column, rows.columns, title)] if group_column else []
+    named = filter(None, [request.group_column, *request.where.given])
+    kept = [fields.require_name(name, rows.columns, title) for name in named]
     plain = {f.name for f in rows.schema.fields if isinstance(f.dataType, types.AtomicType)}
-    ids = [name for name in columns.id_fields.further_fields() if name in plain]
-    rows = rows.select(*map(_column, dict.fromkeys([*columns.all(), *ids, *kept])))
+    further = [*columns.id_fields.further_fields(), *fields.stating_fields(rows.columns, ())]
+    ids = [name for name in further if name in plain]
+    rows = _select(rows, [*columns.all(), *ids, *kept])
     for field in rows.schema.fields:
         if isinstance(field.dataType, types.UserDefinedType | types.MapType):
             raise InputError(
                 f"The column '{field.name}' of {title} is a {field.dataType.simpleString()}. "
-                "Make it an array, for a vector with pyspark.ml.functions.vector_to_array."
+                "Make it an array."
             )
     return functools.partial(_write, rows, columns.all(), title)
 
@@ -81,7 +93,7 @@ def check_same_rows(rows: DataFrame, choice: ColumnChoice, folder: str, request:
     columns = list(dict.fromkeys(filter(None, [*found.all(), request.group_column])))
     kept = find_shards(folder)
     if {*columns} <= {*rows.columns} & {*same_rows.columns_of(kept)}:
-        given = same_rows.sum_of_dataframe(rows.select(*map(_column, columns)))
+        given = same_rows.sum_of_dataframe(_select(rows, columns))
         if given == same_rows.sum_of_shards(kept, columns, request.workspace.parallelizer):
             return
     raise same_rows.other_rows("DataFrame", folder)

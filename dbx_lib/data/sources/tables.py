@@ -36,6 +36,7 @@ class TableOpener:
         request, name = self.request, self._title if path_in(self.name or "") else self.name
         origin = {"type": "table", "name": name, **to_plain(vars(self.choice))}
         origin |= {"group_column": request.group_column} if request.group_column else {}
+        origin |= {"where": sorted(request.where.given)} if request.where.given else {}
         if folder := request.workspace.find_snapshot(request.snapshot, origin):
             if self.dataframe is not None:
                 from dbx_lib.data.sources.table_snapshot import check_same_rows
@@ -98,7 +99,7 @@ class TableOpener:
         from dbx_lib.data.sources.table_snapshot import prepare_snapshot
 
         workspace = self.request.workspace
-        write = prepare_snapshot(rows, self.choice, self.request.group_column, self._title)
+        write = prepare_snapshot(rows, self.choice, self.request, self._title)
         console.say(f"Writing a snapshot of {self._title} to {workspace.folder}.{why}")
         return self._open_snapshot(workspace.take_snapshot(origin, write))
 
@@ -151,7 +152,7 @@ class Parquet(ColumnSettings):
             choice=self.choice,
             roots=self.roots_of(place.folder),
             request=request,
-            may_mix_splits=self.path != place.folder,
+            may_mix_splits=self.path != place.folder or bool(request.where.given),
         ).open()
 
 

@@ -86,7 +86,11 @@ class Scan:
             counts=np.array(lengths, np.int64),
             labels=column.result(),
             problem=problem,
-            facts={"compression": compression},
+            facts={
+                "compression": compression,
+                "list_length": column.list_length,
+                "stating": fields.stating_fields(sorted(keys), (self.image_key, self.label_key)),
+            },
         )
 
     def record(self, place: str, framed: bytes, labels: Labels | None, position: int) -> Record:

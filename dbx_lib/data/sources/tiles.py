@@ -14,17 +14,19 @@ import numpy as np
 
 from dbx_lib import console, storage
 from dbx_lib.config.schema import Must, Settings
-from dbx_lib.data.decode.decoder import Decoder, check_mask_size
-from dbx_lib.data.decode.image_files import photo_size, without_alpha
-from dbx_lib.data.decode.scenes import open_windows, read_window
+from dbx_lib.data.decode.decoder import Decoder
+from dbx_lib.data.decode.image_files import photo_size
+from dbx_lib.data.decode.masks import StoredMask
+from dbx_lib.data.decode.scenes import OpenScenes, open_windows, read_window
 from dbx_lib.data.record import Identity, Record, fetch
 from dbx_lib.data.scratch.staging import Stage
 from dbx_lib.data.sources.base import Source
 from dbx_lib.data.spark_jobs import in_threads
 from dbx_lib.errors import InputError, UnreadableError
+from dbx_lib.portable import tiff
 from dbx_lib.portable.reading import without_bits
-from dbx_lib.portable.stored import StoredPicture
-from dbx_lib.portable.tiling import window_corners, window_starts
+from dbx_lib.portable.stored import GeoTag, StoredPicture
+from dbx_lib.portable.tiling import Windows
 from dbx_lib.specs import Size
 
 MAX_TILES = 100_000_000
@@ -52,6 +54,7 @@ class Measured(NamedTuple):
     label_name: str = ""
     windowed: tuple[str | None, str | None] = (None, None)  # the picture's path and the mask's
     problem: str | None = None
+    place: tuple[GeoTag, ...] = ()  # the picture's coordinates
 
     @property
     def name(self) -> str:
@@ -63,7 +66,9 @@ def _measure_one(decoder: Decoder, record: Record) -> Measured:
         if record.problem or record.image is None or record.label is None:
             record.fetched()
         paths = [cell if isinstance(cell, str) else None for cell in (record.image, record.label)]
-        image, mask = map(open_windows, paths, (record.image_name, record.label_name))
+        image = open_windows(paths[0], record.image_name)
+        mask = open_windows(paths[1], record.label_name, as_mask=not decoder.masks.colors)
+        place = image.georeference if image else ()
         if image:
             size = image.size
         elif isinstance(cell := fetch(record.image), bytes) and cell[:3] in (
@@ -72,14 +77,14 @@ def _measure_one(decoder: Decoder, record: Record) -> Measured:
         ):
             size = photo_size(cell, record.image_name)
         else:
-            height, width, _ = decoder.read_picture(replace(record, image=cell)).shape
-            size = height, width
+            whole = decoder.read_picture(replace(record, image=cell))
+            size, place = (whole.shape[0], whole.shape[1]), whole.georeference
         if mask:
-            check_mask_size(record, size, mask.size)
+            decoder.check_fit(record, (size, place), (mask.size, mask.georeference))
     except UnreadableError as error:
         return Measured(record.identity, (0, 0), problem=str(error))
     windowed = (paths[0] if image else None, paths[1] if mask else None)
-    return Measured(record.identity, size, record.label_name, windowed)
+    return Measured(record.identity, size, record.label_name, windowed, place=place)
 
 
 def measure_pictures(source: Source, decoder: Decoder) -> list[Measured]:
@@ -126,21 +131,22 @@ class Tiles(Source):
     overlap: float = 0.0
     owners: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))  # each tile's picture
     stage: Stage = field(default_factory=Stage)
+    scenes: OpenScenes = field(default_factory=OpenScenes)
 
     def of_pictures(self, numbers: np.ndarray, overlap: float) -> "Tiles":
-        counts, blocks = [], [0]
+        counts, blocks, total = [], [0], 0
         for number in numbers.tolist():
             sides = zip(self.pictures[number].size, self.tile_size, strict=True)
-            down, across = (len(window_starts(*side, overlap)) if side[0] else 0 for side in sides)
+            down, across = (Windows(*side, overlap).count if side[0] else 0 for side in sides)
             counts.append(down * across)
+            if (total := total + counts[-1]) > MAX_TILES:
+                raise InputError(
+                    f"There would be over {total:,} tiles, and the limit is {MAX_TILES:,}. Raise "
+                    "image_size, or lower tiles.overlap."
+                )
             if across:
                 length = -(-_BLOCK_TILES // across) * across
                 blocks += [min(length, counts[-1] - n) for n in range(0, counts[-1], length)]
-        if sum(counts) > MAX_TILES:
-            raise InputError(
-                f"There would be {sum(counts):,} tiles, and the limit is {MAX_TILES:,}. Raise "
-                "image_size, or lower tiles.overlap."
-            )
         owners = np.repeat(numbers, counts).astype(np.int32)
         return replace(
             self, owners=owners, overlap=overlap, block_sizes=np.array(blocks), stage=Stage()
@@ -157,19 +163,16 @@ class Tiles(Source):
 
     def read(self, positions: Sequence[int]) -> list[Record]:
         owner = int(self.owners[positions[0]])
-        picture, first = self.pictures[owner], int(np.searchsorted(self.owners, owner))
+        # With a plain number, NumPy would first convert all the owners.
+        picture, first = self.pictures[owner], int(np.searchsorted(self.owners, np.int32(owner)))
         numbers = [int(position) - first for position in positions]
-        (height, width), (tall, wide) = picture.size, self.tile_size
-        boxes = [
-            (range(top, min(top + tall, height)), range(left, min(left + wide, width)))
-            for top, left in window_corners(picture.size, self.tile_size, self.overlap)
-        ]
-        corners = [(boxes[number][1].start, boxes[number][0].start) for number in numbers]
+        boxes = [self._box(picture, number) for number in numbers]
+        corners = [(columns.start, rows.start) for rows, columns in boxes]
         if packed := picture.identity.tile:  # it was packed as a tile of a larger picture
             corners = [(packed[0] + x, packed[1] + y) for x, y in corners]
         identities = [replace(picture.identity, tile=corner) for corner in corners]
         try:
-            images, masks = (self._cut(owner, part, boxes, numbers) for part in (0, 1))
+            images, masks = (self._cut(owner, part, numbers) for part in (0, 1))
         except UnreadableError as error:
             for name in (picture.name, picture.label_name):
                 storage.check_unchanged(name)
@@ -187,9 +190,12 @@ class Tiles(Source):
             for image, mask, identity in zip(images, masks, identities, strict=True)
         ]
 
-    def _cut(
-        self, owner: int, part: int, boxes: list[tuple[range, range]], numbers: list[int]
-    ) -> list[StoredPicture]:
+    def _box(self, picture: Measured, number: int) -> tuple[range, range]:
+        sides = zip(picture.size, self.tile_size, strict=True)
+        down, across = (Windows(*side, self.overlap) for side in sides)
+        return down.span(number // across.count), across.span(number % across.count)
+
+    def _cut(self, owner: int, part: int, numbers: list[int]) -> list[StoredPicture]:
         """Part 0 is the picture, and 1 the mask. What has no windows is cut up on local disk."""
         picture, decoder = self.pictures[owner], self.decoder
         name = (picture.name, picture.label_name)[part]
@@ -197,15 +203,25 @@ class Tiles(Source):
         def all_tiles() -> Iterator[bytes]:
             record = self.whole.read([owner])[0]
             if part:
-                whole = StoredPicture(np.asarray(decoder.read_label(record, picture.size)))
+                label, _ = decoder.read_label(record, picture.size, picture.place)
+                whole = StoredPicture(np.asarray(label))
             else:
                 whole = decoder.read_picture(record)
-            whole = replace(whole, values=whole.array())
+            whole, count = replace(whole, values=whole.array()), np.sum(self.owners == owner)
+            boxes = (self._box(picture, number) for number in range(count))
             return (pickle.dumps(whole.part(_index(box))) for box in boxes)
 
-        if not (file := open_windows(picture.windowed[part], name)):
-            return list(map(pickle.loads, self.stage.read((owner, part), all_tiles, numbers)))
-        tiles = []
+        as_mask = bool(part and not decoder.masks.colors)
+        with self.scenes.borrow(picture.windowed[part], name, as_mask=as_mask) as file:
+            if file:
+                return list(self._windows(file, picture, part, numbers))
+        return list(map(pickle.loads, self.stage.read((owner, part), all_tiles, numbers)))
+
+    def _windows(
+        self, file: tiff.Tiff, picture: Measured, part: int, numbers: list[int]
+    ) -> Iterator[StoredPicture]:
+        name, masks = (picture.name, picture.label_name)[part], self.decoder.masks
+        boxes = {number: self._box(picture, number) for number in numbers}
         # A strip spans the picture's width, so a row of tiles costs no more than one.
         runs = itertools.groupby(
             enumerate(numbers),
@@ -214,16 +230,15 @@ class Tiles(Source):
         for (rows, _), run in runs:
             spans = [boxes[number][1] for _, number in run]
             columns = range(spans[0].start, spans[-1].stop)
-            band = read_window(file, name, rows, columns, indices=bool(part and not decoder.colors))
+            band = read_window(file, name, rows, columns, indices=bool(part and not masks.colors))
             if part:
-                band = StoredPicture(decoder.mask_values(without_alpha(band), name))
-            tiles += [
-                band.part(np.s_[:, s.start - columns.start : s.stop - columns.start]) for s in spans
-            ]
-        return tiles
+                band = StoredPicture(masks.values(StoredMask.of_tiff(band, file.palette), name))
+            for span in spans:
+                yield band.part(np.s_[:, span.start - columns.start : span.stop - columns.start])
 
     def release(self) -> None:
         self.stage.clear()
+        self.scenes.clear()
         self.whole.release()
 
 

@@ -4,13 +4,14 @@ import numpy as np
 import tensorflow as tf
 
 from dbx_lib.portable.ranges import SIXTEEN_BITS
-from dbx_lib.portable.scaling import Scaling
+from dbx_lib.portable.scaling import PALE, Scaling
 from dbx_lib.portable.stored import EXIF_ORIENTATION, TURNS
 from dbx_lib.portable.tiff import MAGIC
 
 _HEAD_BYTES = 1 << 18  # EXIF lies before the pixels
 _PNG_DEPTH, _PNG_COLOURS, _BMP_HEADER, _BMP_DEPTH = 24, 25, 14, 28
 _PNG_BANDS = (1, 0, 3, 3, 2, 0, 4)  # by colour type
+_FIRST_WITH_ALPHA = 3  # of those types: a palette, then grey and RGB with alpha
 
 
 def _starts(content: tf.Tensor, *prefixes: bytes, at: int = 0) -> tf.Tensor:
@@ -36,7 +37,15 @@ def decode(content: tf.Tensor, scaling: Scaling) -> tf.Tensor:
     if count in (2, 4) or count > 4:
         own = tf.gather(_PNG_BANDS, tf.minimum(head[_PNG_COLOURS], 6))
         content = _checked(content, is_png & (own == count), f"The model needs {count} bands.")
-    channels = 4 if count in (2, 4) else 3
+
+    def png(dtype: tf.DType) -> tf.Tensor:
+        if count in (2, 4) or scaling.is_literal:
+            return tf.io.decode_png(content, 4 if count in (2, 4) else 3, dtype)
+        return tf.cond(
+            head[_PNG_COLOURS] >= _FIRST_WITH_ALPHA,
+            lambda: _on_paper(tf.io.decode_png(content, 4, dtype)),
+            lambda: tf.io.decode_png(content, 3, dtype),
+        )
 
     def shallow() -> tf.Tensor:
         pixels = tf.case(
@@ -46,7 +55,7 @@ def decode(content: tf.Tensor, scaling: Scaling) -> tf.Tensor:
                     tf.io.is_jpeg(content),
                     lambda: tf.io.decode_jpeg(content, 3, dct_method="INTEGER_ACCURATE"),
                 ),
-                (is_png, lambda: tf.io.decode_png(content, channels)),
+                (is_png, lambda: png(tf.uint8)),
                 (
                     _starts(content, b"BM") & (head[_BMP_DEPTH] == 8),
                     lambda: _palette_bmp(content, head),
@@ -58,13 +67,22 @@ def decode(content: tf.Tensor, scaling: Scaling) -> tf.Tensor:
         return _mapped(values, scaling.pixel_range) if "uint8" in scaling.range_types else values
 
     def deep() -> tf.Tensor:
-        return _sixteen_bits(
-            _select(tf.io.decode_png(content, channels, tf.uint16), scaling), scaling
-        )
+        return _sixteen_bits(_select(png(tf.uint16), scaling), scaling)
 
     pixels = tf.cond(is_png & (head[_PNG_DEPTH] == 16), deep, shallow)
     pixels = tf.round(pixels) if scaling.dtype == "uint8" else pixels
     return tf.ensure_shape(_upright(pixels, head), (None, None, scaling.count))[None]
+
+
+def _on_paper(pixels: tf.Tensor) -> tf.Tensor:
+    """RGB, by the rules of `Scaling`."""
+    values, white = tf.cast(pixels, tf.float32), float(pixels.dtype.max)
+    colours, alpha = values[..., :3], values[..., 3:] / white
+    is_pale = tf.reduce_min(colours, -1, keepdims=True) >= PALE * white
+    pale, total = tf.reduce_sum(tf.where(is_pale, alpha, 0)), tf.reduce_sum(alpha)
+    shown = tf.round(colours * alpha + tf.where(2 * pale > total, 0.0, white) * (1 - alpha))
+    has_shape = tf.reduce_min(alpha) < tf.reduce_max(alpha)
+    return tf.cast(tf.where(has_shape, shown, colours), pixels.dtype)
 
 
 def _palette_bmp(content: tf.Tensor, head: tf.Tensor) -> tf.Tensor:

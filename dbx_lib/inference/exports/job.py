@@ -55,19 +55,24 @@ def pip_requirements() -> list[str]:
 SAVED_MODEL, KERAS_FILE, MLFLOW_MODEL = "saved_model", "model.keras", "mlflow"
 # Of exports that need a `scaling` or `tile_overlap`, which earlier readers would pass over.
 _SCALED_FORMAT_VERSION = 3
+_STATED_FORMAT_VERSION = 5  # of those that apply what a file states, such as its transparency
 
 
 def describe(trained: TrainedModel) -> dict[str, Any]:
     framing, scaling = trained.input.framing, trained.scaling
     is_plain = not (framing.is_tapered or scaling.bands or scaling.pixel_range)
     version = trained.task.prediction(trained.class_names).format_version
+    keys = dataclasses.asdict(scaling)
+    if scaling.is_literal:  # an earlier export's code may serve it, and knows neither key
+        del keys["units"], keys["is_literal"]
+        version = version if is_plain else max(version, _SCALED_FORMAT_VERSION)
     about = {
-        "format_version": version if is_plain else max(version, _SCALED_FORMAT_VERSION),
+        "format_version": version if scaling.is_literal else _STATED_FORMAT_VERSION,
         "task": trained.task.type,
         "image_size": list(trained.experiment.height_width),
         "class_names": trained.class_names,
         "checkpoint": trained.checkpoint.name,
-        "scaling": dataclasses.asdict(scaling),
+        "scaling": keys,
         "tile_overlap": framing.overlap if framing.is_tapered else None,
         "mask_labels": trained.mask_values,
     }

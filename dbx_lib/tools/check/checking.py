@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -10,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dbx_lib import storage
-from dbx_lib.data.augment import describe_colour_steps, find_crop, with_functions_loaded
+from dbx_lib.data.augment import with_functions_loaded
 from dbx_lib.data.leave_out import pictures_of
 from dbx_lib.data.loading.loader import Loader
 from dbx_lib.data.prepare.sampling import check_sample, sample_scaling
@@ -18,6 +17,7 @@ from dbx_lib.data.prepare.statistics import BLANK_HASH, NO_HASH, Statistics, col
 from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.data.sides import Sides
 from dbx_lib.data.sources.base import Source
+from dbx_lib.data.sources.choosing import refuse_mixed_splits
 from dbx_lib.data.sources.tiles import Tiles
 from dbx_lib.data.split import Split
 from dbx_lib.driver import preparation, training_data
@@ -26,69 +26,11 @@ from dbx_lib.driver.splitting import is_same_source
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.class_weights import weights_by_class
 from dbx_lib.experiment.definition import SPLIT_KEYS, Experiment
-from dbx_lib.models.heads.classifier import ClassifierHead
 from dbx_lib.redaction import redact_setting
 from dbx_lib.reports.outputs import OutputFolder
 from dbx_lib.targets import Target
+from dbx_lib.tools.check.doubts import find_doubts, find_warnings, warn_of_framing
 from dbx_lib.tools.check.report import CheckReport, Overlap, SplitReport, report_split
-
-# What `check` warns of: data that would train, but perhaps not as the user means it.
-
-_MOST_SHRINKING, _MOST_SQUEEZING, _MOST_IGNORED = 8, 1.5, 0.25
-
-
-def doubt_split(split: Split, stats: Statistics) -> Iterator[str]:
-    for doubt, name in stats.doubts.items():
-        yield f"{name} {doubt} ({stats.doubt_counts[doubt]:,} example(s) are so.)"
-    yield from (doubt for doubt in split.doubts if not doubt.endswith(tuple(stats.doubts)))
-    first_holders: dict[int, str] = {}
-    for (index, _), name in stats.colours.items():
-        if (first := first_holders.setdefault(index, name)) != name:
-            yield (
-                f"The palettes of {first} and {name} give the label {index} different colours. If "
-                "the colours mean the classes, list them as the source's 'colors'."
-            )
-            break
-    target = split.target
-    share = stats.values[255] / max(1, stats.values.total())
-    if (
-        share > _MOST_IGNORED
-        and target.tally({255: 1}, split.class_names())[1]
-        and 255 not in target.label_map
-    ):
-        yield (
-            f"{share:.0%} of the masks' pixels are 255, which is ignored. If white is a class, "
-            "give it one in label_map."
-        )
-
-
-def doubt_framing(experiment: Experiment, train: Split, stats: Statistics) -> Iterator[str]:
-    """What resizing and augmenting do to the training pictures."""
-    if note := describe_colour_steps(experiment.augment, train.image.bands):
-        yield note
-    crop, (height, width) = find_crop(experiment.augment), experiment.height_width
-    if experiment.framing.keeps_scale or not stats.sizes:
-        return
-    shrinking = statistics.median(min(h / height, w / width) for h, w in stats.sizes.elements())
-    if train.target.per_pixel and shrinking > _MOST_SHRINKING:
-        yield (
-            f"The pictures are shrunk {shrinking:.0f} times to image_size, so small objects "
-            "vanish. If they are large scenes, set tiles: true."
-        )
-    if isinstance(model := experiment.model, ClassifierHead) and model.enlarge_to:
-        larger = sum(count for (h, w), count in stats.sizes.items() if h > height or w > width)
-        if larger:
-            yield (
-                f"{larger:,} picture(s) are shrunk to image_size before the model enlarges them. "
-                "To keep their detail, give image_size the value of enlarge_to, and remove that."
-            )
-    squeezing = statistics.median(w / h / (width / height) for h, w in stats.sizes.elements())
-    if crop is None and (most := max(squeezing, 1 / squeezing)) > _MOST_SQUEEZING:
-        yield (
-            f"image_size squeezes the pictures {most:.1f} times in one direction. To keep their "
-            "aspect, give it as [height, width]."
-        )
-
 
 SHEET_EXAMPLES = 24
 _NAMED_PAIRS = 20
@@ -111,11 +53,12 @@ class _Examples(NamedTuple):
         return redact_setting(self.source.read([int(self.positions[number])])[0].image_name)
 
 
-def check_data(loaded: Experiment, folder: str) -> CheckReport:
+def check_data(loaded: Experiment, folder: str, *, accept_doubts: bool = False) -> CheckReport:
     OutputFolder(folder, [_SHEET]).check_apart(loaded.sources)
     reads: dict[str, _Read] = {}
     errors: list[str] = []
     warnings: list[str] = []
+    doubts: list[str] = []
     with preparation.temporary_workspace(storage.join(folder, "_work")) as workspace:
         for key in (key for key in SPLIT_KEYS if getattr(loaded, key)):
             try:
@@ -127,11 +70,12 @@ def check_data(loaded: Experiment, folder: str) -> CheckReport:
             (warnings if is_spare else errors).extend(f"{key}: {e}" for e in found)
         splits = {key: report_split(read.split, read.stats) for key, read in reads.items()}
         for key, read in reads.items():
-            warnings += (f"{key}: {doubt}" for doubt in doubt_split(read.split, read.stats))
+            warnings += (f"{key}: {text}" for text in find_warnings(read.split, read.stats))
+            doubts += (f"{key}: {text}" for text in find_doubts(read.split, read.stats))
         overlaps, sheet = [], None
         if train := reads.get("train_data"):
             warnings += _describe_gaps(splits["train_data"])
-            warnings += doubt_framing(loaded, train.split, train.stats)
+            warnings += warn_of_framing(loaded, train.split, train.stats)
             try:
                 overlaps = _check_division(loaded, reads, workspace) if len(train.split) else []
                 errors += _describe_unearned(overlaps)
@@ -147,8 +91,9 @@ def check_data(loaded: Experiment, folder: str) -> CheckReport:
     except InputError as error:
         errors.append(str(error))
     return CheckReport(
-        ok=not errors,
+        ok=not errors and (accept_doubts or not doubts),
         errors=list(dict.fromkeys(errors)),
+        doubts=doubts,
         warnings=warnings,
         splits=splits,
         overlaps=overlaps,
@@ -163,6 +108,7 @@ def _read(experiment: Experiment, key: str, workspace: Workspace, train: _Read |
     source, decoder = preparation.open_source(
         settings, experiment.task, workspace, classes, grouping=grouping
     )
+    refuse_mixed_splits(source, settings)
     pictures, training = preparation.PictureKeys.of(experiment), key == "train_data"
     source = pictures.cut(source, decoder, training=training)
     request = pictures.request(settings, source, classes)

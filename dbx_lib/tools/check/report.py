@@ -10,7 +10,7 @@ from dbx_lib.data.prepare.statistics import Statistics
 from dbx_lib.data.sources.tiles import Tiles
 from dbx_lib.data.split import Split
 from dbx_lib.reports.page import NotebookResult
-from dbx_lib.targets.index import list_values
+from dbx_lib.targets.index import NO_DATA, list_values
 
 _MOST_CLASSES = 40
 
@@ -42,6 +42,7 @@ class Overlap:
 class CheckReport(NotebookResult):
     ok: bool
     errors: list[str]
+    doubts: list[str]  # what looks wrong, though it would train
     warnings: list[str]
     splits: dict[str, SplitReport]
     overlaps: list[Overlap]
@@ -58,9 +59,12 @@ class CheckReport(NotebookResult):
             lines += [f"  {one} = {other}" for one, other in overlap.first_pairs]
             lines += ["  ..."] * (overlap.examples > len(overlap.first_pairs))
         lines += [f"Warning: {warning}" for warning in self.warnings]
+        lines += [f"Doubt: {doubt}" for doubt in self.doubts]
         lines += [f"Error: {error}" for error in self.errors]
         if self.contact_sheet:
             lines.append(f"Contact sheet: {self.contact_sheet}")
+        if not (self.ok or self.errors):
+            lines.append("If each doubt is of something that you mean, pass --accept-doubts.")
         lines.append("The data is ready for training." if self.ok else "The data is not ready.")
         return "\n".join(lines)
 
@@ -81,7 +85,7 @@ def report_split(split: Split, stats: Statistics) -> SplitReport:
         examples=len(split),
         classes=classes,
         ignored_pixels=ignored + stats.no_data,
-        mask_values=sorted(stats.values) if split.target.per_pixel else None,
+        mask_values=sorted(stats.values.keys() - {NO_DATA}) if split.target.per_pixel else None,
         height=spread(0) if stats.sizes else None,
         width=spread(1) if stats.sizes else None,
         unreadable=[*split.source.left_out, *stats.unreadable],
@@ -97,6 +101,8 @@ def _describe_pixels(split: Split, stats: Statistics) -> Iterator[str]:
         yield f"The model gets the band(s) {list(scaling.bands)} of {scaling.stored_bands}."
     if scaling.range_types:
         yield f"pixel_range takes {describe_range(scaling.pixel_range)}."
+    if hidden := stats.values[NO_DATA]:
+        yield f"{hidden:,} pixels are no-data by their masks' files, so they are ignored."
     if stats.no_data:
         yield f"{stats.no_data:,} pixels have no data, so their labels are ignored."
 

@@ -1,114 +1,177 @@
-"""Looks at the pixels of masks, and proposes the keys that turn their colours into classes."""
+"""Looks at the pixels of masks, and proposes the keys that turn them into classes."""
 
 import contextlib
-import io
+import random
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from dbx_lib import storage
-from dbx_lib.data.formats.sheet import read_sheet
+from dbx_lib.data.decode import rasters
+from dbx_lib.data.decode.image_files import decode_image
+from dbx_lib.data.decode.masks import Colour, MaskReader, StoredMask
+from dbx_lib.data.prepare.looks import LIKELY_MASK, SURELY_MASK, Look, edge_values, inner_values
+from dbx_lib.data.prepare.palettes import Palettes, Shown
+from dbx_lib.data.record import fetch
 from dbx_lib.data.sources.base import Source
 from dbx_lib.errors import InputError
-from dbx_lib.tools.init import folders
-from dbx_lib.tools.init.findings import Colour, Keys, LayoutFindings
+from dbx_lib.targets.classes import count_values
+from dbx_lib.tools.init.legends import find_legends
+from dbx_lib.tools.init.readings import Findings, Keys
+from dbx_lib.tools.init.tree import Folder
 
-_MOST_COLOURS = 64
-_MOST_PEEKED = 20
-_PALETTES = ("class_dict.csv", "label_class_dict.csv", "class_dict_seg.csv")
-_VOID = ("void", "unknown", "unlabeled", "unlabelled", "ignore")
-_UNREADABLE = (InputError, OSError, ValueError, SyntaxError, Image.DecompressionBombError)
-
-
-def read_palette(folder: str) -> dict[Colour, str]:
-    """From a table with the columns name, r, g and b, if the folder has one."""
-    if path := folders.find(folder, _PALETTES):
-        with contextlib.suppress(InputError, ValueError):
-            rows = [row for _, row in read_sheet(path, ["name", "r", "g", "b"]).rows]
-            return {(int(r), int(g), int(b)): name for name, r, g, b in rows}
-    return {}
+_MOST_COLOURS, _PEEKED, _MOST_BYTES = 64, 20, 16 << 20
+_APART, _LEAST_SOFT_COLOURS = 32, 16  # levels between two classes, and colours on soft edges
+_VOID = ("void", "unknown", "unlabeled", "unlabelled", "ignore", "__ignore__")
+_PACKING = np.array([1 << 16, 1 << 8, 1], np.int32)
 
 
-def looks_like_masks(paths: Iterable[str]) -> bool:
-    """A photo has many colours, and a drawing or noise changes colour at many pixels."""
-    counts = []
-    for path in paths:
-        try:
-            image = Image.open(io.BytesIO(storage.read_bytes(path)))
-            colours = image.getcolors(_MOST_COLOURS // 2)
-            if image.format == "JPEG" or colours is None:
-                return False
-            pixels = np.asarray(image)
-        except _UNREADABLE:
-            return False
-        counts.append(len(colours) if (pixels[1:] != pixels[:-1]).mean() < 0.25 else 0)
-    return min(counts, default=0) > 0 and max(counts) > 1
+def share_like_masks(home: Folder, names: Sequence[str], *, strictly: bool = False) -> float:
+    """In a sample. `strictly` is for where no name speaks for masks: blank ones do not count."""
+    found = []
+    for name in random.Random(0).sample(names, min(len(names), _PEEKED)):
+        with contextlib.suppress(InputError):
+            if len(content := fetch(home.file(name))) <= _MOST_BYTES:
+                values = (picture := decode_image(content, name)).array()
+                if values.dtype == np.uint8:
+                    plainness = Look.of(picture, values, None).plainness
+                    is_sure = plainness >= SURELY_MASK and (values != values[0, 0]).any()
+                    found.append(bool(is_sure if strictly else plainness >= LIKELY_MASK))
+    return sum(found) / max(1, len(found))
 
 
-def _opened(source: Source, positions: Sequence[int]) -> Iterator[Image.Image]:
-    for position in positions:
-        with contextlib.suppress(*_UNREADABLE):  # `check` names such files
-            cell = source.read([position])[0].label
-            content = storage.read_bytes(cell) if isinstance(cell, str) else cell
-            if isinstance(content, bytes):
-                image = Image.open(io.BytesIO(content))
-                # A grey TIFF tells nothing here, and may be huge or compressed beyond Pillow.
-                if image.format != "TIFF" or image.mode in ("RGB", "RGBA", "P"):
-                    image.load()
-                    yield image
+def _masks_of(sample: Source) -> Iterator[tuple[str, StoredMask, bool]]:
+    """Those in image files of 8 bits, and whether each is a JPEG. `check` names what is faulty."""
+    for position in random.Random(0).sample(range(len(sample)), len(sample)):
+        with contextlib.suppress(InputError):
+            record = sample.read([position])[0]
+            if not isinstance(content := fetch(record.label), bytes) or len(content) > _MOST_BYTES:
+                return
+            if not rasters.is_image_file(content):
+                return
+            mask = MaskReader().read(content, record.label_name)
+            if mask.colours is None and (mask.values.dtype != np.uint8 or mask.values.ndim < 3):
+                return
+            yield record.label_name, mask, content[:2] == b"\xff\xd8"
 
 
-def _has_colour(image: Image.Image) -> bool:
-    if image.mode not in ("RGB", "RGBA"):
-        return False  # a palette's indices are classes already
-    spread = np.ptp(np.asarray(image)[..., :3], axis=-1).max()
-    return bool(spread > (32 if image.format == "JPEG" else 0))
+class _Survey:
+    """The colours that a sample of masks shows, packed into numbers."""
+
+    def __init__(self, sample: Source) -> None:
+        self.pixels, self.peeked, self.inner = Counter[int](), Counter[int](), Counter[int]()
+        self.has_colour = self.is_jpeg = False
+        self.palettes, filled = Palettes(MaskReader()), 0
+        for name, mask, is_jpeg in _masks_of(sample):
+            values = np.atleast_3d(mask.values).astype(np.int32)
+            if mask.colours is not None:
+                shown = Shown.of(name, mask, np.unique(values).tolist())
+                self.palettes.add(shown)
+                packed = (mask.colours @ _PACKING).take(values[..., 0], mode="clip")
+            else:
+                is_grey = np.ptp(values[..., :3], axis=-1).max() <= _APART * is_jpeg
+                self.has_colour |= not is_grey
+                packed = values[..., [0, 0, 0] if is_grey else [0, 1, 2]] @ _PACKING
+            self.is_jpeg |= is_jpeg
+            self.pixels.update(own := _counted(packed))
+            if filled < _PEEKED and len(own) > 1:
+                filled += 1
+                self.peeked.update(own)
+                self.inner.update(_counted(inner_values(packed)))
+            if filled == _PEEKED and (self.is_jpeg or not (self.has_colour or mask.is_indexed)):
+                break
+
+    def true_colours(self) -> list[Colour]:
+        """Of masks whose edges are soft, those that fill areas. Empty for sharp ones."""
+        edges = edge_values(self.peeked, self.inner)
+        solid = [value for value, _ in self.peeked.most_common() if value not in edges]
+        ends = [] if self.has_colour or not edges else [min(self.peeked), max(self.peeked)]
+        kept: list[Colour] = []
+        for colour in map(_unpacked, (*ends, *solid)):
+            kept += [colour] * _is_apart(colour, kept)
+        is_soft = len(edges) > max(len(solid), _LEAST_SOFT_COLOURS * self.has_colour)
+        is_soft = is_soft and any(_is_apart(_unpacked(value), kept) for value in edges)
+        return sorted(kept) if 1 < len(kept) <= _MOST_COLOURS and (is_soft or self.is_jpeg) else []
 
 
-def propose_mask_keys(sample: Source, findings: LayoutFindings) -> Keys:
-    """Nothing for masks that store their classes plainly, or that are too blurred to tell."""
-    few = range(0, len(sample), len(sample) // _MOST_PEEKED + 1)
-    has_colour = is_jpeg = False
-    levels = np.zeros(256)
-    for image in _opened(sample, few):
-        has_colour, is_jpeg = has_colour or _has_colour(image), is_jpeg or image.format == "JPEG"
-        levels += image.convert("L").histogram() if image.format == "JPEG" else 0
-    if has_colour:
-        return _colour_keys(sample, findings)
-    if is_jpeg and levels[224:].any() and levels[48:208].sum() < 0.1 * levels[208:].sum():
-        findings.assume("The masks are black and white, blurred by JPEG. `snap` sharpens them.")
-        return {"snap": True, "label_map": {0: 0, 255: 1}}
-    return {}
+def _counted(packed: np.ndarray) -> dict[int, int]:
+    return dict(zip(*(part.tolist() for part in count_values(packed)), strict=True))
 
 
-def _colour_keys(sample: Source, findings: LayoutFindings) -> Keys:
-    seen, is_blurred = Counter[Colour](), False
-    for image in _opened(sample, range(len(sample))):
-        colours = image.convert("RGB").getcolors(4 * _MOST_COLOURS)
-        seen.update({colour: count for count, colour in colours or ()})
-        if is_blurred := colours is None or image.format == "JPEG":
-            break
-    if not (palette := findings.palette):
-        if is_blurred or len(seen) > _MOST_COLOURS:
-            return {}
+def _unpacked(value: int) -> Colour:
+    return tuple(value.to_bytes(3))
+
+
+def _is_apart(colour: Colour, others: Collection[Colour]) -> bool:
+    return all(np.abs(np.subtract(colour, other)).max() > _APART for other in others)
+
+
+def _by_legend(names: dict[Any, str], path: str, findings: Findings) -> dict[Any, int]:
+    """Each colour's or number's class. The void is ignored, unless it is the background."""
+    kept = [*dict.fromkeys(name for name in names.values() if name.lower() not in _VOID)]
+    findings.class_names = tuple(kept if len(kept) > 1 else dict.fromkeys(names.values()))
+    findings.assume(f"The classes are those of {path}.")
+    for name in sorted({*names.values()} - {*findings.class_names}):
+        findings.assume(f"{name!r} is no class, so label_map has its pixels ignored.")
+    return {
+        key: findings.class_names.index(n) if n in findings.class_names else 255
+        for key, n in names.items()
+    }
+
+
+def propose_mask_keys(sample: Source, home: str, findings: Findings) -> Keys:
+    """Nothing for masks that store their classes plainly. `home` is where to look for a legend."""
+    survey = _Survey(sample)
+    seen, true = {_unpacked(value): n for value, n in survey.pixels.items()}, survey.true_colours()
+    keys: Keys = {"snap": True} if true else {}
+    for path, entries in find_legends(home) if seen else ():
+        names = {entry.colour: entry.name for entry in entries if entry.colour}
+        covered = sum(n for colour, n in seen.items() if colour in names) / survey.pixels.total()
+        is_near = true and names and not any(_is_apart(colour, names) for colour in true)
+        if len(names) > 1 and (covered == 1 or is_near or (survey.has_colour and covered > 0.9)):
+            classes = _by_legend(names, path, findings)
+            colours = sorted(classes, key=classes.__getitem__)
+            mapped = {
+                n: classes[colour] for n, colour in enumerate(colours) if classes[colour] != n
+            }
+            if covered < 1:
+                findings.assume(
+                    "Some pixels have other colours. `snap` gives them the nearest one."
+                )
+            found = {"colors": colours, "label_map": mapped, "snap": covered < 1}
+            return {key: value for key, value in found.items() if value}
+        if survey.has_colour:
+            findings.ask(f"Is {path} the masks' legend? It lacks their colours, so it is not used.")
+    if true:
         findings.assume(
-            f"Each of the {len(seen)} colours in a sample of the masks is a class, in the order of "
-            "`colors`. `dbx-lib check` names any colour that the sample lacked."
+            f"The masks have {len(true)} classes with soft edges, which `snap` sharpens."
         )
-        return {"colors": sorted(seen)}
-    void = [colour for colour, name in palette.items() if name.lower() in _VOID]
-    kept = [colour for colour in palette if colour not in void]
-    if len(kept) < 2:  # then the void is the background
-        kept, void = list(palette), []
-    findings.class_names = tuple(palette[colour] for colour in kept)
-    findings.assume("The masks' colours are those of the data's table of classes.")
-    keys: Keys = {"colors": kept + void}
-    if void:
-        keys["label_map"] = dict.fromkeys(range(len(kept), len(palette)), 255)
-        findings.assume(f"{palette[void[0]]!r} is no class, so label_map has its pixels ignored.")
-    if is_blurred or not seen.keys() <= palette.keys():
-        keys["snap"] = True
-        findings.assume("Some pixels have other colours. `snap` gives them the nearest one.")
-    return keys
+    if true and not survey.has_colour:
+        levels = [0 if c[0] < 8 else 255 if c[0] > 247 else c[0] for c in true]  # JPEG shifts them
+        return keys | {"label_map": {level: n for n, level in enumerate(levels)}}
+    if (survey.has_colour or survey.palettes.conflict()) and len(true or seen) <= _MOST_COLOURS:
+        findings.assume(
+            f"Each of the {len(true or seen)} colours in a sample of the masks is a class, in the "
+            "order of `colors`. `dbx-lib check` names any colour that the sample lacked."
+        )
+        return keys | {"colors": sorted(true or seen)}
+    return {}
+
+
+def name_numbers(
+    values: Collection[int], home: str, findings: Findings, *, are_masks: bool
+) -> Keys:
+    """From a legend that has all these stored values. Returns the keys that it needs."""
+    for path, entries in find_legends(home):
+        names = {
+            entry.value: entry.name
+            for entry in sorted(entries, key=lambda e: e.value or 0)
+            if entry.value is not None
+        }
+        if len(names) > 1 and (
+            {*values} - {255} <= names.keys() if are_masks else {*values} == names.keys()
+        ):
+            classes = _by_legend(names, path, findings)
+            return {"label_map": classes} if any(key != own for key, own in classes.items()) else {}
+    return {}

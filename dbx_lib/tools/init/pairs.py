@@ -1,156 +1,156 @@
-"""Recognises pictures with masks, in two folders, in many such pairs, or side by side."""
+"""Proposes pictures with masks: in two folders, in many such pairs, or side by side."""
 
+import csv
+import io
+import itertools
 import posixpath
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
-from dbx_lib import storage
+from dbx_lib.data.sources.lists import stem_of
 from dbx_lib.data.sources.mask_folder import guess_suffixes
-from dbx_lib.errors import InputError
-from dbx_lib.tools.init import folders
-from dbx_lib.tools.init.findings import Keys, LayoutFindings, Sources
-from dbx_lib.tools.init.folders import IMAGES, MASKS, SPLITS, stem
-from dbx_lib.tools.init.listings import listed
+from dbx_lib.data.stated import TRAIN, words
+from dbx_lib.tools.init.known import Known
+from dbx_lib.tools.init.masks import share_like_masks
+from dbx_lib.tools.init.readings import Evidence, Keys, Listing, Reading, Sources, in_order
+from dbx_lib.tools.init.tree import IMAGES, MASKS, Folder
 
-_MASK_ENDS = (
-    *("annot", "_labels", "_masks", "_mask", "_gt"),
-    *("_label", "-mask", "_seg", "_segmentation"),
-)
-_LISTS = ("", "annotations", "imagesets/segmentation")
-_MOST_PROBED = 3
-# The ids that Cityscapes' benchmark scores, of the 34 that its masks hold.
-_CITYSCAPES_IDS = (7, 8, 11, 12, 13, 17, *range(19, 29), 31, 32, 33)
-_CITYSCAPES_NAMES = (
-    *("road", "sidewalk", "building", "wall", "fence", "pole", "traffic light", "traffic sign"),
-    *("vegetation", "terrain", "sky", "person", "rider", "car", "truck", "bus", "train"),
-    *("motorcycle", "bicycle"),
-)
+Pair = tuple[Folder, Folder]  # of pictures and of their masks
+_MOST_BESIDE = 12
 
 
-def find_pairs(root: str, findings: LayoutFindings) -> Sources:
-    if not (found := _two_folders(root)):
-        return _beside_splits(root, findings)
-    findings.assume(f"The masks are those in {found[1]}. If they are not, give --masks DIR.")
-    return pair_folders(*found, root, findings)
+def _rests(folder: Folder, known: Sequence[str]) -> dict[str, int]:
+    """Its name without each of the known words that it has, and that word's place."""
+    name = "".join(words(folder.name))
+    return {name.replace(word, ""): n for n, word in reversed([*enumerate(known)]) if word in name}
 
 
-def _two_folders(root: str) -> tuple[str, str] | None:
-    images = folders.folder_of_pictures(root, IMAGES)
-    masks = images and folders.folder_of_pictures(root, MASKS)
-    return (images, masks) if images and masks else None
+def _matched(images: Folder, masks: Folder) -> tuple[dict[str, str], dict[str, str]]:
+    """The source's suffixes, and each picture's mask."""
+    if len(images.pictures) == len(masks.pictures) == 1:
+        return {}, {images.pictures[0]: masks.pictures[0]}
+    ours, theirs = ({stem_of(name): name for name in f.pictures} for f in (images, masks))
+    suffixes = guess_suffixes(ours, theirs)
+    cut, added = (suffixes.get(key, "") for key in ("image_suffix", "mask_suffix"))
+    wanted = {name: theirs.get(stem.removesuffix(cut) + added) for stem, name in ours.items()}
+    return suffixes, {name: mask for name, mask in wanted.items() if mask}
 
 
-def _beside_splits(root: str, findings: LayoutFindings) -> Sources:
-    """Such as `train` and `trainannot`."""
-    found: Sources = {}
-    for key, part in folders.by_split(root).items():
-        names = [posixpath.basename(part).lower() + end for end in _MASK_ENDS]
-        if masks := folders.folder_of_pictures(root, names):
-            found[key] = _source(part, masks)
-        elif not found:
-            break
-        else:
-            findings.leave_out(part)
+def _pairs_in(home: Folder, mask_words: Sequence[str]) -> list[Pair]:
+    """Folders whose names agree but for words such as `images` and `masks`, or whose files do."""
+    folders = home.filled if len(home.filled) <= _MOST_BESIDE else []
+    named = [(rank, rest, f) for f in folders for rest, rank in _rests(f, mask_words).items()]
+    told, possible = dict[Folder, Folder](), []
+    for (_, rest, masks), images in itertools.product(sorted(named, key=lambda n: n[0]), folders):
+        if masks is images:
+            continue
+        while len(masks.filled) == 1 and masks.filled[0].name not in images.folders:
+            masks = masks.filled[0]  # such as `annotations/trimaps`
+        if rest in _rests(images, IMAGES) or (images.split and rest == "".join(words(images.name))):
+            told.setdefault(images, masks)
+        elif not rest:
+            possible.append((images, masks))
+    likely = (
+        pair
+        for pair in possible
+        if _matched(*pair)[1]
+        and [share_like_masks(f, f.pictures) > 0.5 for f in pair] == [False, True]
+    )
+    return [*told.items()] or [*itertools.islice(likely, 1)]
+
+
+def _by_split(pairs: Sequence[Pair]) -> dict[str, list[Pair]]:
+    found: dict[str, list[Pair]] = {}
+    for images, masks in pairs:
+        ours, theirs = images.parts(), masks.parts()
+        inner = {split: (ours[split], theirs[split]) for split in ours if split in theirs}
+        for split, pair in (inner or {images.split or TRAIN: (images, masks)}).items():
+            found.setdefault(split, []).append(pair)
     return found
 
 
-def _stems(folder: str) -> list[str]:
-    return [stem(name) for name in folders.first_files(folder, 2000) if folders.is_picture(name)]
-
-
-def _source(images: str, masks: str) -> Keys:
-    if images == masks:
-        suffixes = _suffixes_in_one(images)
-    else:
-        suffixes = guess_suffixes(_stems(images), _stems(masks))
-    return {"type": "mask_folder", "images": images, "masks": masks} | suffixes
-
-
-def pair_folders(images: str, masks: str, root: str | None, findings: LayoutFindings) -> Sources:
-    inner, inner_masks = folders.by_split(images), folders.by_split(masks)
-    if inner and inner_masks:
-        found = {key: _source(inner[key], inner_masks[key]) for key in inner if key in inner_masks}
-        if found["train_data"].get("mask_suffix") in ("_gtFine_labelIds", "_gtCoarse_labelIds"):
-            found = _as_cityscapes(found, findings)
-        for key in sorted(inner.keys() - found.keys()):
-            findings.leave_out(inner[key])
-        return found
-    source = _source(images, masks)
-    for folder in (folders.find(root, [name]) for name in _LISTS) if root else ():
-        if folder and (lists := folders.by_split(folder, ".txt")):
-            return {key: source | {"list": file} for key, file in lists.items()}
-    return {"train_data": source}
-
-
-def _as_cityscapes(found: Sources, findings: LayoutFindings) -> Sources:
-    findings.class_names = _CITYSCAPES_NAMES
-    findings.assume("This is Cityscapes. Its 19 usual classes are learned, and other ids ignored.")
-    label_map = dict.fromkeys(range(34), 255) | {id_: n for n, id_ in enumerate(_CITYSCAPES_IDS)}
-    # The masks of its test split are placeholders.
-    return {
-        key: keys | {"label_map": label_map} for key, keys in found.items() if key != "test_data"
-    }
-
-
-def _suffixes_in_one(folder: str) -> dict[str, str]:
-    """Those that pair a folder's files, if about half of them are named as masks."""
-    stems = _stems(folder)[:200]
-    masks = [name for name in stems if name.lower().endswith(_MASK_ENDS)]
-    if suffixes := guess_suffixes([name for name in stems if name not in masks], masks):
-        return suffixes
-    # A folder for each example, with `image.png` and `mask.png` in it.
-    ends = {(end := posixpath.basename(name)).lower(): end for name in stems if "/" in name}
-    image, mask = (next((ends[n] for n in names if n in ends), "") for names in (IMAGES, MASKS))
-    return {"image_suffix": image, "mask_suffix": mask} if image and mask else {}
-
-
-def find_mixed(folder: str) -> Sources:
-    source = _source(folder, folder)
-    return {"train_data": source} if "mask_suffix" in source else {}
-
-
-def _homes(folder: str, depth: int, most: int | None = None) -> Iterator[tuple[str, str]]:
-    for name in folders.subfolders(folder)[:most] if depth else ():
-        inner = storage.join(folder, name)
-        yield from [found] if (found := _two_folders(inner)) else _homes(inner, depth - 1, most)
-
-
-def find_nested(root: str, findings: LayoutFindings) -> Sources:
-    """A pair of folders for each region or example, which one `mask_folder` cannot read."""
-    if not any(_homes(root, 2, _MOST_PROBED)):
-        return {}
-    rows, split_names = [], {name for names in SPLITS.values() for name in names}
-    for home in _homes(root, 2):
-        images, masks = (
-            [
-                f"{folder[len(root) + 1 :]}/{n}"
-                for n in folders.walk(folder)
-                if folders.is_picture(n)
-            ]
-            for folder in home
-        )
-        pairs = _match(images, masks, home, root)
-        if len(pairs) < len(images) or split_names.intersection(images[0].lower().split("/")):
-            raise InputError(
-                f"{root} holds several folders of pictures and masks, but {home[0]} has splits of "
-                f"its own, or lacks one mask for each picture in {home[1]}. Give one data set's "
-                "folder. If each object has its own mask, merge those into one for each picture."
-            )
-        rows += pairs
-    findings.assume(f"The folders in {root} are parts of one data set with masks, and not classes.")
-    return {"train_data": listed(root, rows)}
-
-
-def _match(
-    images: list[str], masks: list[str], home: tuple[str, str], root: str
-) -> list[tuple[str, str]]:
-    if len(images) == len(masks) == 1:
-        return [(images[0], masks[0])]
-    ours, theirs = (
-        {stem(name)[len(folder) - len(root) :]: name for name in names}
-        for names, folder in zip((images, masks), home, strict=True)
+def _listing(root: Folder, pairs: Sequence[Pair]) -> Keys | None:
+    """For several pairs, which one `mask_folder` cannot read. None unless each picture has one."""
+    rows = [
+        [
+            f".{folder.file(name)[len(root.path) :]}"
+            for folder, name in zip(pair, names, strict=True)
+        ]
+        for pair in pairs
+        for names in _matched(*pair)[1].items()
+        if len(pair[1].pictures) < 2 * len(pair[0].pictures)
+    ]
+    csv.writer(text := io.StringIO()).writerows([["image", "label"], *rows])
+    is_whole = len(rows) == sum(len(images.pictures) for images, _ in pairs)
+    return (
+        {"type": "csv", "path": Listing(text.getvalue(), "csv"), "root": root.path}
+        if is_whole
+        else None
     )
-    suffixes = guess_suffixes(ours, theirs)
-    cut, added = (suffixes.get(key, "") for key in ("image_suffix", "mask_suffix"))
-    wanted = {name: own.removesuffix(cut) + added for own, name in ours.items()}
-    is_single = len(masks) < 2 * len(images)
-    return [(name, theirs[own]) for name, own in wanted.items() if own in theirs and is_single]
+
+
+def read_pairs(root: Folder, pairs: Sequence[Pair], known: Known) -> Reading:
+    sources: Sources = {}
+    count = 0.0
+    for split, own in _by_split(pairs).items():
+        suffixes, paired = _matched(*(first := own[0]))
+        keys = {"type": "mask_folder", "images": first[0].path, "masks": first[1].path} | suffixes
+        # Folders whose files do not pair still get their source, whose error says why.
+        count += sum(len(folder.pictures) for pair in own for folder in pair) / (
+            1 if paired else 100
+        )
+        if not (source := keys if len(own) == 1 else _listing(root, own)):
+            why = (
+                f"{root.path} holds several folders of pictures and masks, but they lack one mask "
+                "for each picture. Give one data set's folder. If each object has its own mask, "
+                "merge those into one for each picture."
+            )
+            return Reading(why, Evidence.PAIRS, count / len(root.pictures))
+        sources |= {} if split == known.unlabelled else {split: source}
+    shown = _by_split(pairs).get(TRAIN, pairs)[0][1].path
+    why = f"The masks are in {shown}{', and in folders like it' * (len(pairs) > 1)}."
+    sources = in_order(sources) or {TRAIN: next(iter(sources.values()))}
+    return Reading(why, Evidence.PAIRS, count / len(root.pictures), sources)
+
+
+def _suffixes_in_one(home: Folder) -> dict[str, str]:
+    """Those that pair a folder's files: `1_mask.png`, `1/mask.png`, or `1.png` beside `1.jpg`."""
+    stems = [*map(stem_of, home.pictures)]
+    masks = {stem: None for stem in stems if stem.lower().endswith(MASKS)}
+    if suffixes := guess_suffixes([stem for stem in stems if stem not in masks], masks):
+        return suffixes
+    ends = {(end := posixpath.basename(stem)).lower(): end for stem in stems if "/" in stem}
+    image, mask = (next((ends[n] for n in names if n in ends), "") for names in (IMAGES, MASKS))
+    if image and mask:
+        return {"image_suffix": image, "mask_suffix": mask}
+    kinds = Counter(posixpath.splitext(name)[1].lower() for name in home.pictures)
+    like_masks = [
+        kind
+        for kind, _ in kinds.most_common(
+            2 if len(kinds) > 1 and 3 * len({*stems}) <= 2 * len(stems) else 0
+        )
+        if share_like_masks(home, [n for n in home.pictures if n.lower().endswith(kind)]) > 0.5
+    ]
+    return {"mask_suffix": like_masks[0]} if len(like_masks) == 1 else {}
+
+
+def propose_in_one(root: Folder) -> Iterator[Reading]:
+    parts = root.unwrapped().parts() or {TRAIN: root}
+    found = {split: _suffixes_in_one(part) for split, part in parts.items()}
+    sources = {
+        split: {"type": "mask_folder", "images": part.path, "masks": part.path} | found[split]
+        for split, part in parts.items()
+        if "mask_suffix" in found[split]
+    }
+    if TRAIN in sources:
+        why = f"The files that end in {found[TRAIN]['mask_suffix']!r} are the others' masks."
+        count = sum(len(parts[split].pictures) for split in sources)
+        yield Reading(why, Evidence.PAIRS, count / len(root.pictures), sources)
+
+
+def propose(root: Folder, known: Known) -> Iterator[Reading]:
+    mask_words = [known.masks] if known.masks else MASKS
+    if pairs := [pair for home in root.walk() for pair in _pairs_in(home, mask_words)]:
+        yield read_pairs(root, pairs, known)
+    else:
+        yield from propose_in_one(root)

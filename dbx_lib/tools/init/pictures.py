@@ -14,7 +14,7 @@ from dbx_lib.data.sources.tiles import measure_pictures
 from dbx_lib.errors import InputError
 from dbx_lib.portable.ranges import Extent
 from dbx_lib.portable.scaling import Scaling
-from dbx_lib.tools.init.findings import Keys, LayoutFindings
+from dbx_lib.tools.init.readings import Findings, Keys
 
 TILE_SIDE = 256
 _MEASURED = 16
@@ -23,7 +23,7 @@ _SCENE_SIDES = {(".tif", ".tiff"): 1024, (".jpg", ".jpeg"): 4500, ("",): 2048}
 _LARGE_SIDE, _FEW_PICTURES = 1024, 20
 
 
-def wants_tiles(source: Source, decoder: Decoder, findings: LayoutFindings) -> bool:
+def wants_tiles(source: Source, decoder: Decoder, findings: Findings) -> bool:
     if source.labels or not len(source):
         return False
     few = Subset.of(source, np.arange(0, len(source), -(-len(source) // _MEASURED)))
@@ -46,7 +46,7 @@ def wants_tiles(source: Source, decoder: Decoder, findings: LayoutFindings) -> b
 
 
 def propose_pixels(
-    source: Source, decoder: Decoder, request: PixelRequest, findings: LayoutFindings
+    source: Source, decoder: Decoder, request: PixelRequest, findings: Findings
 ) -> tuple[Scaling, Keys]:
     """Also returns the source's keys. The experiment needs `bands: all` if the scaling has any."""
     try:
@@ -69,6 +69,8 @@ def propose_pixels(
                 break
     else:
         scaling = fit_scaling(glances, _with(request, keys := choices[-1]))
+    if deep and not (keys or request.given or request.is_auto) and scaling.span:
+        keys = {"pixel_range": list(scaling.span)}
     if scaling.bands:
         findings.assume(f"The model should get all {scaling.count} band(s), as `bands` says.")
     if keys.get("pixel_range") == "auto":

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dbx_lib.tasks.metrics.classes import MAX_CLASSES
-from dbx_lib.tools.init.findings import Keys
+from dbx_lib.tools.init.readings import Keys
 
 _DINO_SIDE, _DINO_PATCH, _CONVOLUTION_STEP = 224, 14, 16
 _MANY_EXAMPLES = 5000  # from which a GPU's larger backbone has enough to learn from

@@ -1,8 +1,10 @@
 """Looks at a user's data, and writes a commented experiment that trains on it."""
 
+import contextlib
 import os
 import posixpath
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -16,26 +18,26 @@ from dbx_lib.data.prepare.statistics import collect_statistics
 from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.data.sources import AnySource
 from dbx_lib.data.sources.base import MaskSettings, Subset
-from dbx_lib.data.sources.fields import MissingFieldError
 from dbx_lib.data.sources.tiles import open_tiles
+from dbx_lib.data.stated import TRAIN
 from dbx_lib.driver import preparation
 from dbx_lib.errors import InputError
 from dbx_lib.redaction import redact_setting
 from dbx_lib.targets.classes import count_values
-from dbx_lib.targets.index import NO_LABEL
+from dbx_lib.targets.index import NO_DATA, NO_LABEL
 from dbx_lib.targets.values import Values, has_fractions
 from dbx_lib.tasks import Multilabel, Regression
 from dbx_lib.tasks.base import Task
-from dbx_lib.tools.init.findings import Keys, LayoutFindings, Sources
-from dbx_lib.tools.init.layouts import guess_sources
-from dbx_lib.tools.init.listings import saved_listings
-from dbx_lib.tools.init.masks import propose_mask_keys
+from dbx_lib.tools.init.known import Known
+from dbx_lib.tools.init.layouts import read_layout
+from dbx_lib.tools.init.masks import name_numbers, propose_mask_keys
 from dbx_lib.tools.init.pictures import TILE_SIDE, propose_pixels, wants_tiles
-from dbx_lib.tools.init.sheets import note_groups
+from dbx_lib.tools.init.readings import Findings, Keys, Listing, Sources, in_order
+from dbx_lib.tools.init.splits import divide
 from dbx_lib.tools.init.text import Draft, Facts, write_starter
+from dbx_lib.tools.init.tree import Folder
 
-_MAY_HOLD_SETS = ("parquet", "tfrecord", "arrays")
-_MAY_HOLD_NUMBERS = (*_MAY_HOLD_SETS, "csv", "table")
+_CODING = {"colors", "snap", "label_map", "label_offset"}
 
 
 def draft_experiment(
@@ -46,104 +48,165 @@ def draft_experiment(
     *,
     has_gpu: bool,
 ) -> Draft:
-    """Sheets that the experiment needs are written beside `output`."""
-    findings = LayoutFindings()
+    """Lists that the experiment needs are written beside `output`."""
+    findings, advice = Findings(), ""
     if data.lstrip().startswith("{") and not storage.exists(data):
-        source = document.expand_variables(document.parse_value(data, data))
-        anchored = to_plain(convert(source, AnySource, "data"))
-        guesses = [{"train_data": {key: anchored[key] for key in source}}]
-        name, advice = source.get("name", "experiment"), ""
-        if anchored["type"] == "csv":
-            note_groups(anchored, findings)
+        sources, known = _given_sources(data), Known()
+        name, home = sources[TRAIN].get("name", "experiment"), _home_of(sources[TRAIN])
+        beside = storage.list_names(home) if sources[TRAIN]["type"] == "csv" else ()
+        root = Folder(home, files=dict.fromkeys(beside, 0))
     else:
         path = storage.absolute(data)
-        guesses = guess_sources(path, storage.absolute(masks) if masks else None, findings)
+        sources, root, known = read_layout(
+            path, storage.absolute(masks) if masks else None, findings
+        )
         name = posixpath.splitext(posixpath.basename(path))[0]
         advice = (
             " If init has misread the layout, give it --masks DIR, or a source such as "
-            f"'{{type: {guesses[0]['train_data']['type']}, ...}}' with the keys that it needs."
+            f"'{{type: {sources[TRAIN]['type']}, ...}}' with the keys that it needs."
         )
-    with saved_listings(guesses[0], posixpath.splitext(output)[0], findings):
-        sources, facts = _first_that_reads(guesses, findings, workspace, advice)
+    if known.classes:
+        findings.class_names = tuple(known.classes.values())
+        findings.assume(
+            f"This is {known.name}. Its usual classes are learned, and other ids ignored."
+        )
+        mapped = dict.fromkeys(range(known.ids), 255) | {
+            id_: n for n, id_ in enumerate(known.classes)
+        }
+        sources = {split: keys | {"label_map": mapped} for split, keys in sources.items()}
+    with contextlib.ExitStack() as undo:
+        try:
+            _save_listings(sources, output, findings, undo)
+            sources = divide(sources, root, known, findings, workspace)
+            _save_listings(sources, output, findings, undo)
+            facts, task = _study_any(sources[TRAIN], findings, workspace)
+        except InputError as error:
+            raise InputError(f"{error}{advice}") from None
+        undo.pop_all()
+    sources = {
+        s: keys | facts.source_keys for s, keys in _labelled(sources, task, findings, workspace)
+    }
+    for split in findings.unused.keys() - sources.keys():
+        findings.leave_out(findings.unused[split])
     name = re.sub(r"\W+", "-", name).strip("-") or "experiment"
-    sources = document.map_text(sources, redact_setting)
+    sources = document.map_text({f"{s}_data": keys for s, keys in sources.items()}, redact_setting)
     return write_starter(name, sources, facts, findings, has_gpu=has_gpu)
 
 
-def _first_that_reads(
-    guesses: list[Sources], findings: LayoutFindings, workspace: Workspace, advice: str
-) -> tuple[Sources, Facts]:
-    errors = []
-    for sources in guesses:
-        train = sources["train_data"]
-        tasks: list[Task | None] = [Multilabel() if findings.is_multilabel else None]
-        # Labels that are neither classes nor masks may be sets of classes, or numbers.
-        tasks += [Multilabel()] * (train.get("type") in _MAY_HOLD_SETS)
-        for task in [*tasks, *[Regression()] * (train.get("type") in _MAY_HOLD_NUMBERS)]:
-            try:
-                more = {} if task else _mask_keys(train, findings, workspace)
-                facts = _study(train | more, task, workspace, findings)
-            except InputError as error:
-                errors.append(error)
-                if isinstance(error, MissingFieldError):
-                    break
-            else:
-                more |= facts.source_keys
-                return {key: source | more for key, source in sources.items()}, facts
-    # A guess that found its keys says more than one that did not.
-    telling = next(
-        (error for error in errors if not isinstance(error, MissingFieldError)), errors[0]
-    )
-    raise InputError(f"{telling}{advice}")
+def _given_sources(text: str) -> Sources:
+    """One source, or several under the experiment's keys."""
+    given, sources = document.expand_variables(document.parse_value(text, text)), {}
+    for key, source in (given if "train_data" in given else {"train_data": given}).items():
+        anchored = to_plain(convert(source, AnySource, key))
+        sources[key.removesuffix("_data")] = {name: anchored[name] for name in source}
+    return in_order(sources)
 
 
-def _mask_keys(keys: Keys, findings: LayoutFindings, workspace: Workspace) -> Keys:
-    settings = convert(keys, AnySource, "data")
-    is_coded = keys.keys() & {"colors", "snap", "label_map", "label_offset"}
-    is_copied = settings.object_keys and "path" not in keys  # each look would take a snapshot
-    if is_coded or is_copied or not isinstance(settings, MaskSettings):
-        return {}
-    source, _ = preparation.open_source(settings, None, workspace)
-    if source.labels or not len(source):
-        return {}
-    try:
-        return propose_mask_keys(Subset.of(source, sample_positions(source)), findings)
-    finally:
-        source.release()
+def _home_of(keys: Keys) -> str:
+    """The folder of the labels."""
+    path = keys.get("masks") or keys.get("path") or ""
+    return path if not path or storage.is_folder(path) else posixpath.dirname(path)
 
 
-def _study(keys: Keys, task: Task | None, workspace: Workspace, findings: LayoutFindings) -> Facts:
-    settings = convert(keys, AnySource, "data")
+def _save_listings(
+    sources: Sources, output: str, findings: Findings, undo: contextlib.ExitStack
+) -> None:
+    for split, source in sources.items():
+        for key, listing in [(k, v) for k, v in source.items() if isinstance(v, Listing)]:
+            if storage.exists(path := f"{posixpath.splitext(output)[0]}_{split}.{listing.suffix}"):
+                raise InputError(
+                    f"{path} exists, and init overwrites nothing. Give another output."
+                )
+            with storage.writing_to(path):
+                storage.write_bytes(path, listing.text.encode(errors="replace"))
+            undo.callback(storage.remove, path)
+            source[key] = path
+            findings.assume(f"{split}_data is the list that init wrote to {path}. Keep that file.")
+
+
+def _labelled(
+    sources: Sources, task: Task | None, findings: Findings, workspace: Workspace
+) -> Iterator[tuple[str, Keys]]:
+    """A sheet or a table may have rows for a test split, and leave their labels blank."""
+    for split, keys in sources.items():
+        is_labelled = split == TRAIN or "where" not in keys
+        with contextlib.suppress(InputError):
+            if not is_labelled:
+                source, _ = preparation.open_source(
+                    convert(keys, AnySource, "data"), task, workspace
+                )
+                is_labelled = not source.labels or bool(source.labels.distinct() - {-1})
+        if is_labelled:
+            yield split, keys
+        else:
+            findings.leave_out(f"The {split} split")
+
+
+def _study_any(keys: Keys, findings: Findings, workspace: Workspace) -> tuple[Facts, Task | None]:
+    """Labels that are neither classes nor masks may be sets of classes, or numbers."""
+    errors, is_free = [], convert(keys, AnySource, "data").label_kind is None
+    for task in (None, Multilabel(), Regression()) if is_free else (None,):
+        try:
+            return _study(keys, task, workspace, findings), task
+        except InputError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _study(keys: Keys, task: Task | None, workspace: Workspace, findings: Findings) -> Facts:
+    settings, more = convert(keys, AnySource, "data"), Keys()
     whole, decoder = preparation.open_source(settings, task, workspace)
-    if task is None and keys["type"] == "csv" and has_fractions(whole.class_names or ()):
+    is_coded, home = bool(keys.keys() & _CODING), keys.get("root") or _home_of(keys)
+    if (
+        (is_sheet := keys["type"] == "csv")
+        and not (task or is_coded)
+        and has_fractions(whole.class_names or ())
+    ):
         return _study(keys, Regression(), workspace, findings)
+    if isinstance(settings, MaskSettings) and len(whole) and not (is_coded or whole.labels):
+        more = propose_mask_keys(Subset.of(whole, sample_positions(whole)), home, findings)
+        whole.release()
+    if more:
+        facts = _study(keys | more, task, workspace, findings)
+        return replace(facts, source_keys=more | facts.source_keys)
     is_tiled = wants_tiles(whole, decoder, findings)
     source = open_tiles(whole, decoder, (TILE_SIDE, TILE_SIDE), 0) if is_tiled else whole
     if len(source) < 3:
         raise InputError(" ".join([*source.left_out[:1], f"There are {len(source)} examples."]))
     request = PixelRequest.of(settings, source, None, None)
-    scaling, source_keys = propose_pixels(source, decoder, request, findings)
+    scaling, more = propose_pixels(source, decoder, request, findings)
     sample, decoder = Subset.of(source, sample_positions(source)), replace(decoder, scaling=scaling)
     stats = collect_statistics(sample, decoder, workspace.parallelizer, "a sample")
     if stats.misconfigured or not stats.sizes:
         raise InputError(stats.misconfigured or stats.unreadable[0])
     labels = source.labels
-    values = {*labels.distinct(), *range(labels.width or 0)} if labels else set(stats.values)
+    values = (
+        {*labels.distinct(), *range(labels.width or 0)} if labels else {*stats.values} - {NO_DATA}
+    )
     if labels and isinstance(decoder.target, Values):
         if not (np.array([*labels.distinct()], np.int64).view(np.float64) % 1).any():
             raise InputError("Whole numbers may be classes. Write the experiment by hand.")
         findings.assume("The labels have fractions, so they are amounts and not classes.")
+    elif len(values) == 1 and 0 not in values and stats.values[NO_DATA] and not is_coded:
+        findings.assume(
+            "The masks' no-data value is 0, and since they have no other, it is the background."
+        )
+        more["label_map"], values = {0: 0, min(values): 1}, {0, *values}
+    elif home and not (is_coded or source.class_names):
+        more |= name_numbers(values, home, findings, are_masks=not labels)
     if len(values) < 2:
         raise InputError("The data has a single class. Give the folder that holds all of them.")
     counts = [1]
     if labels and decoder.target.kind == "class":
         counts = [n for v, n in zip(*count_values(labels.values), strict=True) if v != NO_LABEL]
+    elif labels and labels.ends is not None and decoder.target.kind == "set":
+        _explain_sets(np.diff(labels.ends, prepend=0), findings, is_guess=bool(task) and is_sheet)
     return Facts(
         examples=len(source),
         pictures=len(whole),
         is_tiled=is_tiled,
         bands=scaling.count if scaling.bands else None,
-        source_keys=source_keys,
+        source_keys=more,
         sizes=stats.sizes,
         kind=decoder.target.kind,
         values=values,
@@ -151,3 +214,16 @@ def _study(keys: Keys, task: Task | None, workspace: Workspace, findings: Layout
         class_names=source.class_names,
         problems=(*source.left_out, *stats.unreadable),
     )
+
+
+def _explain_sets(counts: np.ndarray, findings: Findings, *, is_guess: bool) -> None:
+    """`counts` are of each picture's classes."""
+    if is_guess and counts.max() < 2:  # then the sheet's fault as one of classes is what matters
+        raise InputError("No picture has two labels.")
+    if (counts == 1).all():
+        findings.assume(
+            "The task is multilabel, though each picture has exactly one class. For "
+            "classification, store one column with the class's name."
+        )
+    else:
+        findings.assume(f"The task is multilabel, since a picture has up to {counts.max()} labels.")

@@ -9,9 +9,9 @@ from typing import Any
 from dbx_lib.redaction import redact
 from dbx_lib.specs import Size
 from dbx_lib.targets.index import list_values
-from dbx_lib.tools.init.findings import Keys, LayoutFindings, Sources
 from dbx_lib.tools.init.pictures import TILE_SIDE
 from dbx_lib.tools.init.quoting import comment, flow, list_names, printable
+from dbx_lib.tools.init.readings import Findings, Keys, Sources
 from dbx_lib.tools.init.rules import Choice, Plan, Problem, make_plan
 from dbx_lib.tools.init.size import choose_size, common_aspect, small_common_size
 
@@ -53,15 +53,15 @@ def number_classes(values: Collection[int], *, has_masks: bool) -> tuple[int, di
     return kept[-1] + offset + 1, {"label_offset": offset} if offset else {}
 
 
-def _code_classes(given: Keys, facts: Facts, findings: LayoutFindings) -> tuple[int, Keys]:
+def _code_classes(given: Keys, facts: Facts, findings: Findings) -> tuple[int, Keys]:
     has_masks = facts.kind == "mask"
     values = range(len(given["colors"])) if given.get("colors") else facts.values
     if {"label_map", "label_offset"} & set(given):
         offset, mapped = given.get("label_offset", 0), given.get("label_map", {})
         classes = {mapped.get(value, value + offset) for value in values}
         return max(classes - {_IGNORED, _IGNORED + offset}, default=1) + 1, {}
-    if facts.class_names:
-        return len(facts.class_names), {}
+    if names := facts.class_names or findings.class_names:
+        return len(names), {}
     count, coding = number_classes(values, has_masks=has_masks)
     for key in coding:
         findings.assume(f"The stored values {list_values(values)} are classes, by their {key}.")
@@ -73,7 +73,7 @@ def _code_classes(given: Keys, facts: Facts, findings: LayoutFindings) -> tuple[
 
 
 def _ask_about_void(
-    given: Keys, values: Collection[int], count: int, coding: Keys, findings: LayoutFindings
+    given: Keys, values: Collection[int], count: int, coding: Keys, findings: Findings
 ) -> None:
     colours = given.get("colors")
     last = f"last colour, {flow(colours[-1])}," if colours else f"highest value, {max(values)},"
@@ -89,23 +89,24 @@ def _ask_about_void(
         )
 
 
-def _hold_out(sources: Sources, pictures: int, findings: LayoutFindings) -> tuple[float, list[str]]:
+def _hold_out(sources: Sources, facts: Facts, findings: Findings) -> tuple[float, list[str]]:
     """The share of the examples, and the lines that ask for it."""
-    if "validation_data" in sources:
-        return 0, []
-    if pictures == 1:
-        findings.ask("Is there a second picture to validate on? One cannot be split, so none is.")
-        return 0, []
-    column = findings.group_column
-    fraction = round(1 / (min(_FOLDS, findings.group_count if column else pictures)), 3)
-    lines = [f"validation_fraction: {fraction}  # held out of train_data"]
+    column, count = findings.groups or (None, facts.pictures)
+    lines = [f"validation_groups: {flow({'column': column})}"] * bool(column)
     if column:
-        lines.append(f"validation_groups: {flow({'column': column})}")
         findings.assume(f"Pictures with the same {column!r} must stay on one side of the split.")
-    return fraction, lines
+    if "validation_data" in sources:
+        return 0, lines
+    if facts.pictures == 1 or (facts.kind == "class" and len(facts.values) == facts.pictures):
+        findings.ask(
+            "Is there a second picture of each class to validate on? Now none is held out."
+        )
+        return 0, []
+    fraction = round(1 / min(_FOLDS, count), 3)
+    return fraction, [f"validation_fraction: {fraction}  # held out of train_data", *lines]
 
 
-def _image_size(facts: Facts, plan: Plan, findings: LayoutFindings) -> tuple[list[str], Keys]:
+def _image_size(facts: Facts, plan: Plan, findings: Findings) -> tuple[list[str], Keys]:
     """Its lines, and the keys that the model needs with them."""
     if facts.is_tiled:
         why = "\n# Each picture is cut into examples of this size."
@@ -140,7 +141,7 @@ def _explained(choice: Choice) -> str:
 
 
 def write_starter(
-    name: str, sources: Sources, facts: Facts, findings: LayoutFindings, *, has_gpu: bool
+    name: str, sources: Sources, facts: Facts, findings: Findings, *, has_gpu: bool
 ) -> Draft:
     has_masks, has_sets = facts.kind == "mask", facts.kind == "set"
     has_values = facts.kind == "values"
@@ -154,9 +155,11 @@ def write_starter(
         about = f"A sample of the masks holds the values {list_values(facts.values)}."
     else:
         task = "multilabel" if has_sets else "classification"
+        if findings.class_names:
+            task = flow({"type": task, "class_names": findings.class_names})
         listed = list_names(facts.class_names or ())
         about = f"The labels are {listed or list_values(facts.values)}."
-    fraction, held_out = _hold_out(sources, facts.pictures, findings)
+    fraction, held_out = _hold_out(sources, facts, findings)
     held = int(facts.examples * fraction) + 1 if fraction else 0
     problem = Problem(
         examples=facts.examples - held,

@@ -5,7 +5,7 @@ import io
 import pickle
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, Any, Literal, NamedTuple, cast
 
 import cv2
@@ -27,7 +27,8 @@ from dbx_lib.data.sources.fields import PACKED_FILE, PACKED_NAME
 from dbx_lib.data.spark_jobs import OnExecutor, Parallelizer, as_tasks, is_large, run_job
 from dbx_lib.data.split import Split, refusal
 from dbx_lib.errors import UnreadableError
-from dbx_lib.portable.stored import StoredPicture, has_bands_first
+from dbx_lib.portable.scaling import Scaling
+from dbx_lib.portable.stored import StoredPicture, Units, has_bands_first
 from dbx_lib.portable.tiff import NO_DATA_TAG
 from dbx_lib.redaction import redact
 from dbx_lib.specs import Size
@@ -89,6 +90,22 @@ def encode_values(picture: StoredPicture, size: Size) -> bytes:
                 valid, photometric="mask", subfiletype=4, compression="zlib", metadata=None
             )
     return buffer.getvalue()
+
+
+def _in_units(picture: StoredPicture, scaling: Scaling) -> StoredPicture:
+    """With the values that the packed `pixel_range` speaks of, since shards state no units."""
+    assert scaling.units
+    stored, valid = picture.array(), scaling.select(picture).valid
+    factors = {
+        band: scaling.units.of_bands([n]) for n, band in enumerate(scaling.bands or (1, 2, 3), 1)
+    }
+    own, values = picture.units or Units(), stored.astype(np.float32)
+    for band in factors.keys() & range(1, stored.shape[2] + 1):
+        values[..., band - 1] = own.of_bands([band]).convert(stored[..., band - 1], factors[band])
+    if (dtype := np.dtype(scaling.range_types[0])).kind != "f":
+        limits = np.iinfo(dtype)
+        values = np.rint(np.nan_to_num(values)).clip(limits.min, limits.max).astype(dtype)
+    return replace(picture, values=values, valid=valid, no_data=None, units=None)
 
 
 Format = Literal["parquet", "tfrecord"]
@@ -180,6 +197,9 @@ class Packer:
         is_file = isinstance(original, bytes) and (
             picture.is_photo or rasters.is_image_file(original)
         )
+        scaling = self.split.decoder.scaling
+        if scaling.pixel_range and scaling.converts(scaling.units_of(picture)):
+            return encode_values(_in_units(picture, scaling), size)
         if is_file and size == stored.size:
             return cast(bytes, original)
         if self.keeps_values or has_gaps(picture):
@@ -192,7 +212,7 @@ class Packer:
     def _label(self, stored: Stored, size: Size) -> object:
         """A mask's file stays as it is, if that gives the same values."""
         original, decoder = stored.record.label, self.split.decoder
-        is_unchanged = size == stored.size and not (decoder.colors or decoder.snap)
+        is_unchanged = size == stored.size and not (decoder.masks.colors or decoder.masks.snap)
         if is_unchanged and isinstance(original, bytes) and rasters.is_image_file(original):
             return original
         return self.split.target.packed(stored.label, size, self.split.source.labels)

@@ -2,22 +2,24 @@
 
 import base64
 import json
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
 import yaml
 from hypothesis import given
+from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from pycocotools import mask as reference
 
 import dbx_lib
-from dbx_lib.data.sources.coco import cover
+from dbx_lib.data.sources.coco import paint
 from dbx_lib.errors import InputError
-from dbx_lib.tools.init.layouts import guess_sources
+from dbx_lib.portable.scaling import Scaling
 from tests import formats
 from tests.pictures import encode, write
-from tests.splits import examples, open_split
+from tests.splits import examples, guessed, open_split
 
 BLANK = np.zeros((4, 6, 3), np.uint8)
 
@@ -36,7 +38,7 @@ def test_both_kinds_of_run_lengths_give_the_mask_back(mask):
     changes = np.flatnonzero(np.diff(mask.ravel("F"), prepend=False))
     plain = np.diff([0, *changes, mask.size]).tolist()
     for counts in (packed, plain):
-        found = cover({"size": list(mask.shape), "counts": counts}, mask.shape)
+        paint([(1, {"size": mask.shape, "counts": counts})], found := np.zeros(mask.shape, "u1"))
         np.testing.assert_array_equal(found, mask)
 
 
@@ -54,17 +56,67 @@ def write_coco(root, annotations, name="all.json", **changes):
     }
 
 
-def test_coco_paints_small_objects_over_large_ones_and_crowds(tmp_path):
+def test_coco_paints_small_objects_over_large_ones(tmp_path):
     annotations = [
         {"category_id": 90, "area": 2, "segmentation": box(0, 0, 1, 1) + box(5, 3, 6, 4)},
         {"area": 6, "segmentation": [*box(0, 0, 3, 2), [1, 1, 2, 2]]},
         {"category_id": 90, "iscrowd": 1, "segmentation": {"size": [4, 6], "counts": [8, 4, 12]}},
     ]
     split = open_split(write_coco(tmp_path, annotations), 3, masks=True)
-    first = [[2, 1, 1, 0, 0, 0], [1, 1, 1, 0, 0, 0], [0, 0, 2, 0, 0, 0], [0, 0, 2, 0, 0, 2]]
+    first = [[2, 1, 2, 0, 0, 0], [1, 1, 2, 0, 0, 0], [0, 0, 2, 0, 0, 0], [0, 0, 2, 0, 0, 2]]
     assert masks_of(split) == [first, BLANK[..., 0].tolist()]
     assert split.class_names() == ["background", "dog", "ball"]
     assert split.source.notes == ("1 picture(s) have no annotation, so they are all background.",)
+
+
+@given(st.lists(st.lists(st.floats(-9, 49), min_size=6, max_size=6), min_size=1, max_size=3))
+def test_polygons_cover_what_pycocotools_says(polygons):
+    paint([(1, polygons)], found := np.zeros((30, 41), "u1"))
+    expected = reference.decode(reference.merge(reference.frPyObjects(polygons, 30, 41)))
+    np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("noted", [{"iscrowd": 1, "area": 1}, {"area": 0}, {}, {"area": 24}])
+@pytest.mark.parametrize("step", [1, -1])
+def test_the_drawing_decides_what_lies_on_top(noted, step, tmp_path):
+    small = {"category_id": 90, "segmentation": box(1, 1, 2, 2)} | noted
+    large = {"segmentation": box(0, 0, 3, 3)} | ({"area": 9} if noted.get("area") else {})
+    split = open_split(write_coco(tmp_path, [small, large][::step]), 3, masks=True)
+    assert masks_of(split)[0][1][:4] == [1, 2, 1, 0]
+
+
+def test_ids_in_text_are_ordered_and_matched_as_numbers(tmp_path):
+    categories = [{"id": "10", "name": "ball"}, {"id": "3", "name": "dog"}]
+    keys = write_coco(tmp_path, [{"segmentation": box(0, 0, 1, 1)}], categories=categories)
+    split = open_split(keys, 3, masks=True)
+    assert (split.class_names(), masks_of(split)[0][0][0]) == (["background", "dog", "ball"], 1)
+
+
+def test_an_older_run_keeps_the_order_of_its_objects_and_classes(tmp_path):
+    small = {"category_id": "10", "segmentation": box(1, 1, 2, 2), "iscrowd": 1}
+    large = {"category_id": "3", "segmentation": box(0, 0, 3, 3)}
+    categories = [{"id": "3", "name": "dog"}, {"id": "10", "name": "ball"}]
+    keys = write_coco(tmp_path, [small, large], categories=categories)
+    split = open_split(keys, 3, masks=True, scaling=Scaling(is_literal=True))
+    assert split.class_names() == ["background", "ball", "dog"]
+    assert masks_of(split)[0][1][:4] == [2, 2, 2, 0]
+
+
+def test_small_objects_in_a_large_picture_take_no_memory_of_its_size():
+    mask = np.zeros((4000, 4000), "u1")
+    shapes = [(1, box(n * 39, n * 39, n * 39 + 12, n * 39 + 12)) for n in range(100)]
+    tracemalloc.start()
+    paint(shapes, mask)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert mask.sum() == 100 * 144 and peak < mask.size / 10
+
+
+def test_a_huge_number_in_json_is_refused_with_the_limit(tmp_path):
+    keys = write_coco(tmp_path, [])
+    keys["path"].write_text('{"images": [{"id": ' + "7" * 5000 + "}]}")
+    with pytest.raises(InputError, match="over 4,300 digits, which is the limit"):
+        open_split(keys, masks=True)
 
 
 def test_another_split_takes_the_training_datas_numbers_by_name(tmp_path):
@@ -90,6 +142,10 @@ def test_another_split_takes_the_training_datas_numbers_by_name(tmp_path):
             {},
             "Cannot draw the annotation of images/a.png",
         ),
+        ({"segmentation": [[0, 0, 1, 1] * 500_000]}, {}, "1,000,000 points, and the limit is"),
+        ({"segmentation": [[0, 0, 90, 90] * 40_000]}, {}, "pixels long, and the limit is"),
+        ({"segmentation": {"size": [4, 6], "counts": "o" * 10**6}}, {}, "limit of 7 letters"),
+        ({"segmentation": {"size": [4, 6], "counts": "o" * 99 + "0"}}, {}, "limit of 7 letters"),
         ({"category_id": 4}, {}, "category 4, which it does not list"),
         ({"image_id": "c"}, {}, "an image that it does not list"),
         ({}, {"images": [{"id": "a"}]}, "lacks the key 'file_name'"),
@@ -145,8 +201,8 @@ def test_init_check_and_pack_keep_the_classes_names(kind, tmp_path):
 def test_init_finds_cocos_own_layout(tmp_path):
     for name in ("instances_train2017", "instances_val2017", "person_keypoints_train2017"):
         write_coco(tmp_path, [{"segmentation": box(0, 0, 2, 2)}], f"annotations/{name}.json")
-    (found,) = guess_sources(str(tmp_path), None)
+    found = guessed(tmp_path)
     assert {key: source["path"][-12:] for key, source in found.items()} == {
-        "train_data": "ain2017.json",
-        "validation_data": "val2017.json",
+        "train": "ain2017.json",
+        "validation": "val2017.json",
     }

@@ -13,11 +13,10 @@ from deltalake import DeltaTable
 from dbx_lib.data.formats import delta_log
 from dbx_lib.data.sources import delta_place
 from dbx_lib.errors import InputError
-from dbx_lib.tools.init.layouts import guess_sources
 from tests import delta_tables as delta
 from tests.delta_tables import rows
 from tests.formats import encoded
-from tests.splits import labels, numbers, open_split
+from tests.splits import guessed, labels, numbers, open_split
 from tests.strict_store import strict_url
 
 SPLITS = ("train", "train", "val", "test")
@@ -135,16 +134,18 @@ def test_a_wrong_choice_of_partitions_is_explained(in_splits, part, message):
         open_split(by_path(in_splits / part))
 
 
-def test_a_table_of_several_splits_says_so_and_has_its_partitions_as_columns(in_splits, capsys):
-    source = open_split({"type": "table", "name": str(in_splits)}).source
-    assert "split=train and split=val, which are read as one" in capsys.readouterr().err
+def test_a_table_of_several_splits_is_refused_and_has_its_partitions_as_columns(in_splits):
+    keys = {"type": "table", "name": str(in_splits)}
+    with pytest.raises(InputError, match="'split' states the splits train and validation and test"):
+        open_split(keys)
+    source = open_split(keys | {"where": {"split": ["train", "val", "test"]}}).source
     days = dict(zip(source.texts("id"), source.texts("day"), strict=True))
     assert (len(days), days["3"], days["5"]) == (7, "2024-01-01", "2024-01-02")
 
 
 def test_init_gives_each_split_its_partition(in_splits):
-    assert guess_sources(str(in_splits), None)[0] == {
-        f"{key}_data": by_path(in_splits / f"split={name}")
+    assert guessed(in_splits) == {
+        key: by_path(in_splits / f"split={name}")
         for key, name in (("train", "train"), ("validation", "val"), ("test", "test"))
     }
 

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dbx_lib.data.sources import files, mask_folder
+from dbx_lib.data.sources import files
+from dbx_lib.data.sources.lists import read_list, spellings
 from dbx_lib.errors import InputError
 from tests.pictures import encode, numbered_scene, write, write_image_folder, write_mask_folder
 from tests.splits import examples, labels, numbers, open_split
@@ -186,5 +187,4 @@ def test_skipping_leaves_out_a_picture_without_its_mask(tmp_path, capsys):
 def test_any_list_gives_back_its_names(tmp_path_factory, stems, line, ending, encoding):
     text = ending.join(line.format(stem) for stem in stems)
     path = write(tmp_path_factory.getbasetemp() / "list.txt", text.encode(encoding))
-    images = {stem: [f"{stem}.png"] for stem in stems}
-    assert mask_folder._read_list(str(path), images, "images") == (list(stems), [])
+    assert read_list(str(path), spellings(stems, "images"), "images") == (list(stems), [])

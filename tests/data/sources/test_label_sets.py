@@ -75,9 +75,10 @@ def test_a_null_is_unreadable_and_not_an_empty_set(tmp_path):
 @pytest.mark.parametrize(
     ("labels", "task", "message"),
     [
-        ([[0, 2]] * 8, Multilabel(), r"holds \[0, 2\], but multilabel needs"),
+        ([[2, 2]] * 8, Multilabel(), r"holds \[2, 2\], but multilabel needs"),
         ([[0.5, 1]] * 8, Multilabel(), "a row with 0 or 1 for each class"),
-        ([[0, 1], [1]] * 4, Multilabel(), "rows of 1 and of 2 numbers"),
+        ([[1, 1], [1]] * 4, Multilabel(), r"\[1, 1\]"),
+        ([[0], [1], [0, 1], [1]] * 2, Classification(), "lists of . and of . numbers"),
         ([[0, 1]] + [[0, 1, 1]] * 7, Multilabel(), "rows of 2 and 3 labels"),
         (["red|blue"] * 8, Multilabel(), r"holds 'red\|blue', but multilabel needs a list"),
         ([0, 1] * 4, Multilabel(), "holds 0, but multilabel needs"),

@@ -1,0 +1,108 @@
+"""A data set's files, listed once, and the words that people name its parts with."""
+
+import functools
+import posixpath
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from dbx_lib import storage
+from dbx_lib.data.formats.names import container_named, has_picture_suffix, is_clutter, is_sidecar
+from dbx_lib.data.stated import SPLIT_NAMES, SPLITS, TRAIN, split_named, words
+
+IMAGES = ("jpegimages", "leftimg8bit", "images", "image", "imgs", "img", "pictures", "photos")
+# In order of preference, where a data set has several.
+MASKS = (
+    *("masks", "mask", "segmentationclass", "trimaps", "segmentations", "annotations", "labels"),
+    *("label", "gtfine", "gtcoarse", "groundtruth", "gt", "segmentation", "annot", "ann", "seg"),
+)
+_SPLIT_WORDS = {name for names in SPLIT_NAMES.values() for name in names}
+_OTHER_PICTURE = re.compile(r"(?i).*\.(npy|p[bgp]m|avif|ima|\d+)|[^.]*")  # DICOM may have no suffix
+
+
+def is_picture(name: str) -> bool:
+    is_other = _OTHER_PICTURE.fullmatch(name) and not container_named(name)
+    return has_picture_suffix(name) or bool(
+        is_other and (name[-4:] == ".npy" or not is_sidecar(name))
+    )
+
+
+def split_of(name: str) -> str | None:
+    """The split that a name mentions, as `seg_train` and `imagesTr` do."""
+    return split_named(name) or next(filter(None, map(split_named, words(name))), None)
+
+
+def without_split(name: str) -> str:
+    return " ".join(word for word in words(name) if word not in _SPLIT_WORDS)
+
+
+@dataclass(eq=False)
+class Folder:
+    path: str
+    parent: "Folder | None" = None
+    files: dict[str, int] = field(default_factory=dict)  # their sizes
+    folders: dict[str, "Folder"] = field(default_factory=dict)
+
+    @classmethod
+    def listed(cls, path: str) -> "Folder":
+        root = cls(path)
+        for name, size, _ in storage.walk_files(path, skip=is_clutter):
+            folder, (*homes, own) = root, name.split("/")
+            for home in homes:
+                if home not in folder.folders:
+                    folder.folders[home] = cls(folder.file(home), folder)
+                folder = folder.folders[home]
+            folder.files[own] = size
+        return root
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    @property
+    def split(self) -> str | None:
+        """That which its name or one above it mentions, below the root."""
+        return (self.parent.split or split_of(self.name)) if self.parent else None
+
+    def file(self, name: str) -> str:
+        return storage.join(self.path, name)
+
+    @functools.cached_property
+    def pictures(self) -> list[str]:
+        """At any depth, by relative path."""
+        below = (f"{key}/{name}" for key, own in self.folders.items() for name in own.pictures)
+        return [*filter(is_picture, self.files), *below]
+
+    @property
+    def filled(self) -> list["Folder"]:
+        return [folder for folder in self.folders.values() if folder.pictures]
+
+    def walk(self, depth: int = 4) -> Iterator["Folder"]:
+        """Itself and those below it, the shallowest first."""
+        level = [self]
+        for _ in range(depth + 1):
+            yield from level
+            level = [inner for folder in level for inner in folder.folders.values()]
+
+    def ending(self, *suffixes: str) -> Iterator[tuple["Folder", str]]:
+        return ((f, n) for f in self.walk() for n in f.files if n.lower().endswith(suffixes))
+
+    def unwrapped(self) -> "Folder":
+        """Past the folders that only hold the next, such as `VOCdevkit/VOC2012`."""
+        inner = self.filled
+        return inner[0].unwrapped() if len(inner) == 1 and inner[0].filled else self
+
+    def parts(self) -> dict[str, "Folder"]:
+        """By split, the folders whose names differ only in that. Empty without one for training."""
+        kinds: dict[str, dict[str, Folder]] = {}
+        for folder in sorted(self.filled, key=lambda folder: len(folder.name)):
+            if split := split_of(folder.name):
+                rest = "" if split_named(folder.name) else without_split(folder.name)
+                kinds.setdefault(rest, {}).setdefault(split, folder)
+        for rest, found in kinds.items():
+            # Among classes, there may well be a train, even with splits of its own.
+            train = None if rest or len(self.filled) > 3 else found.get(TRAIN)
+            is_alone = train and (len(self.filled) == 1 or (train.filled and not train.parts()))
+            if TRAIN in found and (len(found) > 1 or is_alone):
+                return {split: found[split] for split in SPLITS if split in found}
+        return {}
