@@ -11,15 +11,28 @@ FOLDER = "folder"  # in `where`, for pictures that are files: any folder in a pi
 SPLITS = TRAIN, VALIDATION, TEST = "train", "validation", "test"
 # Each in order of preference. Pascal VOC has both train.txt and trainval.txt.
 SPLIT_NAMES = {
-    TRAIN: ("train", "training", "trainval", "tr"),
+    TRAIN: ("train", "training", "trainval"),
     VALIDATION: ("validation", "val", "valid", "validate", "dev", "eval", "publictest"),
-    TEST: ("test", "testing", "holdout", "privatetest", "ts"),
+    TEST: ("test", "testing", "holdout", "privatetest"),
 }
 _SPLIT_OF = {name: split for split, names in SPLIT_NAMES.items() for name in names}
-_SPLIT_TITLES = {"split", "set", "subset", "partition", "usage", "phase", "stage", "mode", "fold"}
-_SPLIT_TITLES |= {"dataset", "group", "use", "part", "kfold"}
-_NUMBERED_TITLES = {"split", "partition", "subset"}
+_SURE_TITLES = {"split", "partition", "subset"}
+_SPLIT_TITLES = {
+    "set",
+    "usage",
+    "phase",
+    "stage",
+    "mode",
+    "fold",
+    "dataset",
+    "group",
+    "use",
+    "part",
+}
+_SPLIT_TITLES |= {"kfold", *_SURE_TITLES}
+_MOST_SPLITS = 32  # different cells
 FILLERS = {"id", "ids", "uid", "instance", "name", "names", "number", "no", "nr", "idx", "index"}
+FILLERS |= {"code", "key", "num", "ref", "hash", "uuid"}
 _PEOPLE = ("patient", "subject", "participant", "person", "animal")
 _GROUPS = (*_PEOPLE, "case", "lesion", "study", "scene", "slide", "video", "group")  # widest first
 _YES, _NO = {"1", "true", "yes", "y"}, {"0", "false", "no", "n"}
@@ -34,7 +47,15 @@ def words(name: str) -> list[str]:
 def split_named(name: str) -> str | None:
     """The split that this very name is, as `Val`, `train2017` and `test_set` are."""
     own = "".join(word for word in words(name) if word.isalpha())
-    return _SPLIT_OF.get(own) or _SPLIT_OF.get(re.sub("set$|data$", "", own))
+    return _SPLIT_OF.get(own) or _SPLIT_OF.get(re.sub("(set|data|list)$", "", own))
+
+
+def split_of(name: str) -> str | None:
+    """The split that a name mentions, as `seg_train` and nnU-Net's `imagesTr` do."""
+    short = (
+        {"Tr": TRAIN, "Ts": TEST}.get(re.sub("^(images|labels)", "", name)) if name[2:] else None
+    )
+    return short or split_named(name) or next(filter(None, map(split_named, words(name))), None)
 
 
 def _flagged_split(title: str) -> str | None:
@@ -50,32 +71,45 @@ def may_state_splits(title: str) -> bool:
 
 def stated_splits(title: str, cells: Iterable[str]) -> Sides:
     """Empty unless the cells state two or more. One that states none is in none of them."""
-    if len(written := Counter(cells)) > len(_SPLIT_OF):
+    if len(written := Counter(cells)) > _MOST_SPLITS:
         return {}
     counts, sides, total = Counter[str](), dict[str, str | None](), written.total()
     for cell, count in written.items():
         counts[plain(cell)] += count
-    filled = counts.keys() - {""}
+    filled, is_sure = counts.keys() - {""}, bool(_SURE_TITLES & {*words(title)})
     if (flagged := _flagged_split(title)) and {cell.lower() for cell in filled} <= _YES | _NO:
         other = TEST if flagged == TRAIN else TRAIN
         sides = {cell: flagged if cell.lower() in _YES else other for cell in counts}
         trained = sum(counts[cell] for cell in counts if sides[cell] == TRAIN)
         if split_named(title) and 3 * trained < total:  # a class, which may well be a train
             return {}
-    elif filled <= {*"0123"} and len(filled) <= 3 and _NUMBERED_TITLES & {*words(title)}:
+    elif filled <= {*"0123"} and len(filled) <= 3 and is_sure:
         order = sorted(
             filled, key=lambda cell: (counts[cell] < max(counts[c] for c in filled), cell)
         )
         sides = dict(zip(order, SPLITS if len(order) == 3 else SPLITS[::2], strict=False))
     else:
-        sides = {cell: split_named(cell) for cell in filled}
-        if 2 * sum(counts[cell] for cell in filled if sides[cell]) < total and not (
-            may_state_splits(title)
-        ):
+        sides = {cell: (split_of if is_sure else split_named)(cell) for cell in filled}
+        if 2 * sum(counts[c] for c in filled if sides[c]) < total and not may_state_splits(title):
             return {}
+        if TRAIN not in sides.values() and is_sure:  # what is not for testing
+            spare = [""] if counts[""] else [cell for cell in filled if sides[cell] == VALIDATION]
+            sides |= dict.fromkeys(spare, TRAIN)
     found = {split: sorted(c for c in sides if sides[c] == split) for split in SPLITS}
     found = {split: own for split, own in found.items() if own}
     return found if len(found) > 1 else {}
+
+
+def columns_of_splits(columns: Mapping[str, Sequence[str]]) -> dict[str, Sides]:
+    """By title. Among other columns of yes and no, a `train` is a class."""
+    answers = [t for t, own in columns.items() if {*map(_spelling, {*own})} <= {"", "0", "1"}]
+    is_class = len(answers) > 2
+    found = {
+        t: stated_splits(t, own)
+        for t, own in columns.items()
+        if not (is_class and t in answers and t.lower() == TRAIN)
+    }
+    return {title: sides for title, sides in found.items() if sides}
 
 
 def split_folders(names: Iterable[str], *, skipped: int = 0) -> Sides:

@@ -22,6 +22,12 @@ def _names(source: Source, grouping: Grouping) -> np.ndarray:
     return np.full(len(source), "", object)
 
 
+def _reuses_names(train: Source, other: Source) -> bool:
+    """Then each split numbers its files afresh, and a pattern's groups cannot be matched."""
+    ours, theirs = ({*_names(source, Grouping(pattern=".+"))} for source in (train, other))
+    return 2 * len(ours & theirs) > min(len(ours), len(theirs))
+
+
 def refuse_shared_groups(
     train: Source, scored: Mapping[str, Source], sides: Sides, given: Grouping | None
 ) -> None:
@@ -31,7 +37,11 @@ def refuse_shared_groups(
         if given and not scored:
             return  # the hold-out has kept them together
         own = _names(train, grouping)
-        others = {key: _names(source, grouping) for key, source in scored.items()}
+        others = {
+            key: _names(source, grouping)
+            for key, source in scored.items()
+            if grouping.column or not _reuses_names(train, source)
+        }
         if len({*own}) < 2:  # it tells nothing apart
             continue
         trained = {*own[sides.trained]} - {""}

@@ -5,13 +5,15 @@ import re
 
 import numpy as np
 
-from dbx_lib.targets.index import plain
+from dbx_lib.targets.index import WHOLE_NUMBER, plain
 
 _LONGEST = 1 << 16
-_CALL = r"(?:\w+\.)*(?:array|tensor|list|set|str_|bytes_|u?int\d*|float\d*|\w*Array|\w*Vector|Row)"
+_CALL = (
+    r"(?:\w+\.)*(?:c|array|tensor|list|set|str_|bytes_|u?int\d*|float\d*|\w*Array|\w*Vector|Row)"
+)
 # Round brackets also stand in names, such as "(none)" and "(a) mild (early)".
 _STRUCTURE = re.compile(
-    rf"""\[[^\]]*\]|\[\s*[-\d'"\[{{(].*\]|\{{.*\}}|\(\s*(['"].*|[-\d][^)]*,.*)\)|{_CALL}\(.*\)""",
+    rf"""\[[^\]]*\]|\[\s*[-\d'"\[{{(].*\]|\{{.*\}}|\(\s*(['"].*|[^()]*,[^()]*|\(.*)\)|{_CALL}\(.*\)""",
     re.DOTALL,
 )
 _WRAPPED = re.compile(rf"{_CALL}\((.*?)(?:,\s*dtype=.*)?\)", re.DOTALL)
@@ -19,7 +21,8 @@ _SCALAR_CALL = re.compile(r"np\.\w+\(([^()]*)\)")
 _ITEM = re.compile(
     r"""\s*(?:[bu]?('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|([^\[\](){}'",:=]+))\s*,?"""
 )
-_NUMBERS = re.compile(r"[-+\d.e\s]+")
+_NUMBERS = re.compile(r"(?i)(?:(?:-?[\d.]+(?:e[-+]?\d+)?|nan|true|false)(?:\s+|$))+")
+_BOOLS = {"true": "1", "false": "0"}
 
 
 class SparkVector(np.ndarray):
@@ -44,7 +47,10 @@ def items_of(text: str) -> list[str]:
             raise refusal
         place, bare = item.end(), (item[2] or "").strip()
         if _NUMBERS.fullmatch(bare):
-            items += [plain(number.removesuffix(".")) for number in bare.split()]
+            numbers = [_BOOLS.get(n.lower()) or plain(n.removesuffix(".")) for n in bare.split()]
+            if not all(map(WHOLE_NUMBER.fullmatch, numbers)):  # such as probabilities
+                raise refusal
+            items += numbers
         elif " " in bare and not has_commas:  # one name or several
             raise refusal
         else:

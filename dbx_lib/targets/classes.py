@@ -67,6 +67,10 @@ def class_in(cell: Any) -> int | str | None:
     return int(cell)
 
 
+class ListError(InputError):
+    """A cell holds a list where one class is wanted."""
+
+
 class ClassCollector:
     def __init__(self, where: str) -> None:
         self._where, self._values = where, array("q")
@@ -87,7 +91,8 @@ class ClassCollector:
                 self.length = cell.size
             self._add_value(class_in(cell))
         except ValueError as error:
-            raise InputError(
+            is_list = isinstance(cell, list) or (np.ndim(cell) == 1 and np.size(cell) <= 16)
+            raise (ListError if is_list else InputError)(
                 f"{self._where} holds {error}, but classification needs a whole number or a name. "
                 "Name the one that has the classes, or set task.type to segmentation or "
                 "multilabel, or for numbers to regression."

@@ -19,7 +19,8 @@ _ANSWERS = dict.fromkeys(("1", "true", "yes", "y", "x"), 1) | dict.fromkeys(
     ("0", "false", "no", "n"), 0
 )
 _LIST_SIGNS = re.compile(r"[|;,]")
-_ROW = re.compile(r"\[\s*([01](\.0*)?[,\s]+)+[01](\.0*)?\s*\]")  # of two or more answers
+_ROW = re.compile(r"(?i)\[\s*(([01](\.0*)?|true|false)([,\s]+|(?=\]))){2,}\]")  # of answers
+_RANGE = re.compile(r"\(\d+, ?\d+\)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,6 +170,11 @@ def _read_lists(cells: LabelCells) -> Labels:
     separator, where = cells.separator, cells.where
     collector, has_lists = _SetCollector(where), False
     texts = [cell for rows in cells.pictures for _, (cell,) in rows]
+    if texts and all(map(_RANGE.fullmatch, texts)):
+        raise InputError(
+            f"{where} holds pairs such as {texts[0]}, which may be ranges or two classes each. "
+            "Write a range as 0-2, and two classes as [0, 2]."
+        )
     if len(texts) == len(cells.pictures) and all(map(_ROW.fullmatch, texts)):
         for text in texts:
             collector.add(text)

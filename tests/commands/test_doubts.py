@@ -53,6 +53,13 @@ def foreground_ignored(root):
     return masks(root, encode(mask), 2), "more ignored pixels .* If 255 is a class"
 
 
+def white_in_some_files(root):
+    files = [encode(np.uint8(CLASSES == 1) * value) for value in (1, 1, 1, 255)]
+    experiment = masks(root, files[0], 2)
+    pairs(root, files)
+    return experiment, "1 masks hold only 0 and 255"
+
+
 def background_hidden(root):
     mask = by_gdal(CLASSES * (np.indices(SIZE)[0] < 9), nodata=0)
     return masks(root, mask, 3), "Most of the masks' pixels are no-data"
@@ -79,7 +86,7 @@ def a_class_for_each_picture(root):
     "make",
     [
         *(some_files_of_12_bits, all_nearly_black, dark_by_depth, masks_among_photos),
-        *(classes_on_edges, foreground_ignored, background_hidden),
+        *(classes_on_edges, foreground_ignored, white_in_some_files, background_hidden),
         *(a_list_for_a_name, joined_names, splits_for_classes, a_class_for_each_picture),
     ],
 )
@@ -95,6 +102,11 @@ def test_doubts_fail_the_command_until_they_are_accepted(tmp_path):
     with pytest.raises(SystemExit, match="2"):
         main(["check", str(path)])
     main(["check", str(path), "--accept-doubts"])
+
+
+def test_calm_water_among_photos_is_not_doubted(tmp_path):
+    water = [encode(photo // 50 + 60) for photo in PHOTOS[:4]]
+    assert dbx_lib.check(plain(source_of(tmp_path, [*water, *map(encode, PHOTOS[:8])]))).ok
 
 
 def test_what_the_experiment_spells_out_is_not_doubted(tmp_path):

@@ -1,5 +1,6 @@
 """`init` reads the layouts of public data sets and annotation tools, or says why it cannot."""
 
+import itertools
 import json
 import re
 import shlex
@@ -427,3 +428,48 @@ def test_odd_names_break_neither_the_yaml_nor_a_comment(tmp_path):
     sheet(root / "labels.csv", ",".join(["file", *titles]), lambda n: f"{n}.png,{n % 2},1,0,1")
     experiment = start(root, "multilabel", train=6)
     assert (experiment["train_data"]["label_column"], experiment["epochs"]) == (titles, 40)
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "label"),
+    [
+        ("label,camera", ["T-shirt/top,a", "Bag,a", "Bag,b"], "label"),
+        ("labels", ["BALD EAGLE", "GOLDEN EAGLE", "BARN OWL"], "labels"),
+        ("label,country", ["a,TR", "b,TS", "a,DE"], "label"),
+        ("lesion", ["mole", "scar", "scar"], "lesion"),
+        ("car,train,bus", ["1,1,0", "0,1,1", "0,0,1"], ["car", "train", "bus"]),
+    ],
+)
+def test_ordinary_labels_are_not_taken_for_paths_lists_splits_or_groups(header, cells, label, root):
+    pictures(root, "{}.png")
+    sheet(root / "labels.csv", f"file,{header}", lambda n: f"{n}.png,{cells[n % 3]}")
+    task = "multilabel" if isinstance(label, list) else "classification"
+    assert start(root, task, train=6)["train_data"]["label_column"] == label
+
+
+def test_a_sheets_paths_may_start_above_it_and_repeat_their_files_names(root):
+    pictures(root, "train/patient{}/view1.jpg")
+    sheet(root / "train.csv", "Path,label", lambda n: f"Set-v1/train/patient{n}/view1.jpg,{n % 2}")
+    start(root, "classification", train=6)
+
+
+def test_illustrations_and_other_files_beside_the_data_are_no_classes(root):
+    write_image_folder(root / "flowers", 6)
+    pictures(root, "assets/banner.png", [0])
+    text(root / "licenses/CC-BY-4.0", "words")
+    assert start(root, "classification", train=6)["train_data"]["path"].endswith("flowers")
+
+
+@pytest.mark.parametrize("pattern", ["{}/{}/0.png", "fold_{}/train/{}/0.png"])
+def test_folders_that_all_hold_the_same_folders_are_no_classes(pattern, root):
+    for outer, inner in itertools.product("123", ("benign", "malignant")):
+        pictures(root, pattern.format(outer, inner), [0])
+    with pytest.raises(dbx_lib.InputError, match="not classes"):
+        dbx_lib.init(root)
+
+
+def test_masks_beat_a_sheet_of_run_lengths_beside_many_unlabelled_pictures(root):
+    pairs(root, "Task1-2_Training_Input/{}.png", "Task1_Training_GroundTruth/{}_mask.png")
+    pictures(root, "test/{}.png", range(30))
+    sheet(root / "train_masks.csv", "img,rle_mask", "{}.png,1 2".format)
+    start(root, "segmentation", train=6)

@@ -1,5 +1,6 @@
 """A split or a group that the data states is used, or the command refuses."""
 
+import json
 import shlex
 from pathlib import Path
 
@@ -70,6 +71,7 @@ def plain(source, **keys):
         ),
         ("csv", "Usage", ["Training", "PublicTest", "PrivateTest"]),
         ("csv", "purpose", ["TRAIN", "Dev", "holdout"]),
+        ("csv", "split", ["", "", "test_seen"]),
         ("parquet", "partition", [0, 1, 2]),
         ("parquet", "is_train", [True, True, False]),
         ("csv", "is_valid", [False, True, False]),
@@ -158,6 +160,12 @@ LISTS = {
         "train_test_split.txt": [f"{n + 1} {int(n < 6)}" for n in range(8)],
         "image_class_labels.txt": [f"{n + 1} {n % 2 + 1}" for n in range(8)],
     },
+    "another machine's": {
+        "splits/train/list.lst": [f"/home/me/images/{name}.jpg" for name in NAMES[:6]],
+        "splits/test/list.lst": [f"/home/me/images/{name}.jpg" for name in NAMES[6:]],
+    },
+    "only for testing": {"testlist01.txt": NAMES[6:]},
+    "JSON": {"split.json": [json.dumps({"train": NAMES[:6], "test": NAMES[6:]})]},
     "a sheet": {
         "splits.csv": ["file,set", *(f"{n}.jpg,{'train' if n < 6 else 'test'}" for n in range(8))]
     },
@@ -202,6 +210,16 @@ def test_groups_that_cross_a_stated_split_are_refused(kind, root, in_process):
         assert not dbx_lib.check(experiment).ok
         with pytest.raises(InputError, match=message):
             dbx_lib.train(experiment, "run")
+
+
+def test_a_patterns_groups_that_cross_folders_are_refused(root):
+    for split, numbers_ in (("train", range(4)), ("test", range(4, 6))):
+        for name in ("a", "b"):
+            pictures(root / split / name, "p1_{}.png", numbers_[::2])
+            pictures(root / split / name, split + "_{}.png", numbers_[1::2])
+    train, test = ({"type": "image_folder", "path": root / split} for split in ("train", "test"))
+    report = dbx_lib.check(plain(train, test_data=test, validation_groups={"pattern": r"/(.*)_"}))
+    assert "in both train_data and test_data, such as 'p1'" in report.errors[0]
 
 
 def test_a_hold_out_does_not_part_patients_that_nobody_mentioned(root):

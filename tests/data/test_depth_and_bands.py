@@ -287,7 +287,7 @@ class TestThroughTheLoader:
 
     def test_only_a_dropped_band_that_holds_something_is_mentioned(self, tmp_path):
         opaque = np.dstack([PHOTO, np.full((40, 52), 255, np.uint8)])
-        faint = np.where(PHOTO[..., 0] > 60, 255, PHOTO[..., 0])
+        faint = np.uint8(np.where(np.indices((40, 52))[0] < 5, 90, 255))
         for save in (encode, tiff):
             assert not checked(source_of(tmp_path, [save(opaque)] * 2)).warnings
         report = checked(source_of(tmp_path, [tiff(np.dstack([PHOTO, faint]))] * 2))

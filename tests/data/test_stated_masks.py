@@ -146,7 +146,8 @@ LEGENDS = {
 }
 NUMBERED = {
     "Roboflow": ("masks/_classes.csv", "Pixel Value, Class\n0, soil\n1, roof\n2, lake"),
-    "LabelMe": ("class_names.txt", "soil\nroof\nlake"),
+    "LabelMe": ("labels.txt", "__ignore__\nsoil\nroof\nlake"),
+    "names first": ("classes.txt", "name id\nlake 2\nsoil 0\nroof 1"),
 }
 
 
@@ -200,6 +201,16 @@ def test_soft_edges_beside_their_photos_give_the_true_classes(layout, levels, tm
     _, train, masks = started(tmp_path / "data")
     assert (train.examples, len(train.classes), train.ignored_pixels) == (8, len(levels), 0)
     assert masks[0][16, 25] == len(levels) - 1
+
+
+def test_thin_classes_and_an_unlabelled_background_stay_classes(tmp_path):
+    mask = np.uint8(CLASSES == 1) * 50
+    mask[[5, 10, 15]] = [[100], [150], [200]]
+    pairs(tmp_path / "data", [encode(mask)] * 4)
+    legend = "0 unlabeled\n50 road\n100 left\n150 middle\n200 right"
+    write(tmp_path / "data/classes.txt", legend.encode())
+    _, train, _ = started(tmp_path / "data")
+    assert (list(train.classes), train.ignored_pixels) == (legend.split()[1::2], 0)
 
 
 def test_many_true_classes_are_not_taken_for_soft_edges(tmp_path):

@@ -10,7 +10,9 @@ from dbx_lib.specs import Size
 
 _SCALE, _TIE_POINTS, _TRANSFORMATION, _KEYS = 33550, 33922, 34264, 34735
 _PIXEL_IS_POINT = [1025, 0, 1, 2]  # among GeoTIFF's keys
+_PROJECTION_KEY, _USER_DEFINED = 3072, 32767
 _MOST_SHIFT = 0.51  # in pixels; programs differ by a half over what a pixel's place is
+_FIX = "Align it with the picture's grid, such as with `rio warp --like PICTURE`."
 
 
 def _to_map(tags: Sequence[GeoTag]) -> np.ndarray | None:
@@ -32,12 +34,21 @@ def _to_map(tags: Sequence[GeoTag]) -> np.ndarray | None:
     return matrix
 
 
+def _projection(tags: Sequence[GeoTag]) -> int | None:
+    """Its EPSG code."""
+    keys: Any = next((value for code, _, _, value in tags if code == _KEYS), ())
+    codes = (keys[n + 3] for n in range(4, len(keys) - 3, 4) if keys[n] == _PROJECTION_KEY)
+    return next((code for code in codes if code != _USER_DEFINED), None)
+
+
 def describe_shift(picture: Sequence[GeoTag], mask: Sequence[GeoTag], size: Size) -> str | None:
     """None where they agree, or one of them does not say. It goes on from the mask's name."""
     if not (picture and mask) or (ours := _to_map(picture)) is None:
         return None
     if (theirs := _to_map(mask)) is None:
         return None
+    if len(codes := {_projection(picture), _projection(mask)}) > 1 and None not in codes:
+        return f"is in EPSG:{_projection(mask)}, and its picture in {_projection(picture)}. {_FIX}"
     corners = np.array([[0, size[1], 0, size[1]], [0, 0, size[0], size[0]], [1, 1, 1, 1]])
     shift = np.abs(np.linalg.solve(ours, theirs @ corners) - corners).max()
     if shift <= _MOST_SHIFT:
@@ -45,6 +56,5 @@ def describe_shift(picture: Sequence[GeoTag], mask: Sequence[GeoTag], size: Size
     is_mirrored = np.linalg.det(ours) * np.linalg.det(theirs) < 0
     return (
         f"lies up to {shift:,.1f} pixels off its picture by their coordinates"
-        f"{', and is mirrored' * bool(is_mirrored)}. Align it with the picture's grid, such as "
-        "with `rio warp --like PICTURE`."
+        f"{', and is mirrored' * bool(is_mirrored)}. {_FIX}"
     )

@@ -27,14 +27,16 @@ class Look(NamedTuple):
         steps = (side // _SAMPLED_SIDE + 1 for side in whole.shape[:2])
         some = whole[:: next(steps), :: next(steps)]
         counts = np.bincount(some.mean(axis=-1).astype(np.uint8).ravel(), minlength=256)
-        share = np.sort(counts)[-_FEW_LEVELS:].sum() / counts.sum()
+        levels = [level for level in np.argsort(counts)[-_FEW_LEVELS:] if counts[level]]
+        # Calm water has few levels too, but they are neighbours, and not the first few.
+        is_calm = len(levels) > 1 and np.ptp(levels) < FLAT_LEVELS < max(levels)
         # The sample may have missed a thin stroke.
         is_flat = all(np.ptp(own, axis=(0, 1)).max() < FLAT_LEVELS for own in (some, whole))
         return cls(
             storage=f"{bits} bits" if bits else picture.dtype.name,
             brightest=int(some.max()),
             is_flat=is_flat,
-            plainness=int(100 * share),
+            plainness=PHOTO if is_calm else int(100 * counts[levels].sum() / counts.sum()),
         )
 
 

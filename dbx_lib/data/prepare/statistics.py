@@ -59,6 +59,7 @@ class Statistics:
     doubt_counts: Counter[str] = field(default_factory=Counter)
     looks: Counter[Look] = field(default_factory=Counter)
     lookers: dict[Look, str] = field(default_factory=dict)  # for each of those, a picture
+    pairs: Counter[tuple[int, ...]] = field(default_factory=Counter)  # masks of just two values
     inner: Counter[int] = field(default_factory=Counter)  # as `values`, of pixels off any edge
     no_data: int = 0  # pixels of masks that are ignored for that
 
@@ -79,6 +80,7 @@ class Statistics:
         for look, name in other.lookers.items():
             self.lookers.setdefault(look, name)
         self.inner.update(other.inner)
+        self.pairs.update(other.pairs)
         self.no_data += other.no_data
 
     def picture_hashes(self) -> np.ndarray:
@@ -120,6 +122,7 @@ def _count_one(decoder: Decoder, position: int, record: Record) -> Statistics:
         hashes=bytearray(np.uint64(BLANK_HASH).tobytes() if is_blank else digest),
         doubts={doubt: name for doubt, name in doubts if doubt},
         doubt_counts=Counter(doubt for doubt, _ in doubts if doubt),
+        pairs=Counter([tuple(values)] * (len(values) == 2)),
         looks=Counter(looks),
         lookers=dict.fromkeys(looks, record.image_name),
         inner=Counter(dict(zip(*(part.tolist() for part in inner), strict=True))),

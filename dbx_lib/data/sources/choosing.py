@@ -45,12 +45,13 @@ def find_stated_splits(
     source: Source, settings: SourceSettings
 ) -> tuple[str, dict[str, list[str]]]:
     """The key for `where`, and each split's values. None are found where it has that key."""
-    chosen = {title.casefold() for title in settings.where}
+    labels = np.ravel(getattr(settings, "label_column", ())).tolist()
+    chosen = {title.casefold() for title in (*settings.where, *labels)}
     for title in source.columns:
         cells = () if title.casefold() in chosen else source.texts(title)
         if sides := stated_splits(title, cells):
             return title, sides
-    if isinstance(source, FileSource) and FOLDER not in chosen:
+    if isinstance(source, FileSource) and FOLDER not in settings.where:
         names = (name for name, _ in source.images.between(range(len(source))))
         return FOLDER, split_folders(names, skipped=int(settings.label_kind == "class"))
     return "", {}

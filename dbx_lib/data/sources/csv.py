@@ -14,7 +14,7 @@ from dbx_lib.data.sources import fields
 from dbx_lib.data.sources.base import MaskSettings, Request, Source, several_labels
 from dbx_lib.data.sources.files import FileSource, PictureFinder
 from dbx_lib.data.sources.lists import listed_files
-from dbx_lib.data.stated import Where, stated_splits
+from dbx_lib.data.stated import Where, columns_of_splits, group_rank
 from dbx_lib.errors import InputError
 from dbx_lib.targets import Target
 from dbx_lib.targets.classes import OneClass
@@ -120,12 +120,13 @@ def _guess_target(cells: LabelCells) -> type[Target]:
 
 def _further_columns(sheet: Sheet, taken: Sequence[int]) -> dict[str, int]:
     """The places of those that may state splits or groups, by their titles or by their cells."""
-    places = {title: n for n, title in enumerate(sheet.titles) if title and n not in taken}
-    titled = fields.stating_fields(places, ())
+    places = {title: n for n, title in enumerate(sheet.titles) if title}
+    splits = columns_of_splits({t: [row[n] for _, row in sheet.rows] for t, n in places.items()})
     return {
         title: place
         for title, place in places.items()
-        if title in titled or stated_splits(title, [row[place] for _, row in sheet.rows])
+        if place not in taken
+        and (title in splits or group_rank(title) is not None or "fold" in title.lower())
     }
 
 

@@ -44,7 +44,10 @@ def match_line(line: str, known: Mapping[str, str]) -> _Line | None:
     ends = [len(line), *reversed([match.start() for match in re.finditer(r"[\s,;|]", line)])]
     for end in ends:
         name = line[:end].strip('"').replace("\\", "/").removeprefix("./").removeprefix("/")
-        if stem := known.get(name) or known.get(posixpath.splitext(name)[0]):
+        # Before the pictures' own folder, there may be those of another machine.
+        tails = [name, *(name[n.end() :] for n in re.finditer("/(?=.*/)", name) if " " not in name)]
+        forms = (form for tail in tails for form in (tail, posixpath.splitext(tail)[0]))
+        if stem := next(filter(None, map(known.get, forms)), None):
             rest = line[end:].split()
             is_clear = line[end : end + 1] not in " " or has_picture_suffix(name)
             return _Line(

@@ -23,13 +23,14 @@ from dbx_lib.targets.index import NO_DATA, list_values
 
 _MOST_SHRINKING, _MOST_SQUEEZING = 8, 1.5
 # Shares of the pictures. Many tiles of a scene are flat by nature.
-_MOST_FLAT, _MOST_FLATTENED, _MOST_FLAT_TILES, _MOST_LIKE_MASKS, _LEAST_PHOTOS = (
+_MOST_BLACK, _MOST_FLATTENED, _NEARLY_ALL, _MOST_LIKE_MASKS, _LEAST_PHOTOS = (
     0.2,
     0.02,
     0.9,
     0.05,
     0.2,
 )
+_DARK = 24  # of 255
 _MOST_BRIGHTNESS_RATIO, _MOST_EDGE_CLASSES, _LEAST_LONELY_CLASSES = 3, 8, 20
 
 
@@ -50,12 +51,12 @@ def _doubt_pictures(stats: Statistics, *, are_tiles: bool) -> Iterator[str]:
         first = stats.lookers[looks[0]] if looks else ""
         return count / total, f"{count:,} of {total:,} pictures, such as {first},"
 
-    # Plain swatches of many shades can at least be told apart.
+    # Plain pictures of many shades can be told apart, and so can a few among varied ones.
     levels = [look.brightest for look in stats.looks if look.is_flat] or [0]
-    are_alike = max(levels) - min(levels) < FLAT_LEVELS
-    flat, deep = those(lambda k: k.is_flat), those(lambda k: k.is_flat and k.storage != "uint8")
-    limits = (_MOST_FLAT_TILES,) * 2 if are_tiles else (_MOST_FLATTENED, _MOST_FLAT)
-    if deep[0] > limits[0] or (flat[0] > limits[1] and are_alike):
+    flat, dark = those(lambda k: k.is_flat), those(lambda k: k.is_flat and k.brightest < _DARK)
+    deep = those(lambda k: k.is_flat and k.brightest < _DARK and k.storage != "uint8")
+    is_lost = flat[0] > _NEARLY_ALL and max(levels) - min(levels) < FLAT_LEVELS
+    if is_lost or (not are_tiles and (deep[0] > _MOST_FLATTENED or dark[0] > _MOST_BLACK)):
         yield (
             f"{flat[1]} are nearly flat as the model gets them. Correct pixel_range, or store "
             "all pictures on one scale. If they are blank, remove them."
@@ -64,11 +65,11 @@ def _doubt_pictures(stats: Statistics, *, are_tiles: bool) -> Iterator[str]:
     for look in stats.looks.elements():
         peaks.setdefault(look.storage, []).append(max(1, look.brightest))
     usual = {storage: statistics.median(own) for storage, own in peaks.items()}
-    dark, bright = min(usual, key=usual.__getitem__), max(usual, key=usual.__getitem__)
-    if usual[bright] > _MOST_BRIGHTNESS_RATIO * usual[dark]:
+    dim, bright = min(usual, key=usual.__getitem__), max(usual, key=usual.__getitem__)
+    if usual[bright] > _MOST_BRIGHTNESS_RATIO * usual[dim]:
         yield (
-            f"{those(lambda look: look.storage == dark)[1]} are stored as {dark} and reach about "
-            f"{usual[dark]:.0f} of 255, while those of {bright} reach {usual[bright]:.0f}. The "
+            f"{those(lambda look: look.storage == dim)[1]} are stored as {dim} and reach about "
+            f"{usual[dim]:.0f} of 255, while those of {bright} reach {usual[bright]:.0f}. The "
             "model would learn how they are stored. Store all pictures on one scale."
         )
     masks, photos = (
@@ -105,6 +106,13 @@ def _doubt_masks(target: ClassTarget, stats: Statistics) -> Iterator[str]:
             f"The masks have more ignored pixels ({lost:,}) than pixels of all classes but the "
             f"commonest. If {list_values({*ignored} - {NO_DATA})} is a class, give it one in "
             f"label_map. If it is to be ignored, map it to {target.ignore_label} there."
+        )
+    elif (
+        binary := stats.pairs[0, 255]
+    ) > _MOST_LIKE_MASKS * stats.sizes.total() and 255 in ignored:
+        yield (
+            f"{binary:,} masks hold only 0 and 255, which is ignored. If white is their "
+            "foreground, give it a class in label_map, and otherwise map it to 255 there."
         )
     if stats.values[NO_DATA] > pixels.total():
         yield (

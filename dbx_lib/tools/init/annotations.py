@@ -5,11 +5,11 @@ import itertools
 from collections.abc import Iterator
 
 from dbx_lib.data.sources.drawn import read_json
-from dbx_lib.data.stated import TRAIN, words
+from dbx_lib.data.stated import TRAIN, split_of, words
 from dbx_lib.errors import InputError
 from dbx_lib.tools.init.known import refuse_boxes
-from dbx_lib.tools.init.readings import Evidence, Keys, Reading, Sources, in_order
-from dbx_lib.tools.init.tree import Folder, split_of, without_split
+from dbx_lib.tools.init.readings import LESSER, Evidence, Keys, Reading, Sources, in_order
+from dbx_lib.tools.init.tree import Folder, without_split
 
 _MOST_READ = 12
 
@@ -44,6 +44,7 @@ def propose(root: Folder) -> Iterator[Reading]:
     files = [*root.ending(".json")]
     # COCO's own download repeats its pictures in other files.
     chosen = [(home, name) for home, name in files if name.startswith("instances_")] or files
+    chosen.sort(key=lambda file: not split_of(file[1]))
     sets: dict[str, tuple[Sources, list[int]]] = {}
     for home, name in itertools.islice(chosen, _MOST_READ):
         kind, count = _kind_of(home.file(name))
@@ -71,6 +72,7 @@ def propose(root: Folder) -> Iterator[Reading]:
     for sources, counts in sets.values():
         sources = in_order(sources) or {TRAIN: next(iter(sources.values()))}
         why = f"{sources[TRAIN]['path']} has COCO's outlines."
+        share = min(1, sum(counts) / max(1, len(root.pictures)))
         yield Reading(
-            why, Evidence.OUTLINES, min(1, sum(counts) / max(1, len(root.pictures))), sources
+            why, Evidence.OUTLINES, share, sources, weight=1 if len(sources) > 1 else LESSER
         )

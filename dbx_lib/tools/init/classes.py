@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator
 
 from dbx_lib.data.sources.lists import stem_of
-from dbx_lib.data.stated import TRAIN, words
+from dbx_lib.data.stated import TRAIN, split_of, words
 from dbx_lib.tools.init import sheets
 from dbx_lib.tools.init.masks import share_like_masks
 from dbx_lib.tools.init.quoting import as_argument, printable
 from dbx_lib.tools.init.readings import Evidence, Keys, Reading
-from dbx_lib.tools.init.tree import IMAGES, Folder, split_of
+from dbx_lib.tools.init.tree import IMAGES, Folder
 
 
 def _are_no_classes(home: Folder) -> bool:
@@ -17,8 +17,14 @@ def _are_no_classes(home: Folder) -> bool:
     names = [folder.name for folder in home.filled]
     splits = [*filter(None, map(split_of, names))]
     are_parts = len(names) > len({re.sub(r"\d+", "", name) for name in names}) == 1
-    return (len({*splits}) > 1 and 2 * len(splits) >= len(names)) or (
-        are_parts and not {*words(names[0])}.isdisjoint(IMAGES)
+    # As with `fold0/cat` and `fold1/cat`, the inner folders may be the classes.
+    inner = {frozenset(own.name for own in folder.filled) for folder in home.filled}
+    is_crossed = len(inner) == 1 < min(len(names), sum(not split_of(name) for name in min(inner)))
+    return (
+        (len({*splits}) > 1 and 2 * len(splits) >= len(names))
+        or (are_parts and not {*words(names[0])}.isdisjoint((*IMAGES, "fold", "split")))
+        or is_crossed
+        or len(names) < sum(bool(folder.pictures) for folder in home.folders.values())
     )
 
 
@@ -47,11 +53,11 @@ def propose(root: Folder) -> Iterator[Reading]:
         _are_no_classes(train)
         or 0.25 <= share_like_masks(train, train.pictures, strictly=True) <= 0.75
     ):
-        names = printable(", ".join(folder.name for folder in train.filled[:8]))
+        names = printable(", ".join(folder.name for folder in [*train.folders.values()][:8]))
         why = (
-            f"{train.path} has the folders {names}, which are not classes. Give the folder of the "
-            "pictures, and that of their masks as --masks DIR. If they are classes after all, "
-            f"give the source {as_argument(source)}."
+            f"{train.path} has the folders {names}, which are not classes, or not all of them. "
+            "Give a folder that has only class folders, or that of the pictures and that of their "
+            f"masks as --masks DIR. If they are classes, give the source {as_argument(source)}."
         )
         yield Reading(why, Evidence.LAST, 0.01)
     else:

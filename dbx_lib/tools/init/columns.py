@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from dbx_lib.data.stated import FILLERS, group_rank, stated_splits, words
+from dbx_lib.data.stated import FILLERS, columns_of_splits, surely_names_groups, words
 from dbx_lib.targets.cells import is_structure
 from dbx_lib.targets.values import has_fractions
 from dbx_lib.tools.init.readings import Evidence, Keys
@@ -13,8 +13,8 @@ Columns = Mapping[str, Sequence[str]]  # the cells, by title
 _PLURALS = {"labels", "tags", "findings", "classes", "categories"}
 LABELS = {"label", "class", "category", "target", "tag", "finding", "diagnosis", "dx"} | _PLURALS
 _HINTS = {"level", "grade", "severity", "rating", "type", "kind"}
-_NO_LABELS = {"age", "sex", "gender", "width", "height", "fold", "kfold", "split", "date", "url"}
-_NO_LABELS |= {"unnamed"}
+_NO_LABELS = {"width", "height", "fold", "kfold", "split", "date", "url", "unnamed"}
+_DESCRIBING = {"age", "sex", "gender"}
 # With "uncertain", so that the source refuses it by name and no lesser column is taken instead.
 _ANSWERS = {"", "0", "1", "-1", "true", "false", "yes", "no", "y", "n", "x"}
 
@@ -26,8 +26,7 @@ def _separator(title: str, cells: Sequence[str]) -> str | None:
         if not (several := [parts for parts in lists if len(parts) > 1]):
             continue
         # Commas and spaces also stand inside one name, as in "golden retriever".
-        recur = sum(map(len, lists)) > len(set().union(*lists))
-        is_plural = bool({*words(title)} & _PLURALS) and (sign == "," or recur)
+        is_plural = bool({*words(title)} & (_PLURALS if sign == "," else {"tags"}))
         if sign in "|;" or is_plural or any(parts <= distinct for parts in several):
             return sign
     return None
@@ -45,27 +44,32 @@ def _evidence(title: str, cells: Sequence[str], sign: str | None) -> Evidence | 
         return Evidence.HINT
     if are_amounts and not re.fullmatch(r"column \d+", title):
         return Evidence.NUMBERS
-    is_unusable = own & _NO_LABELS or not (repeats or are_amounts)
-    return None if is_unusable else Evidence.REPEATS
+    if repeats and own and own <= _DESCRIBING:
+        return Evidence.NUMBERS
+    return Evidence.REPEATS if repeats or are_amounts else None
 
 
 def label_choices(columns: Columns, homes: Sequence[str]) -> Iterator[tuple[Evidence, Keys]]:
     """`homes` are the folders of the rows' pictures."""
+    splits = columns_of_splits(columns)
     usable = {
         title: cells
         for title, cells in columns.items()
-        if any(cells) and group_rank(title) is None and not stated_splits(title, cells)
+        if any(cells)
+        and not (title in splits or surely_names_groups(title) or {*words(title)} & _NO_LABELS)
     }
-    usable = {
-        t: own for t, own in usable.items() if has_fractions({*own}) or not {*words(t)} & _NO_LABELS
-    }
-    answers = [t for t, cells in usable.items() if {cell.lower() for cell in cells} <= _ANSWERS]
+    answers = [
+        title
+        for title, cells in usable.items()
+        if {cell.lower() for cell in cells} <= _ANSWERS
+        and words(title)[-1:] not in (["id"], ["sex"], ["gender"])
+    ]
     if len(answers) > 1:
         yield Evidence.WORD, {"label_column": answers}
     seen = set()
     # A class's number and its name are one label, and the name says more.
     for title, cells in sorted(usable.items(), key=lambda item: item[1][0].isdecimal()):
-        sign, places = _separator(title, cells), dict[str, int]()
+        sign, places = None if cells == homes else _separator(title, cells), dict[str, int]()
         evidence = Evidence.TITLE if cells == homes else _evidence(title, cells, sign)
         pattern = (
             evidence,

@@ -58,7 +58,7 @@ KNOWN = (
     ),
     Known(
         "nnU-Net, with volumes or a file for each channel",
-        r"/imagesTr/.*(_0001\.|\.nii)",
+        r"/imagesTr/.*\.nii|/imagesTr/(.*)_0001\.[\s\S]*/labelsTr/\1\.",
         refusal="Save each slice as one picture, with its channels as the bands of a TIFF.",
     ),
 )
@@ -85,7 +85,7 @@ def refuse_boxes(path: str, what: str, *, are_labels: bool = False) -> Reading:
         f"{path} holds {what}, and dbx_lib does not train detectors. Export the outlines as COCO "
         "JSON or as masks, or the pictures' classes as a sheet."
     )
-    return Reading(why, Evidence.WORD if are_labels else Evidence.NUMBERS, 1 if are_labels else 0.5)
+    return Reading(why, Evidence.WORD if are_labels else Evidence.LAST, 1)
 
 
 def propose(root: Folder, known: Known) -> Iterator[Reading]:

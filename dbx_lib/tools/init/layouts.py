@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from dbx_lib import storage
 from dbx_lib.data.formats.names import has_picture_suffix
-from dbx_lib.data.stated import TRAIN
+from dbx_lib.data.stated import TRAIN, split_of
 from dbx_lib.errors import InputError
 from dbx_lib.tools.init import annotations, classes, containers, known, pairs, sheets
 from dbx_lib.tools.init.readings import Evidence, Findings, Reading, Sources, choose
-from dbx_lib.tools.init.tree import Folder, split_of, without_split
+from dbx_lib.tools.init.tree import Folder, without_split
 
 
 def read_layout(
@@ -36,9 +36,9 @@ def read_layout(
     else:
         readings = [*_for_a_file(path, root)]
     sources = choose(readings, path, findings)
-    for part in root.walk(3) if root.path == path else ():
-        if part.split and part.parent and not part.parent.split and part.pictures:
-            findings.unused.setdefault(part.split, part.path)
+    tops = (f for f in root.walk(3) if f.split and f.parent and not f.parent.split)
+    lists = (f.file(n) for f, n in root.ending(*sheets.SUFFIXES) if split_of(n) and not f.split)
+    findings.unused += [*(folder.path for folder in tops if folder.pictures), *lists]
     return sources, root, row
 
 

@@ -22,11 +22,9 @@ _TITLES = (
     *(("r", "red"), ("g", "green"), ("b", "blue"), ("rgb", "color", "colour")),
 )
 _RGB = r"(?P<rgb>#[0-9a-fA-F]{6}|\d+[ ,\t]+\d+[ ,\t]+\d+)"
-# CVAT's, CamVid's, and a name with or without its number.
 _LINES = (
-    rf"(?P<name>[^:]+):{_RGB}:.*",
-    rf"{_RGB}\s+(?P<name>.+)",
-    r"((?P<value>\d+)[\s:,]+)?(?P<name>.+)",
+    *(rf"(?P<name>[^:]+):{_RGB}:.*", rf"{_RGB}[\s,]+(?P<name>.+)", rf"(?P<name>.+?)[\s,:]+{_RGB}"),
+    *(r"(?P<value>\d+)[\s:,]+(?P<name>.+)", r"(?P<name>.+?)[\s:,]+(?P<value>\d+)", "(?P<name>.+)"),
 )
 _LEVELS_UP = 4
 
@@ -48,13 +46,17 @@ def _entries(path: str) -> Iterator[Entry]:
             yield Entry(own, int(key)) if key.isdecimal() else Entry(key, int(own))
     elif path.lower().endswith(".txt"):
         lines = [line for line in storage.read_names(path, "legend").values() if line[0] != "#"]
-        for number, line in enumerate(lines):
-            parts = next(filter(None, (re.fullmatch(form, line) for form in _LINES))).groupdict()
-            yield Entry(
-                parts["name"],
-                None if "rgb" in parts else int(parts["value"] or number),
-                _colour(parts.get("rgb", "")),
-            )
+        lines = lines[
+            bool(lines) and {*re.split(r"[\s,:]+", lines[0].lower())} <= {*sum(_TITLES, ())} :
+        ]
+        lines = lines[lines[:1] == ["__ignore__"] :]  # LabelMe numbers it -1
+        # The first form that fits every line, and gives each a name of its own.
+        for found in ([re.fullmatch(form, line) for line in lines] for form in _LINES):
+            if len({match["name"] for match in found if match}) == len(lines):
+                for number, own in enumerate(match.groupdict() for match in found if match):
+                    place = None if "rgb" in own else int(own.get("value", number))
+                    yield Entry(own["name"], place, _colour(own.get("rgb", "")))
+                return
     else:
         sheet = read_sheet(path, [title for titles in _TITLES for title in titles])
         places = [

@@ -3,7 +3,7 @@
 import contextlib
 import random
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ from dbx_lib.tools.init.tree import Folder
 
 _MOST_COLOURS, _PEEKED, _MOST_BYTES = 64, 20, 16 << 20
 _APART, _LEAST_SOFT_COLOURS = 32, 16  # levels between two classes, and colours on soft edges
-_VOID = ("void", "unknown", "unlabeled", "unlabelled", "ignore", "__ignore__")
+_VOID, _UNNAMED = ("void", "ignore", "__ignore__"), ("unknown", "unlabeled", "unlabelled")
 _PACKING = np.array([1 << 16, 1 << 8, 1], np.int32)
 
 
@@ -91,6 +91,8 @@ class _Survey:
         for colour in map(_unpacked, (*ends, *solid)):
             kept += [colour] * _is_apart(colour, kept)
         is_soft = len(edges) > max(len(solid), _LEAST_SOFT_COLOURS * self.has_colour)
+        # A few such values between two solid ones are a coarse blend, and otherwise thin classes.
+        is_soft &= len(edges) >= _LEAST_SOFT_COLOURS // 2 or {*solid} == {*ends}
         is_soft = is_soft and any(_is_apart(_unpacked(value), kept) for value in edges)
         return sorted(kept) if 1 < len(kept) <= _MOST_COLOURS and (is_soft or self.is_jpeg) else []
 
@@ -107,9 +109,17 @@ def _is_apart(colour: Colour, others: Collection[Colour]) -> bool:
     return all(np.abs(np.subtract(colour, other)).max() > _APART for other in others)
 
 
-def _by_legend(names: dict[Any, str], path: str, findings: Findings) -> dict[Any, int]:
+def _by_legend(
+    names: dict[Any, str], pixels: Mapping[Any, int], path: str, findings: Findings
+) -> dict[Any, int]:
     """Each colour's or number's class. The void is ignored, unless it is the background."""
-    kept = [*dict.fromkeys(name for name in names.values() if name.lower() not in _VOID)]
+    commonest = max(pixels, key=pixels.__getitem__, default=None)
+    void = {
+        name
+        for key, name in (names.items() if pixels else ())
+        if name.lower() in _VOID or (name.lower() in _UNNAMED and key != commonest)
+    }
+    kept = [*dict.fromkeys(name for name in names.values() if name not in void)]
     findings.class_names = tuple(kept if len(kept) > 1 else dict.fromkeys(names.values()))
     findings.assume(f"The classes are those of {path}.")
     for name in sorted({*names.values()} - {*findings.class_names}):
@@ -130,7 +140,7 @@ def propose_mask_keys(sample: Source, home: str, findings: Findings) -> Keys:
         covered = sum(n for colour, n in seen.items() if colour in names) / survey.pixels.total()
         is_near = true and names and not any(_is_apart(colour, names) for colour in true)
         if len(names) > 1 and (covered == 1 or is_near or (survey.has_colour and covered > 0.9)):
-            classes = _by_legend(names, path, findings)
+            classes = _by_legend(names, seen, path, findings)
             colours = sorted(classes, key=classes.__getitem__)
             mapped = {
                 n: classes[colour] for n, colour in enumerate(colours) if classes[colour] != n
@@ -160,18 +170,17 @@ def propose_mask_keys(sample: Source, home: str, findings: Findings) -> Keys:
 
 
 def name_numbers(
-    values: Collection[int], home: str, findings: Findings, *, are_masks: bool
+    values: Collection[int], pixels: Mapping[int, int], home: str, findings: Findings
 ) -> Keys:
-    """From a legend that has all these stored values. Returns the keys that it needs."""
+    """From a legend that fits the stored values; `pixels` are by value, for masks."""
     for path, entries in find_legends(home):
-        names = {
-            entry.value: entry.name
-            for entry in sorted(entries, key=lambda e: e.value or 0)
-            if entry.value is not None
-        }
-        if len(names) > 1 and (
-            {*values} - {255} <= names.keys() if are_masks else {*values} == names.keys()
-        ):
-            classes = _by_legend(names, path, findings)
+        names = dict(sorted((one.value, one.name) for one in entries if one.value is not None))
+        if pixels and len(names) == 2 and {*values} == {0, 255}:
+            names = dict(zip((0, 255), names.values(), strict=True))
+        # A sample of masks may lack rare classes.
+        known = names.keys() & values
+        has_most = pixels and len(known) >= max(2, len(names) / 2) and {*values} <= {*known, 255}
+        if has_most or {*values} == names.keys():
+            classes = _by_legend(names, pixels, path, findings)
             return {"label_map": classes} if any(key != own for key, own in classes.items()) else {}
     return {}

@@ -40,7 +40,7 @@ def _pairs_in(home: Folder, mask_words: Sequence[str]) -> list[Pair]:
     """Folders whose names agree but for words such as `images` and `masks`, or whose files do."""
     folders = home.filled if len(home.filled) <= _MOST_BESIDE else []
     named = [(rank, rest, f) for f in folders for rest, rank in _rests(f, mask_words).items()]
-    told, possible = dict[Folder, Folder](), []
+    told, possible = dict[Folder, Folder](), dict[Folder, list[Folder]]()
     for (_, rest, masks), images in itertools.product(sorted(named, key=lambda n: n[0]), folders):
         if masks is images:
             continue
@@ -48,15 +48,15 @@ def _pairs_in(home: Folder, mask_words: Sequence[str]) -> list[Pair]:
             masks = masks.filled[0]  # such as `annotations/trimaps`
         if rest in _rests(images, IMAGES) or (images.split and rest == "".join(words(images.name))):
             told.setdefault(images, masks)
-        elif not rest:
-            possible.append((images, masks))
-    likely = (
-        pair
-        for pair in possible
-        if _matched(*pair)[1]
-        and [share_like_masks(f, f.pictures) > 0.5 for f in pair] == [False, True]
-    )
-    return [*told.items()] or [*itertools.islice(likely, 1)]
+        elif images.split == masks.split:
+            possible.setdefault(masks, []).append(images)
+    for masks, beside in [] if told else [*possible.items()]:
+        fitting = [own for own in dict.fromkeys(beside) if _matched(own, masks)[1]]
+        if len(fitting) == 1 and [
+            share_like_masks(f, f.pictures) > 0.5 for f in (*fitting, masks)
+        ] == [False, True]:
+            told.setdefault(fitting[0], masks)
+    return [*told.items()]
 
 
 def _by_split(pairs: Sequence[Pair]) -> dict[str, list[Pair]]:

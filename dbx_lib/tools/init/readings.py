@@ -1,6 +1,6 @@
 """A way to read a folder, and the choice among those that the sources propose."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from dbx_lib.tools.init.quoting import as_argument
 
 Keys = dict[str, Any]  # of one source
 Sources = dict[str, Keys]  # by split
+LESSER = 0.89  # the weight of a reading that another would say better; just enough to lose
 _CLOSE, _WORTH_ASKING, _MOST_SHOWN = 0.9, 0.3, 6  # the first two are shares of the best score
 
 
@@ -44,7 +45,7 @@ class Findings:
     notes: list[str] = field(default_factory=list)  # assumptions and questions, for the user
     class_names: tuple[str, ...] | None = None  # where the source itself has none
     groups: tuple[str, int] | None = None  # their column, and how many there are
-    unused: dict[str, str] = field(default_factory=dict)  # by split, a folder that is named so
+    unused: list[str] = field(default_factory=list)  # paths named after splits, that may go unread
 
     def assume(self, text: str) -> None:
         self.notes.append(f"Assumed: {text}")
@@ -64,7 +65,6 @@ class Reading:
     evidence: Evidence
     share: float  # of the files, that it explains
     sources: Sources = field(default_factory=dict)
-    unlabelled: Sequence[str] = ()  # paths of the splits that it leaves out
     weight: float = 1
 
     @property
@@ -101,6 +101,4 @@ def choose(readings: Iterable[Reading], path: str, findings: Findings) -> Source
     findings.assume(f"{best.why} That explains {min(best.share, 1):.0%} of the files.")
     for other in (other for other in rest[:2] if other.score > _WORTH_ASKING * best.score):
         findings.ask(f"Or is this meant? {other.why} Then run `{other.command}`.")
-    for part in best.unlabelled:
-        findings.leave_out(part)
     return best.sources

@@ -9,15 +9,15 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 from dbx_lib.data.formats.sheet import read_sheet
-from dbx_lib.data.stated import SPLITS, TRAIN, words
+from dbx_lib.data.stated import SPLITS, TRAIN, split_of, words
 from dbx_lib.errors import InputError
 from dbx_lib.targets.index import plain
 from dbx_lib.tools.init.columns import label_choices
 from dbx_lib.tools.init.quoting import list_names
-from dbx_lib.tools.init.readings import Evidence, Keys, Reading
-from dbx_lib.tools.init.tree import IMAGES, MASKS, Folder, is_picture, split_of, without_split
+from dbx_lib.tools.init.readings import LESSER, Evidence, Keys, Reading
+from dbx_lib.tools.init.tree import IMAGES, MASKS, Folder, is_picture, without_split
 
-SUFFIXES = (".csv", ".tsv", ".txt")
+SUFFIXES = (".csv", ".tsv", ".txt", ".lst")
 _USUAL_NAMES = ("", "labels", "classes", "metadata")  # without any split's word
 _RUN_LENGTHS = {"encodedpixels", "rle", "rlemask", "maskrle"}
 _MOST_READ, _MOST_IN_A_FOLDER, _MOST_ROOTS = 12, 20, 50
@@ -39,6 +39,7 @@ class Table:
     root: Folder
     image: str  # the column of the pictures
     masks: list[str]
+    others: list[str]  # the columns that name no files
 
     @property
     def count(self) -> int:
@@ -58,7 +59,7 @@ class Table:
         homes = {
             key_of(name): posixpath.basename(posixpath.dirname(name)) for name in self.root.pictures
         }
-        others = {t: own for t, own in self.cells.items() if t != self.image and "/" not in own[0]}
+        others = {title: self.cells[title] for title in self.others}
         yield from label_choices(
             others, [homes.get(key_of(cell), "") for cell in self.cells[self.image]]
         )
@@ -90,8 +91,11 @@ def _read(
     )
     masks, split = [title for title in masks if title != image], split_of(name) or home.split
     wanted = set().union(*(named[title] for title in (image, *masks)))
+    count = len(
+        {cell for title in (image, *masks) for cell in cells[title] if key_of(cell) in known}
+    )
 
-    def merit(folder: Folder) -> tuple[int, bool, bool, int]:
+    def merit(folder: Folder) -> tuple[int, int, bool, bool, int]:
         """The narrowest that has them all, since splits may reuse their pictures' names."""
         is_start = "/" in cells[image][0] and cells[image][0].removeprefix("./") in folder.pictures
         is_other = folder.split not in (None, split or TRAIN) or bool(
@@ -99,13 +103,23 @@ def _read(
         )
         return (
             len(wanted & keys_in(folder)),
+            min(len(folder.pictures), count),
             not is_other,
             is_start or bool(split and folder.split),
             -len(folder.pictures),
         )
 
     folder = max(itertools.islice(root.walk(3), _MOST_ROOTS), key=merit)
-    return Table(path=sheet.path, split=split, cells=cells, root=folder, image=image, masks=masks)
+    others = [title for title in cells if title not in (image, *whole)]
+    return Table(
+        path=sheet.path,
+        split=split,
+        cells=cells,
+        root=folder,
+        image=image,
+        masks=masks,
+        others=others,
+    )
 
 
 def find_tables(root: Folder, only: Callable[[str], bool] = bool) -> list[Table]:
@@ -137,27 +151,30 @@ def propose(root: Folder, only: Callable[[str], bool] = bool) -> Iterator[Readin
                 f"{table.path} holds masks as run lengths, which no source reads from a sheet. "
                 "Save them as PNG files, and give their folder as --masks DIR."
             )
-            yield Reading(why, Evidence.TITLE, 1)
+            yield Reading(why, Evidence.LAST, 1)
             continue
         rest = without_split(table.path)
         others = sorted(
             (t for t in tables if t.split in SPLITS[1:] and t is not table),
             key=lambda t: without_split(t.path) == rest,
         )
-        # Of two sheets that say the same, the one with the usual name.
-        weight = 1 if without_split(key_of(table.path)) in _USUAL_NAMES else 0.89
+        # Of two sheets that say the same, the one for training, or that with the usual name.
+        is_whole = not table.split and any(
+            t.split == TRAIN and t.cells.keys() == table.cells.keys() for t in tables
+        )
+        weight = LESSER ** (2 * is_whole + (without_split(key_of(table.path)) not in _USUAL_NAMES))
         for evidence, labels in table.choices():
             used = {t.split or "": t for t in others if t.has_labels(labels)} | {TRAIN: table}
             count = sum(own.count for own in used.values()) * (
                 1 + (evidence == Evidence.MASK_COLUMN)
             )
             titles = own if isinstance(own := labels["label_column"], list) else [own]
+            spare = [title for title in table.others if title not in titles]
             yield Reading(
                 f"{table.path} names the pictures under {table.image!r}, and their labels under "
-                f"{list_names(titles)}.",
+                f"{list_names(titles)}{f', not {list_names(spare)}' * bool(spare)}.",
                 evidence,
                 min(1, count / len(root.pictures)),
                 {split: used[split].source(labels) for split in SPLITS if split in used},
-                [other.path for other in others if other.split not in used],
                 weight,
             )

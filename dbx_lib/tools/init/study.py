@@ -19,11 +19,11 @@ from dbx_lib.data.scratch.workspace import Workspace
 from dbx_lib.data.sources import AnySource
 from dbx_lib.data.sources.base import MaskSettings, Subset
 from dbx_lib.data.sources.tiles import open_tiles
-from dbx_lib.data.stated import TRAIN
+from dbx_lib.data.stated import TRAIN, split_of
 from dbx_lib.driver import preparation
 from dbx_lib.errors import InputError
 from dbx_lib.redaction import redact_setting
-from dbx_lib.targets.classes import count_values
+from dbx_lib.targets.classes import ListError, count_values
 from dbx_lib.targets.index import NO_DATA, NO_LABEL
 from dbx_lib.targets.values import Values, has_fractions
 from dbx_lib.tasks import Multilabel, Regression
@@ -33,11 +33,12 @@ from dbx_lib.tools.init.layouts import read_layout
 from dbx_lib.tools.init.masks import name_numbers, propose_mask_keys
 from dbx_lib.tools.init.pictures import TILE_SIDE, propose_pixels, wants_tiles
 from dbx_lib.tools.init.readings import Findings, Keys, Listing, Sources, in_order
-from dbx_lib.tools.init.splits import divide
+from dbx_lib.tools.init.splits import divide, find_groups
 from dbx_lib.tools.init.text import Draft, Facts, write_starter
 from dbx_lib.tools.init.tree import Folder
 
 _CODING = {"colors", "snap", "label_map", "label_offset"}
+_PLACES, _MOST_UNUSED = ("path", "images", "masks", "root", "list"), 12
 
 
 def draft_experiment(
@@ -79,6 +80,7 @@ def draft_experiment(
             _save_listings(sources, output, findings, undo)
             sources = divide(sources, root, known, findings, workspace)
             _save_listings(sources, output, findings, undo)
+            find_groups(sources[TRAIN], root, findings, workspace)
             facts, task = _study_any(sources[TRAIN], findings, workspace)
         except InputError as error:
             raise InputError(f"{error}{advice}") from None
@@ -86,11 +88,27 @@ def draft_experiment(
     sources = {
         s: keys | facts.source_keys for s, keys in _labelled(sources, task, findings, workspace)
     }
-    for split in findings.unused.keys() - sources.keys():
-        findings.leave_out(findings.unused[split])
+    _tell_unused(sources, findings)
     name = re.sub(r"\W+", "-", name).strip("-") or "experiment"
     sources = document.map_text({f"{s}_data": keys for s, keys in sources.items()}, redact_setting)
     return write_starter(name, sources, facts, findings, has_gpu=has_gpu)
+
+
+def _tell_unused(sources: Sources, findings: Findings) -> None:
+    """Of the folders and files that are named after a split."""
+    used = [
+        f"{own}".rstrip("*")
+        for keys in sources.values()
+        for key, own in keys.items()
+        if key in _PLACES
+    ]
+    whole = tuple(f"{keys['path']}/" for keys in sources.values() if keys["type"] == "image_folder")
+    for path in findings.unused[:_MOST_UNUSED]:
+        if not path.startswith(whole) and not any(f"{own}/".startswith(f"{path}/") for own in used):
+            if split_of(posixpath.basename(path)) not in sources:
+                findings.leave_out(path)
+            elif storage.is_folder(path) and not any(path.startswith(f"{own}/") for own in used):
+                findings.ask(f"Should {path} be used too? Its split has another source.")
 
 
 def _given_sources(text: str) -> Sources:
@@ -150,7 +168,7 @@ def _study_any(keys: Keys, findings: Findings, workspace: Workspace) -> tuple[Fa
             return _study(keys, task, workspace, findings), task
         except InputError as error:
             errors.append(error)
-    raise errors[0]
+    raise errors[isinstance(errors[0], ListError) and len(errors) > 1]
 
 
 def _study(keys: Keys, task: Task | None, workspace: Workspace, findings: Findings) -> Facts:
@@ -187,13 +205,12 @@ def _study(keys: Keys, task: Task | None, workspace: Workspace, findings: Findin
         if not (np.array([*labels.distinct()], np.int64).view(np.float64) % 1).any():
             raise InputError("Whole numbers may be classes. Write the experiment by hand.")
         findings.assume("The labels have fractions, so they are amounts and not classes.")
-    elif len(values) == 1 and 0 not in values and stats.values[NO_DATA] and not is_coded:
-        findings.assume(
-            "The masks' no-data value is 0, and since they have no other, it is the background."
-        )
-        more["label_map"], values = {0: 0, min(values): 1}, {0, *values}
+    elif len(values) == 1 and stats.values[NO_DATA] and not is_coded:
+        values = {0, min(values) or 255}
+        more["label_map"] = {0: 0, max(values): 1}
+        findings.assume("The masks have one value beside their no-data, so that is a class too.")
     elif home and not (is_coded or source.class_names):
-        more |= name_numbers(values, home, findings, are_masks=not labels)
+        more |= name_numbers(values, {} if labels else stats.values, home, findings)
     if len(values) < 2:
         raise InputError("The data has a single class. Give the folder that holds all of them.")
     counts = [1]

@@ -2,38 +2,48 @@
 
 import functools
 import posixpath
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from dbx_lib import storage
 from dbx_lib.data.formats.names import container_named, has_picture_suffix, is_clutter, is_sidecar
-from dbx_lib.data.stated import SPLIT_NAMES, SPLITS, TRAIN, split_named, words
+from dbx_lib.data.stated import SPLITS, TRAIN, split_named, split_of, words
 
-IMAGES = ("jpegimages", "leftimg8bit", "images", "image", "imgs", "img", "pictures", "photos")
+IMAGES = (
+    "jpegimages",
+    "leftimg8bit",
+    "images",
+    "image",
+    "imgs",
+    "img",
+    "pictures",
+    "photos",
+    "input",
+)
 # In order of preference, where a data set has several.
 MASKS = (
-    *("masks", "mask", "segmentationclass", "trimaps", "segmentations", "annotations", "labels"),
+    *(
+        "masks",
+        "mask",
+        "segmentationclasspng",
+        "segmentationclass",
+        "trimaps",
+        "segmentations",
+        "annotations",
+        "labels",
+    ),
     *("label", "gtfine", "gtcoarse", "groundtruth", "gt", "segmentation", "annot", "ann", "seg"),
 )
-_SPLIT_WORDS = {name for names in SPLIT_NAMES.values() for name in names}
-_OTHER_PICTURE = re.compile(r"(?i).*\.(npy|p[bgp]m|avif|ima|\d+)|[^.]*")  # DICOM may have no suffix
+_OTHER_SUFFIXES = (".npy", ".ppm", ".pgm", ".pbm", ".avif", ".ima")
+_ILLUSTRATIONS = ("docs", "doc", "assets", "figures", "figs", "readme_images", "screenshots")
 
 
 def is_picture(name: str) -> bool:
-    is_other = _OTHER_PICTURE.fullmatch(name) and not container_named(name)
-    return has_picture_suffix(name) or bool(
-        is_other and (name[-4:] == ".npy" or not is_sidecar(name))
-    )
-
-
-def split_of(name: str) -> str | None:
-    """The split that a name mentions, as `seg_train` and `imagesTr` do."""
-    return split_named(name) or next(filter(None, map(split_named, words(name))), None)
+    return has_picture_suffix(name) or name.lower().endswith(_OTHER_SUFFIXES)
 
 
 def without_split(name: str) -> str:
-    return " ".join(word for word in words(name) if word not in _SPLIT_WORDS)
+    return " ".join(word for word in words(name) if not split_named(word))
 
 
 @dataclass(eq=False)
@@ -42,15 +52,19 @@ class Folder:
     parent: "Folder | None" = None
     files: dict[str, int] = field(default_factory=dict)  # their sizes
     folders: dict[str, "Folder"] = field(default_factory=dict)
+    has_suffixes: bool = True  # whether any picture in the tree has one; DICOM often does not
 
     @classmethod
     def listed(cls, path: str) -> "Folder":
-        root = cls(path)
-        for name, size, _ in storage.walk_files(path, skip=is_clutter):
+        files = list(storage.walk_files(path, skip=is_clutter))
+        root = cls(path, has_suffixes=any(is_picture(file.name) for file in files))
+        for name, size, _ in files:
             folder, (*homes, own) = root, name.split("/")
             for home in homes:
                 if home not in folder.folders:
-                    folder.folders[home] = cls(folder.file(home), folder)
+                    folder.folders[home] = cls(
+                        folder.file(home), folder, has_suffixes=root.has_suffixes
+                    )
                 folder = folder.folders[home]
             folder.files[own] = size
         return root
@@ -71,11 +85,21 @@ class Folder:
     def pictures(self) -> list[str]:
         """At any depth, by relative path."""
         below = (f"{key}/{name}" for key, own in self.folders.items() for name in own.pictures)
-        return [*filter(is_picture, self.files), *below]
+        others = (name for name in self.files if not (is_sidecar(name) or container_named(name)))
+        return [*(filter(is_picture, self.files) if self.has_suffixes else others), *below]
 
     @property
     def filled(self) -> list["Folder"]:
-        return [folder for folder in self.folders.values() if folder.pictures]
+        """Those in it that hold pictures, other than a few that illustrate the data set."""
+        return [
+            folder
+            for folder in self.folders.values()
+            if folder.pictures
+            and not (
+                folder.name.lower() in _ILLUSTRATIONS
+                and len(folder.pictures) <= max(2, len(self.pictures) // 100)
+            )
+        ]
 
     def walk(self, depth: int = 4) -> Iterator["Folder"]:
         """Itself and those below it, the shallowest first."""
