@@ -23,7 +23,7 @@ from dbx_lib.data.sources.tiles import Tiling
 from dbx_lib.driver.preparation import PictureKeys, open_settings
 from dbx_lib.tasks import Segmentation
 
-OBJECTS, PICTURE_SIDE, OBJECT_SIDE = (10, 100, 1000), 4000, 12
+OBJECTS, PICTURE_SIDE, OBJECT_SIDE = (100, 1000), 4000, 12
 SCENE_SIDES, TILE_SIDE = (10_240, 32_512, 102_400), 256
 READS = 21
 

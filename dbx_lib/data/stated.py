@@ -1,6 +1,7 @@
 """Splits and groups that the data itself states, in a column or in its folders."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -41,7 +42,8 @@ Sides = dict[str, list[str]]  # by split, the cells that mean it
 
 
 def words(name: str) -> list[str]:
-    return re.findall(r"[^\W\d_]+|\d+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    parted = re.sub("(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", name))
+    return re.findall(r"[^\W\d_]+|\d+", parted.lower())
 
 
 def split_named(name: str) -> str | None:
@@ -93,7 +95,8 @@ def stated_splits(title: str, cells: Iterable[str]) -> Sides:
         if 2 * sum(counts[c] for c in filled if sides[c]) < total and not may_state_splits(title):
             return {}
         if TRAIN not in sides.values() and is_sure:  # what is not for testing
-            spare = [""] if counts[""] else [cell for cell in filled if sides[cell] == VALIDATION]
+            spare = [cell for cell, count in counts.items() if count and not sides.get(cell)]
+            spare = spare or [cell for cell in filled if sides[cell] == VALIDATION]
             sides |= dict.fromkeys(spare, TRAIN)
     found = {split: sorted(c for c in sides if sides[c] == split) for split in SPLITS}
     found = {split: own for split, own in found.items() if own}

@@ -168,8 +168,8 @@ def stack_names(given: Any) -> Any:
 def _read_lists(cells: LabelCells) -> Labels:
     """A picture's names may be in one cell, or in a row each."""
     separator, where = cells.separator, cells.where
-    collector, has_lists = _SetCollector(where), False
     texts = [cell for rows in cells.pictures for _, (cell,) in rows]
+    collector, has_lists = _SetCollector(where), any(map(is_structure, texts))
     if texts and all(map(_RANGE.fullmatch, texts)):
         raise InputError(
             f"{where} holds pairs such as {texts[0]}, which may be ranges or two classes each. "
@@ -182,8 +182,8 @@ def _read_lists(cells: LabelCells) -> Labels:
     for rows in cells.pictures:
         names: list[str] = []
         for place, (cell,) in rows:
-            if is_structure(cell):
-                names, has_lists = names + _items(cell, place), True
+            if is_structure(cell) or (has_lists and "[" in cell):
+                names += _items(cell, place)
                 continue
             if separator is None and (sign := _LIST_SIGNS.search(cell)):
                 raise InputError(

@@ -353,6 +353,8 @@ MVTEC = ["train/good/{}.png", "test/crack/{}.png", "ground_truth/crack/{}_mask.p
         (["train2017/{}.png", "val2017/{}.png"], {}, "no class folders"),
         (["train_a/{}.png", "test_b/{}.png"], {}, "not classes"),
         (["images_1/{}.png", "images_2/{}.png"], {}, "not classes"),
+        (["images/{}.png"], {"a.csv": "file,label\n0.png,\n1.png,"}, "a.csv would need a column"),
+        (["images/{}.png"], {"a.json": '{"images": [],}'}, "a.json is not JSON"),
         (["{}.png"], {"train.csv": "id,ClassId,EncodedPixels\n0.png,1,1 2"}, "run lengths"),
     ],
 )

@@ -111,7 +111,7 @@ class Coco(SourceSettings):
             return self._index(document, finder, request)
         except InputError:
             raise
-        except (KeyError, TypeError, AttributeError, ValueError) as error:
+        except (KeyError, TypeError, AttributeError, ValueError, OverflowError) as error:
             lack = f"it lacks the key {error}" if isinstance(error, KeyError) else error
             raise InputError(
                 f"{self.path} is not a COCO file of instances: {lack}. Name a file with images, "

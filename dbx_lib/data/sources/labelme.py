@@ -65,7 +65,7 @@ class Labelme(SourceSettings):
             ]
         except UnreadableError as error:
             return str(error)
-        except (KeyError, TypeError, AttributeError, ValueError):
+        except (KeyError, TypeError, AttributeError, ValueError, OverflowError):
             return f"{path} is not an annotation of LabelMe. Move or remove it."
         # Renaming both files leaves the old name inside, so the JSON's own name comes first.
         beside = posixpath.join(posixpath.dirname(file), written)

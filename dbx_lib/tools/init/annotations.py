@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 from dbx_lib.data.sources.drawn import read_json
 from dbx_lib.data.stated import TRAIN, split_of, words
@@ -14,10 +15,9 @@ from dbx_lib.tools.init.tree import Folder, without_split
 _MOST_READ = 12
 
 
-def _kind_of(path: str) -> tuple[str, int]:
+def _kind_of(document: Any) -> tuple[str, int]:
     """And how many pictures a COCO file lists."""
-    with contextlib.suppress(InputError, TypeError, KeyError, AttributeError):
-        document = read_json(path)
+    with contextlib.suppress(TypeError, KeyError, AttributeError):
         if {"shapes", "imagePath"} <= set(document):
             return "labelme", 1
         for kind, key in (("coco", "segmentation"), ("boxes", "bbox")):
@@ -47,7 +47,11 @@ def propose(root: Folder) -> Iterator[Reading]:
     chosen.sort(key=lambda file: not split_of(file[1]))
     sets: dict[str, tuple[Sources, list[int]]] = {}
     for home, name in itertools.islice(chosen, _MOST_READ):
-        kind, count = _kind_of(home.file(name))
+        try:
+            kind, count = _kind_of(read_json(home.file(name)))
+        except InputError as error:
+            yield Reading(str(error), Evidence.LAST, 0.5)
+            continue
         if kind == "labelme":
             parts = root.unwrapped().parts() or {TRAIN: root}
             found = {

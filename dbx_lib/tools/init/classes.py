@@ -59,7 +59,7 @@ def propose(root: Folder) -> Iterator[Reading]:
             "Give a folder that has only class folders, or that of the pictures and that of their "
             f"masks as --masks DIR. If they are classes, give the source {as_argument(source)}."
         )
-        yield Reading(why, Evidence.LAST, 0.01)
+        yield Reading(why, Evidence.LAST, 0.6)
     else:
         others = {
             split: keys for split, part in parts.items() if (keys := _other_split(part, train))
@@ -72,4 +72,5 @@ def propose(root: Folder) -> Iterator[Reading]:
             Evidence.FOLDERS if len(train.filled) > 1 else Evidence.LAST,
             count / len(root.pictures),
             {TRAIN: source} | others,
+            weight=1 if len(train.filled) > 1 else 0.3,  # a sheet's fault may say more
         )

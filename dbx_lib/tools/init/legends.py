@@ -78,6 +78,10 @@ def find_legends(path: str) -> Iterator[tuple[str, list[Entry]]]:
             with contextlib.suppress(
                 InputError, ValueError, TypeError, LookupError, AttributeError, OverflowError
             ):
-                entries = [entry for entry in _entries(storage.join(path, name)) if entry.name]
+                entries = [
+                    entry
+                    for entry in _entries(storage.join(path, name))
+                    if entry.name.lower() not in ("", "total")
+                ]
             yield storage.join(path, name), entries
         path = posixpath.dirname(path)

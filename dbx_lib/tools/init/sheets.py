@@ -145,6 +145,12 @@ def source_with_classes(part: Folder, classes: Collection[str]) -> Keys | None:
 
 def propose(root: Folder, only: Callable[[str], bool] = bool) -> Iterator[Reading]:
     tables = find_tables(root, only)
+    for home, name in itertools.islice(root.ending(".csv", ".tsv"), 1 if only is bool else 0):
+        why = (
+            f"Found no labels. {home.file(name)} would need a column that names the pictures in "
+            f"{root.path}, and another with two or more different labels."
+        )
+        yield Reading(why, Evidence.LAST, 0.4)
     for table in (table for table in tables if table.split in (None, TRAIN) or len(tables) == 1):
         if {"".join(words(title)) for title in table.cells} & _RUN_LENGTHS:
             why = (
