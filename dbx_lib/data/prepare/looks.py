@@ -8,7 +8,7 @@ import numpy as np
 from dbx_lib.portable.stored import StoredPicture
 
 FLAT_LEVELS = 20  # of 255; 12 bits that are taken for 16 span 16
-_SAMPLED_SIDE, _FEW_LEVELS = 128, 8
+_SAMPLED_SIDE, _FEW_LEVELS = 64, 8
 SURELY_MASK, LIKELY_MASK, PHOTO = 97, 80, 60  # bounds on `Look.plainness`
 _SOLID_SHARE, _LEAST_SOFT_VALUES = 0.1, 3
 

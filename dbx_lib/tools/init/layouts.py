@@ -77,6 +77,7 @@ def _for_a_file(path: str, root: Folder) -> Iterator[Reading]:
         plain = Reading(
             f"{path} is a sheet.", Evidence.LAST, 1, {TRAIN: {"type": "csv", "path": path}}
         )
-        yield from [*sheets.propose(root, is_meant)] or [plain]
+        found = sheets.propose(root, is_meant)
+        yield from found + [plain] * (not any(reading.sources for reading in found))
     else:
         yield from containers.propose_file(path)

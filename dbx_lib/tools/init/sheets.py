@@ -143,14 +143,18 @@ def source_with_classes(part: Folder, classes: Collection[str]) -> Keys | None:
     return None
 
 
-def propose(root: Folder, only: Callable[[str], bool] = bool) -> Iterator[Reading]:
-    tables = find_tables(root, only)
-    for home, name in itertools.islice(root.ending(".csv", ".tsv"), 1 if only is bool else 0):
-        why = (
-            f"Found no labels. {home.file(name)} would need a column that names the pictures in "
-            f"{root.path}, and another with two or more different labels."
-        )
-        yield Reading(why, Evidence.LAST, 0.4)
+def propose(root: Folder, only: Callable[[str], bool] = bool) -> list[Reading]:
+    paths = filter(only, (home.file(name) for home, name in root.ending(".csv", ".tsv")))
+    faults = [
+        f"Found no labels. {path} would need a column that names the pictures in {root.path}, and "
+        "another with two or more different labels."
+        for path in itertools.islice(paths, 1)
+    ]
+    found = [*_readings(find_tables(root, only), root)]
+    return found or [Reading(fault, Evidence.LAST, 0.4) for fault in faults]
+
+
+def _readings(tables: list[Table], root: Folder) -> Iterator[Reading]:
     for table in (table for table in tables if table.split in (None, TRAIN) or len(tables) == 1):
         if {"".join(words(title)) for title in table.cells} & _RUN_LENGTHS:
             why = (
