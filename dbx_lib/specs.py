@@ -86,6 +86,7 @@ class ModelInput:
             "black": list(black),
             "white": list(white),
             "framing": self.framing.kind,
+            **({"overlap": self.framing.overlap} if self.framing.is_tapered else {}),
             **({"centre_share": share} if share else {}),
         }
 

@@ -48,7 +48,7 @@ def anchor_path(path: str, base: str | None, *, from_shell: bool = False) -> str
     return beside_file if storage.exists(beside_file) and not storage.exists(here) else here
 
 
-def at_most(limit: int) -> Must:
+def at_most(limit: float) -> Must:
     return Must(f"at most {limit:,}", lambda value: value <= limit)
 
 

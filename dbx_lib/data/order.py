@@ -23,12 +23,19 @@ def share(total: int, *, rank: int, world_size: int) -> range:
     return range(total * rank // world_size, total * (rank + 1) // world_size)
 
 
+def share_met(passes: float, views: int) -> float:
+    """The expected share of all examples' views that so many passes show. Each draws one view."""
+    whole, part = divmod(passes, 1)
+    return 1 - (1 - 1 / views) ** whole * (1 - part / views)
+
+
 @dataclass(frozen=True, kw_only=True)
 class TrainingOrder:
     block_sizes: np.ndarray
     example_bytes: int
     global_batch_size: int
     seed: int
+    frequencies: np.ndarray | None = None  # how often each example comes in an epoch, on average
 
     @property
     def steps_per_epoch(self) -> int:
@@ -46,6 +53,8 @@ class TrainingOrder:
         stream = self._shuffled_blocks(random)
         # The remainder is cut from the end, so turn the stream: even one block then varies it.
         stream = np.roll(stream, random.randint(len(stream)))
+        if self.frequencies is not None:
+            stream = _repeated(stream, self.frequencies[stream], random)
         lanes = min(self.global_batch_size, MAX_LANES)
         columns = []
         for number in range(lanes):
@@ -63,3 +72,12 @@ class TrainingOrder:
         sizes, starts = sizes[order], starts[order]
         shifts = starts - (np.cumsum(sizes) - sizes)
         return np.arange(sizes.sum()) + np.repeat(shifts, sizes)
+
+
+def _repeated(
+    stream: np.ndarray, frequencies: np.ndarray, random: np.random.RandomState
+) -> np.ndarray:
+    """As long as it was and in its order, so that reads stay runs. Each count is within one."""
+    ends = np.cumsum(frequencies, dtype=np.float64)
+    marks = (np.arange(len(stream)) + random.random_sample()) * (ends[-1] / len(stream))
+    return stream[np.searchsorted(ends[:-1], marks, side="right")]

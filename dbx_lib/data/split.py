@@ -62,6 +62,7 @@ class Split:
     doubts: tuple[str, ...] = ()  # about what becomes of its pixels
     unreadable_share: float = 0.0  # of the sample, so the same on every resume
     is_learned: bool = False  # it is the very source of train_data, and its scores must say so
+    frequencies: np.ndarray | None = None  # of each example in training, if they are not all alike
 
     def __len__(self) -> int:
         return len(self.source)

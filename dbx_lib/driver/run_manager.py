@@ -19,7 +19,7 @@ from dbx_lib.driver.preparation import spark_on_demand, with_code_loaded
 from dbx_lib.driver.training_data import check_same_sides, check_trainable, open_data
 from dbx_lib.errors import InputError, SupersededError
 from dbx_lib.experiment.changes import FREE_KEYS, check_same_code, describe_changes, describe_code
-from dbx_lib.experiment.class_weights import weights_by_class
+from dbx_lib.experiment.class_weights import weights_by_class, with_balanced_sampling
 from dbx_lib.experiment.definition import Experiment, to_record, without_data_objects
 from dbx_lib.experiment.progress import Progress, score_of
 from dbx_lib.experiment.written_labels import shown_names
@@ -99,6 +99,7 @@ class RunManager:
             check_same_sides(self._data.sides, stored, self.run_dir)
         self._description = replace(self._description, history=self._history())
         self._class_weights = weights_by_class(experiment.class_weights, self._data.train)
+        self._sampled = with_balanced_sampling(train, experiment.balanced_sampling)
         self._pretrained = None
         if self._last is None:
             names, earlier = self._description.class_names, first_checkpoint(experiment)
@@ -179,7 +180,7 @@ class RunManager:
         tracker.tag(launcher=launcher, workers=workers, attempt=self.attempt.name)
         return TrainingJob(
             experiment=without_data_objects(self.experiment),
-            train=self._data.train,
+            train=self._sampled,
             validation=self._data.validation,
             steps_per_epoch=self._steps_per_epoch,
             class_weights=self._class_weights,

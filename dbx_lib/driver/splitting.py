@@ -142,9 +142,7 @@ def _strata_of(whole: Split) -> tuple[np.ndarray, np.ndarray]:
     if source.labels:
         owners, stored = source.labels.owners(), source.labels.values
     elif _has_few_masks(whole):
-        found = read_stored_labels(source, whole.decoder, every)
-        owners = np.repeat(every, list(map(len, found)))
-        stored = np.array([value for values in found for value in values], np.int64)
+        owners, stored = read_stored_labels(source, whole.decoder)
     else:
         return every, np.zeros_like(every)
     return whole.target.strata(owners, stored)

@@ -1,12 +1,13 @@
-"""How much each class counts in the training loss."""
+"""How much each class counts in training: in the loss, and in how often its pictures come."""
 
 from collections import Counter
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 
 from dbx_lib.config.schema import NonNegative, suggest
-from dbx_lib.data.prepare.sampling import sample_positions
+from dbx_lib.data.prepare.sampling import read_stored_labels, sample_positions
 from dbx_lib.data.prepare.statistics import collect_statistics
 from dbx_lib.data.sources.base import Subset
 from dbx_lib.data.spark_jobs import Parallelizer
@@ -57,3 +58,20 @@ def _count_pixels(train: Split) -> Counter[int]:
     """By stored value, in a fixed sample, so that a resumed run finds the same."""
     sample = Subset.of(train.source, sample_positions(train.source))
     return collect_statistics(sample, train.decoder, Parallelizer(), "the masks").values
+
+
+def with_balanced_sampling(train: Split, power: float) -> Split:
+    """A picture comes by its rarest class, as in Gupta et al. (2019). All masks are read for it."""
+    if not power:
+        return train
+    if labels := train.source.labels:
+        owners, stored = labels.owners(), labels.values
+    else:
+        owners, stored = read_stored_labels(train.source, train.decoder)
+    owners, classes = np.unique(np.stack(train.target.strata(owners, stored)), axis=1)
+    holders = np.bincount(classes)[classes]
+    # Pictures with no class are a kind of their own, but never a favoured one.
+    rarest = np.full(len(train), holders.max(initial=len(train) - len(np.unique(owners))))
+    np.minimum.at(rarest, owners, holders)
+    weights = 1 / rarest**power
+    return replace(train, frequencies=(weights / weights.mean()).astype(np.float32))

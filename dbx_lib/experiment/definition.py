@@ -17,6 +17,7 @@ from dbx_lib.config.schema import (
     Fraction,
     Must,
     PictureSize,
+    Probability,
     ProperShare,
     Settings,
     Whole,
@@ -25,7 +26,7 @@ from dbx_lib.config.schema import (
     suggest,
     to_plain,
 )
-from dbx_lib.data.augment import Augmentation, framing_after
+from dbx_lib.data.augment import Augmentation, find_crop, framing_after
 from dbx_lib.data.holdout import Grouping, count_folds
 from dbx_lib.data.leave_out import LeaveOut
 from dbx_lib.data.loading.settings import LoaderSettings
@@ -47,6 +48,7 @@ from dbx_lib.redaction import redact_setting
 from dbx_lib.runs.records import EDITION, RunDescription
 from dbx_lib.runs.settings import CheckpointSettings, MlflowSettings, ReportSettings
 from dbx_lib.specs import Framing, as_size
+from dbx_lib.targets.classes import ClassTarget
 from dbx_lib.tasks import AnyTask
 from dbx_lib.tasks.base import Task
 from dbx_lib.tasks.losses import AnyLoss
@@ -139,6 +141,8 @@ class Experiment(Settings):
     steps_per_epoch: Count | None = None  # a length for an epoch, in place of all the data
     label_smoothing: Fraction = 0.0  # the share of each label that is spread over all classes
     class_weights: ClassWeights | None = None  # how much each class counts in the loss
+    # How far pictures of rare classes are drawn more often. At 1, each class comes equally often.
+    balanced_sampling: Probability = 0.0
     ema: MovingAverage | None = None  # evaluate and save a moving average of the weights
     precision: Literal["float32", "bfloat16", "float16"] = "float32"  # what the model computes in
     # How many passes a batch is cut into, to save memory; `auto` finds the fewest that fit the GPU.
@@ -229,6 +233,7 @@ class Experiment(Settings):
         if self.xla and self.eager:
             raise InputError("xla compiles the step and eager does not. Set one of them false.")
         self._check_fine_tuning()
+        self._check_rare_things()
 
     @property
     def head_first_epochs(self) -> int:
@@ -253,6 +258,16 @@ class Experiment(Settings):
                 f"optimizer.layer_decay does not know the blocks of Keras' {self.model.name}. Use "
                 "optimizer.backbone_rate_factor, or one of dbx_lib's own backbones with weights: "
                 "pretrained."
+            )
+
+    def _check_rare_things(self) -> None:
+        crop, target = find_crop(self.augment), self.task.target
+        for key in ("foreground", "evaluation_overlap"):
+            if getattr(crop, key, 0) and not target.per_pixel:
+                raise InputError(f"{key} of random_crop needs masks. Remove it.")
+        if self.balanced_sampling and not isinstance(target, ClassTarget):
+            raise InputError(
+                f"balanced_sampling needs classes, which {self.task.type} lacks. Remove it."
             )
 
     def _check_held_out(self) -> None:

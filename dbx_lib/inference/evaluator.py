@@ -125,6 +125,7 @@ class Evaluator:
         self._worker, self._task, self._skips = worker, experiment.task, SkipLog()
         self._finds_worst, self._resizes_masks = finds_worst, tta.resizes_masks(experiment)
         self._is_plain = replace(tta, full_resolution=True) == ONE_VIEW and not finds_worst
+        self._is_side_by_side = experiment.framing.keeps_scale and not experiment.framing.overlap
         one_pass = -(-experiment.global_batch_size // experiment.passes)
         batch_size = experiment.evaluation.global_batch_size or one_pass
         loader = make_loader(split, experiment, worker, self._skips)
@@ -250,7 +251,7 @@ class Evaluator:
     def _views(self, example: Example, position: int, identity: Identity) -> _Pieces:
         size, is_shown = self._loader.image_size, self._finds_worst or position in self._sampled
         # Windows side by side need no stitching, so a large picture's logits are never all held.
-        is_cut = self._is_plain and self._scorer.keeps_resolution and example.target.per_pixel
+        is_cut = self._is_plain and self._is_side_by_side and example.target.per_pixel
         found: _Pieces = []
         for piece in example.windows(size) if is_cut else [example]:
             seen = piece.resized(size) if self._resizes_masks else piece

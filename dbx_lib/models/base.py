@@ -135,6 +135,9 @@ class BackboneSettings(ModelSettings):
     def for_backbone(self, images: Any) -> Any:
         return images
 
+    def pooled(self, features: Features) -> Features:
+        return features
+
     def check(self) -> None:
         if self.freeze_backbone == "auto":
             object.__setattr__(self, "freeze_backbone", True)

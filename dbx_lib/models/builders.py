@@ -57,12 +57,13 @@ def build_with_maps(
         raise InputError(f"input_shape must be (height, width, bands), not {shape}.")
     images = keras.Input(shape, name="images")
     features = BACKBONES[settings.backbone_name].features(settings, settings.for_backbone(images))
-    given = features
+    given = features = settings.pooled(features)
     if isinstance(settings, ShapeSettings) and settings.per_pixel:
         given = with_neck(settings, features, images)
     model = keras.Model(images, settings.logits(given, images, num_classes), name=settings.name)
     if pretrained is not None:
-        load_pretrained(model, pretrained, str(settings.weights))
+        is_cut_short = bool(getattr(settings, "levels", None))
+        load_pretrained(model, pretrained, str(settings.weights), is_cut_short=is_cut_short)
     return model, [feature_map for _, feature_map in features]
 
 

@@ -44,6 +44,20 @@ def _cubic_matrix(have: int, length: Length) -> tf.Tensor:
 
 
 @register
+class MapStatistics(keras.layers.Layer):
+    """Each channel's mean, maximum and deviation, as a map of one pixel."""
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        values = tf.cast(x, tf.float32)  # squares overflow in 16 bits
+        mean, variance = tf.nn.moments(values, [1, 2], keepdims=True)
+        peak = tf.reduce_max(values, [1, 2], keepdims=True)
+        return tf.cast(tf.concat([mean, peak, tf.sqrt(variance + 1e-6)], -1), x.dtype)
+
+    def compute_output_shape(self, shape: Shape) -> Shape:
+        return (shape[0], 1, 1, shape[3] and 3 * shape[3])
+
+
+@register
 class Enlarge(keras.layers.Layer):
     """A bicubic resize as two products, which any device and XLA can run."""
 

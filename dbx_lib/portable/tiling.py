@@ -16,12 +16,22 @@ def count_windows(length: Any, window: int, overlap: int = 0) -> Any:
     return -((overlap - length) // (window - overlap))
 
 
+def window_stride(window: int, overlap: float) -> int:
+    return max(1, int(window * (1 - overlap) + 1e-6))
+
+
+def taper(window: int) -> np.ndarray:
+    """How much each place in a window counts: the more, the further it is from the edges."""
+    steps = np.arange(1, window + 1, dtype=np.float32)
+    return np.minimum(steps, steps[::-1])
+
+
 class Windows:
     """Along one side. `overlap` is a share of the window. With any, the last ends at the edge."""
 
     def __init__(self, length: int, window: int, overlap: float = 0) -> None:
         self._length, self._window = length, window
-        self._stride = max(1, int(window * (1 - overlap) + 1e-6))
+        self._stride = window_stride(window, overlap)
         self._last = max(0, length - window) if overlap else length
         self.count = max(1, count_windows(length, window, window - self._stride))
 
@@ -72,8 +82,7 @@ def window_shares(
     starts: Sequence[int], length: int, window: int, tapered: bool
 ) -> list[np.ndarray]:
     """Each window's share of its pixels along one side. A pixel's shares add up to 1."""
-    steps = np.arange(1, window + 1, dtype=np.float32)
-    weights = np.minimum(steps, steps[::-1]) if tapered else np.ones_like(steps)
+    weights = taper(window) if tapered else np.ones(window, np.float32)
     total = np.zeros(length + window, np.float32)
     for start in starts:
         total[start : start + window] += weights

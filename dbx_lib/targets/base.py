@@ -6,6 +6,7 @@ move, and `array` gives it its place in a batch. The defaults are for a whole pi
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from random import Random
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -140,6 +141,10 @@ class Target:
 
     def pasted(self, own: np.ndarray, other: np.ndarray, box: tuple[slice, ...]) -> Label | None:
         """With a `box` of another example. None where both labels must count by their shares."""
+        return None
+
+    def draw_place(self, label: np.ndarray, random: Random) -> tuple[int, int] | None:
+        """The row and column of something that a crop should not miss, if there is any."""
         return None
 
     def only_where(self, label: Label, valid: np.ndarray) -> Label:

@@ -4,6 +4,7 @@ import functools
 import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from random import Random
 from typing import Any, Self
 
 import cv2
@@ -99,6 +100,15 @@ class Mask(ClassTarget):
     def pasted(self, own: np.ndarray, other: np.ndarray, box: tuple[slice, ...]) -> Label | None:
         (mask := own.copy())[box] = other[box]
         return mask
+
+    def draw_place(self, label: np.ndarray, random: Random) -> tuple[int, int] | None:
+        """Each class but the commonest is as likely as any other, however few its pixels."""
+        counts = np.bincount(label.ravel() - IGNORED, minlength=2)[1:]
+        counts[counts.argmax()] = 0
+        if not len(classes := np.flatnonzero(counts)):
+            return None
+        places = np.flatnonzero(label == classes[int(random.random() * len(classes))])
+        return divmod(int(places[int(random.random() * len(places))]), label.shape[1])
 
     def only_where(self, label: Label, valid: np.ndarray) -> Label:
         return np.where(valid, label, np.int32(IGNORED))

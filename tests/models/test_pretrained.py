@@ -5,7 +5,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from safetensors.numpy import save_file
 
 from dbx_lib.errors import InputError
-from dbx_lib.models import pspnet, resnet
+from dbx_lib.models import pspnet, resnet, segmenter
 from dbx_lib.models.heads.classifier import Classifier
 from dbx_lib.models.saving import named_weights
 from dbx_lib.models.weights.fetch import fetch_weights
@@ -103,6 +103,26 @@ def test_a_frozen_backbone_keeps_its_weights_and_statistics(weights, build):
         if not name.startswith(("stem", "stage")) and "moving" not in name
     }
     assert trained
+
+
+def test_a_unet_of_fewer_levels_takes_the_first_stages_and_can_start_another(weights, tmp_path):
+    def build(origin, **keys):
+        return segmenter((64, 48, 3), 3, name="unet", weights=origin, **TINY, **keys)
+
+    whole, short = (named_weights(build(weights, levels=levels)) for levels in (None, 4))
+    kept = {name for name in short if name.startswith(("stem", "stage"))}
+    assert kept == {
+        name for name in whole if name.startswith(("stem", "stage1", "stage2", "stage3"))
+    }
+    for name in kept:
+        np.testing.assert_array_equal(short[name].numpy(), whole[name].numpy())
+    save_file(
+        {name: value.numpy() for name, value in short.items()}, path := tmp_path / "a.safetensors"
+    )
+    again = named_weights(build(str(path), levels=4))
+    np.testing.assert_array_equal(again["decoder1_conv1/kernel"], short["decoder1_conv1/kernel"])
+    with pytest.raises(InputError, match="has no stage4"):
+        build(str(path))
 
 
 def test_a_folder_and_a_hub_id_stand_for_their_file(weights, monkeypatch):

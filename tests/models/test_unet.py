@@ -51,6 +51,17 @@ def test_one_set_of_weights_serves_every_output_stride_at_an_odd_size(stem):
         assert model(IMAGES).shape == (4, 37, 50, 3)
 
 
+def test_at_full_resolution_neighbouring_pixels_can_differ_freely():
+    """Logits that were enlarged from half the size are smooth, whatever the weights."""
+    images = np.random.RandomState(0).randint(256, size=(2, 32, 32, 3)).astype(np.float32)
+
+    def roughness(**keys):
+        logits = np.asarray(build((32, 32), width=0.25, **keys)(images, training=True))
+        return np.abs(np.diff(logits, 3, axis=2)[:, 2:-2, 1:-1:2]).mean() / logits.std()
+
+    assert roughness(full_resolution=True) > 2 * roughness()
+
+
 def test_the_first_logits_are_neither_tiny_nor_huge():
     assert 0.2 < np.std(build()(IMAGES, training=True)) < 2
 

@@ -3,6 +3,7 @@
 import base64
 import io
 
+import keras
 import mlflow
 import numpy as np
 import pandas as pd
@@ -144,6 +145,25 @@ def test_a_frozen_backbone_sees_each_picture_once(
     assert runs.largest_difference("cached", "plain") < 1e-5
     assert cached.metrics == pytest.approx(plain.metrics, abs=1e-3)
     assert dbx_lib.load_model(cached.run_dir).input_shape == (None, 16, 16, 3)
+
+
+@pytest.mark.parametrize("name", ["dinov2_small", "resnet18"])
+def test_statistics_of_every_map_are_all_that_is_kept_of_a_classifier(name):
+    keys = {"name": name, "width": 1 / 16, "pooling": "statistics", "head_batch_norm": True}
+    model, maps = build_with_maps(convert(keys, AnyModel, "model"), (70, 70, 3), 2, None)
+    images = np.random.RandomState(0).randint(256, size=(2, 70, 70, 3)).astype(np.float32)
+    *spread, _ = map(np.asarray, keras.Model(model.inputs[0], maps)(images))
+    wanted = [
+        own[:, 0, 0]
+        if own.shape[1] == 1
+        else np.hstack([f(own, (1, 2)) for f in (np.mean, np.max, np.std)])
+        for own in spread
+    ]
+    np.testing.assert_allclose(
+        frozen.CutModel(model, maps).features(images), np.hstack(wanted), atol=2e-3
+    )
+    model.save("model.keras")
+    np.testing.assert_array_equal(keras.models.load_model("model.keras")(images), model(images))
 
 
 def test_a_model_that_was_cut_can_still_be_saved():

@@ -23,6 +23,15 @@ def unevenly_ignored(root):
     return experiment
 
 
+def with_a_rare_class(root):
+    experiment = runs.tiny_experiment(root, optimizer=SGD, epochs=2, balanced_sampling=1)
+    for number in range(3, 22):
+        write(root / "train" / "masks" / f"{number:03}.png", np.zeros((16, 16), np.uint8))
+    experiment["loader"] = {"cache": "memory", "processes": 2}
+    crop = {"name": "random_crop", "foreground": 0.5, "evaluation_overlap": 0.25}
+    return experiment | {"image_size": 6, "augment": [crop, "random_quarter_turn"]}
+
+
 def with_every_loss(root, passes):
     """Most masks are wholly ignored, so in most steps some rank and some pass has no label."""
     own = {"function": f"{runs.BUILDERS}:squared_error", "weight": 2}
@@ -101,6 +110,7 @@ def root(tmp_path_factory):
 def results(root):
     experiments = {
         "uneven": unevenly_ignored(root / "uneven"),
+        "rare": with_a_rare_class(root / "rare"),
         "losses": with_every_loss(root / "losses", 1),
         "accumulated": with_every_loss(root / "accumulated", 2),
         "multilabel": multilabel(root / "multilabel"),
@@ -110,9 +120,9 @@ def results(root):
         "drifting": runs.tiny_experiment(root / "drifting", "drifting"),
     }
     plans = {
-        1: ["uneven", "masks", "losses", "accumulated", "multilabel", "pspnet"],
+        1: ["uneven", "rare", "masks", "losses", "accumulated", "multilabel", "pspnet"],
         2: ["uneven", "masks", "losses", "pspnet", "classifier", "drifting"],
-        3: ["uneven", "masks", "accumulated", "multilabel"],
+        3: ["uneven", "rare", "masks", "accumulated", "multilabel"],
     }
     jobs = {
         count: functools.partial(train_all, str(root), {name: experiments[name] for name in names})
@@ -141,6 +151,13 @@ def test_weights_and_metrics_do_not_depend_on_the_worker_count(results, root, co
 def test_losses_and_activity_penalties_count_alike_on_any_workers_and_passes(results, root, other):
     assert results[1][0]["losses"].step == 3
     assert runs.largest_difference(root / "losses-1", root / other) < 1e-5
+
+
+@pytest.mark.cluster
+def test_balanced_sampling_and_foreground_crops_do_not_depend_on_the_worker_count(results, root):
+    assert runs.largest_difference(root / "rare-1", root / "rare-3") < 1e-5
+    alone, together = (results[count][0]["rare"].metrics for count in (1, 3))
+    assert together == pytest.approx(alone, abs=1e-3)
 
 
 @pytest.mark.cluster

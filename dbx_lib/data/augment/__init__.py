@@ -52,8 +52,9 @@ def framing_after(
 ) -> Framing:
     """How a model that was trained so is to see a picture. Only tiles have a `tile_overlap`."""
     crop = find_crop(augmentations)
-    if tile_overlap:
-        return Framing(kind="windows", overlap=tile_overlap, is_tapered=True)
+    crop_overlap = crop.evaluation_overlap if isinstance(crop, RandomCrop) else 0
+    if overlap := tile_overlap or crop_overlap:
+        return Framing(kind="windows", overlap=overlap, is_tapered=True)
     if isinstance(crop, RandomCrop):
         return Framing(kind="windows" if target.per_pixel else "centre", overlap=0.0)
     if crop and not target.per_pixel:

@@ -7,7 +7,16 @@ from typing import Annotated, Literal
 
 from PIL import Image
 
-from dbx_lib.config.schema import Count, Must, Positive, Probability, Settings, Share, at_most
+from dbx_lib.config.schema import (
+    Count,
+    Fraction,
+    Must,
+    Positive,
+    Probability,
+    Settings,
+    Share,
+    at_most,
+)
 from dbx_lib.data.decode.example import Example
 from dbx_lib.errors import InputError
 from dbx_lib.specs import Size
@@ -71,11 +80,22 @@ class RandomRotation(Settings):
 @dataclass(frozen=True, kw_only=True)
 class RandomCrop(Settings):
     name: Literal["random_crop"] = "random_crop"  # cuts out `image_size` at a random place
+    # For masks, the share of crops that hold a pixel of a class other than the mask's commonest.
+    foreground: Probability = 0.0
+    # For masks, the share of a side that neighbouring windows have in common outside training.
+    evaluation_overlap: Annotated[Fraction, at_most(0.75)] = 0.0
 
     def apply(self, example: Example, image_size: Size, random: Random) -> Example:
         # Slack is negative where the picture is smaller: it then lands somewhere on the canvas.
         slack = [have - want for have, want in zip(example.size, image_size, strict=True)]
-        top, left = (min(s, 0) + int(random.random() * (abs(s) + 1)) for s in slack)
+        ends = [(min(s, 0), max(s, 0)) for s in slack]
+        is_due = self.foreground and random.random() < self.foreground
+        if is_due and (place := example.target.draw_place(example.labels(), random)):
+            ends = [
+                (max(least, at - side + 1), min(most, at))
+                for (least, most), at, side in zip(ends, place, image_size, strict=True)
+            ]
+        top, left = (least + int(random.random() * (most - least + 1)) for least, most in ends)
         return example.window(top, left, image_size)
 
 

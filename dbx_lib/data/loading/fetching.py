@@ -81,12 +81,14 @@ def reading(
     far = is_far(source, settings)
     threads = settings.read_threads or (READ_THREADS if far else thread_count(settings))
 
-    def read(positions: list[int]) -> dict[int, Record]:
-        positions.sort()
-        return dict(zip(positions, source.read(positions), strict=True))
+    def read(wanted: list[int]) -> dict[int, list[Record]]:
+        """Each as often as it is due, so that it is let go with its last use."""
+        counts = Counter(sorted(wanted))
+        records = zip(counts, source.read([*counts]), strict=True)
+        return {position: [record] * counts[position] for position, record in records}
 
-    def take(position: int, block: Future[dict[int, Record]] | None) -> Record:
-        record = block.result().pop(position) if block else source.read([position])[0]
+    def take(position: int, block: Future[dict[int, list[Record]]] | None) -> Record:
+        record = block.result()[position].pop() if block else source.read([position])[0]
         if far and source.example_bytes <= _LARGEST_FETCHED:
             with contextlib.suppress(UnreadableError):  # it is raised again on use
                 return record.fetched()

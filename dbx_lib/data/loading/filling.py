@@ -82,7 +82,7 @@ class Filler:
 
     def fill(self, filled: Filled, rows: range, examples: list[Due]) -> None:
         """Augment straight into the batch, so that a crop of a cached picture is one copy."""
-        (epoch, _), batch, problems = filled
+        (epoch, step), batch, problems = filled
         for row in rows:
             position, record = examples[row]
             example = self._unaugmented(position, record)
@@ -91,6 +91,8 @@ class Filler:
                 problems[row] = example
                 continue
             key = f"{self.seed}/{epoch}/{position}"
+            if self.split.frequencies is not None:  # it may come again in this epoch
+                key += f"/{step}/{self.slots[row]}"
             example = augment(example, self.augmentations, self.image_size, key)
             batch.images[row], batch.labels[row] = example.pixels(), example.labels()
 

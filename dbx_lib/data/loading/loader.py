@@ -63,6 +63,7 @@ class Loader:
             example_bytes=self.split.source.example_bytes,
             global_batch_size=self.global_batch_size,
             seed=self.seed,
+            frequencies=self.split.frequencies,
         )
 
     @property

@@ -7,7 +7,7 @@ import numpy as np
 from dbx_lib.data.decode.decoder import Decoder
 from dbx_lib.data.decode.masks import MaskReader, Palette
 from dbx_lib.data.prepare.sampling import read_stored_labels
-from dbx_lib.data.sources.base import Source, SourceSettings
+from dbx_lib.data.sources.base import Source, SourceSettings, Subset
 from dbx_lib.portable.scaling import Scaling
 from dbx_lib.targets import Target
 
@@ -55,5 +55,5 @@ def inherit_mapping(
     else:
         count = min(len(source), _PROBED_MASKS, _PROBED_BYTES // max(1, source.example_bytes))
         positions = np.arange(count) * len(source) // max(1, count)
-        values = set().union(*read_stored_labels(source, decoder, positions))
+        values = set(read_stored_labels(Subset.of(source, positions), decoder)[1].tolist())
     return heir if all(map(decoder.target.knows, values)) else own

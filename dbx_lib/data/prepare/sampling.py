@@ -105,8 +105,8 @@ def glance_at_sample(source: Source, decoder: Decoder, request: PixelRequest) ->
     return glances
 
 
-def read_stored_labels(source: Source, decoder: Decoder, positions: np.ndarray) -> list[list[int]]:
-    """The distinct values of each of these masks. Their faults are left for others to report."""
+def read_stored_labels(source: Source, decoder: Decoder) -> tuple[np.ndarray, np.ndarray]:
+    """Pairs of a position and a value of its mask. Faults are left for others to report."""
 
     def look(_: int, record: Record) -> list[int]:
         try:
@@ -114,9 +114,10 @@ def read_stored_labels(source: Source, decoder: Decoder, positions: np.ndarray) 
         except InputError:
             return []
 
-    values = list(fetch_in_order(source, positions, look))
+    found = list(fetch_in_order(source, every := np.arange(len(source)), look))
     source.release()
-    return values
+    stored = np.array([value for values in found for value in values], np.int64)
+    return np.repeat(every, list(map(len, found))), stored
 
 
 def sample_scaling(source: Source, decoder: Decoder, request: PixelRequest) -> Scaling:

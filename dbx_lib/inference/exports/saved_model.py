@@ -6,7 +6,7 @@ import tensorflow as tf
 from dbx_lib.data.loading.framing import frame
 from dbx_lib.inference.exports.graph_decoding import decode
 from dbx_lib.inference.trained import TrainedModel
-from dbx_lib.portable.tiling import count_windows
+from dbx_lib.portable.tiling import count_windows, taper, window_stride
 from dbx_lib.tasks.scores import Softmax
 
 Outputs = dict[str, tf.Tensor]
@@ -78,17 +78,39 @@ class _ForPixels(_Graph):
         return tf.map_fn(one, image_bytes, fn_output_signature=kinds)
 
     def _canvas(self, images: tf.Tensor) -> tf.Tensor:
-        """Logits at the model's size; for crops or tiles, side by side at the pictures'."""
+        """Logits at the model's size; for crops or tiles, at the pictures'."""
         if not self._framing.keeps_scale:
             return self._logits(self._frame(images))
         (count, height, width, _), (tall, wide) = tf.unstack(tf.shape(images)), self._size
-        rows, columns = count_windows(height, tall), count_windows(width, wide)
-        bands, classes = self._bands, len(self._names)
-        x = tf.image.pad_to_bounding_box(
-            tf.cast(images, tf.float32), 0, 0, rows * tall, columns * wide
+        down = _Side(height, tall, self._framing.overlap)
+        across = _Side(width, wide, self._framing.overlap)
+        x = tf.image.pad_to_bounding_box(tf.cast(images, tf.float32), 0, 0, down.end, across.end)
+        x = tf.gather(tf.gather(x, down.places, axis=1), across.places, axis=3)
+        x = tf.reshape(tf.transpose(x, [0, 1, 3, 2, 4, 5]), [-1, tall, wide, self._bands])
+        y = tf.reshape(
+            self._logits(x), [count, down.count, across.count, tall, wide, len(self._names)]
         )
-        x = tf.reshape(x, [count, rows, tall, columns, wide, bands])
-        y = self._logits(tf.reshape(tf.transpose(x, [0, 1, 3, 2, 4, 5]), [-1, tall, wide, bands]))
-        y = tf.reshape(y, [count, rows, columns, tall, wide, classes])
-        y = tf.reshape(tf.transpose(y, [0, 1, 3, 2, 4, 5]), [count, rows * tall, -1, classes])
-        return y[:, :height, :width]
+        y = down.blend(tf.transpose(y, [1, 3, 2, 4, 0, 5]))
+        y = across.blend(tf.transpose(y, [1, 2, 0, 3, 4]))
+        return tf.transpose(y, [2, 1, 0, 3])[:, :height, :width]
+
+
+class _Side:
+    """The windows of `portable.tiling` along a side whose length only the running graph knows."""
+
+    def __init__(self, length: tf.Tensor, window: int, overlap: float) -> None:
+        stride = window_stride(window, overlap)
+        self.count = tf.maximum(1, count_windows(length, window, window - stride))
+        starts = tf.range(self.count) * stride
+        if overlap:
+            starts = tf.minimum(starts, tf.maximum(0, length - window))
+        self.places, self.end = starts[:, None] + tf.range(window), starts[-1] + window
+        weights = tf.broadcast_to(taper(window), tf.shape(self.places))
+        self._shares = weights / tf.gather(self._sum(weights), self.places)
+
+    def _sum(self, values: tf.Tensor) -> tf.Tensor:
+        return tf.math.unsorted_segment_sum(values, self.places, self.end)
+
+    def blend(self, values: tf.Tensor) -> tf.Tensor:
+        """The first two axes, of the windows and within them, become one along the side."""
+        return self._sum(values * self._shares[(..., *[None] * (len(values.shape) - 2))])

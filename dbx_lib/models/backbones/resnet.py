@@ -107,9 +107,18 @@ def _adapt_weights(weights: Weights, settings: ShapeSettings, origin: str) -> We
     def count(pattern: str) -> int:
         return sum(bool(re.fullmatch(f"{pattern}/kernel", name)) for name in weights)
 
-    blocks = tuple(count(rf"stage{stage}_block\d+_conv1") for stage in range(1, 5))
-    layout = (blocks, count(r"stage1_block1_conv\d"))
-    depth = next((name for name, known in _LAYOUTS.items() if known == layout), None)
+    # A U-Net with `levels` has only the first stages, which several depths may share.
+    blocks = tuple(filter(None, (count(rf"stage{n}_block\d+_conv1") for n in range(1, 5))))
+    fitting = [
+        name
+        for name, (known, convolutions) in _LAYOUTS.items()
+        if blocks
+        and known[: len(blocks)] == blocks
+        and convolutions == count(r"stage1_block1_conv\d")
+    ]
+    depth = (
+        settings.backbone_name if settings.backbone_name in fitting else next(iter(fitting), None)
+    )
     if depth is None:
         raise InputError(
             f"{origin} does not hold a ResNet-18, 34, 50 or 101 in timm's or torchvision's naming. "

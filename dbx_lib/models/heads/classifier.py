@@ -1,7 +1,7 @@
 """Logits for each picture: global pooling and dense layers."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from dbx_lib.config.schema import Count, Fraction, PictureSize, at_most
 from dbx_lib.errors import InputError
@@ -15,6 +15,8 @@ class ClassifierHead(BackboneSettings):
     """The keys of every classifier."""
 
     per_pixel = False
+    # The last map's mean, or the mean, maximum and deviation of every map, which keep small marks.
+    pooling: Literal["mean", "statistics"] = "mean"
     # The units of a dense layer between the pooling and the logits.
     hidden_units: Annotated[Count, at_most(1_000_000)] | None = None
     head_batch_norm: bool = False  # batch norm after that layer, or after the pooling
@@ -42,6 +44,21 @@ class ClassifierHead(BackboneSettings):
 
         size = self.enlarged(images.shape[1:3])
         return Enlarge(*size, name="enlarge")(images) if size else images
+
+    def pooled(self, features: Features) -> Features:
+        """This counts as the backbone's work, so that only its result is cached."""
+        from keras import layers
+
+        from dbx_lib.models.tokens import MapStatistics
+
+        if self.pooling == "mean":
+            return features
+        parts = [
+            x if stride == WHOLE else MapStatistics(name=f"statistics{number}")(x)
+            for number, (stride, x) in enumerate(features, 1)
+        ]
+        joined = layers.Concatenate(name="statistics_join")(parts) if parts[1:] else parts[0]
+        return [*features, (WHOLE, joined)]
 
     def logits(self, features: Features, images: Any, num_classes: int) -> Any:
         from keras import initializers, layers

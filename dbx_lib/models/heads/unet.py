@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from dbx_lib.config.schema import Channels, Fraction
+from dbx_lib.config.schema import Channels, Count, Fraction
 from dbx_lib.models.backbones import BackboneName
 from dbx_lib.models.base import Features, ShapeSettings
 
@@ -23,6 +23,10 @@ class UNet(ShapeSettings):
     head_channels: Channels = 256  # of the deepest decoder stage; each next has half, down to 32
     activation: str = "relu"  # of the decoder; any Keras name
     dropout: Fraction = 0.0  # the share of values that are dropped before the logits
+    # How many of the backbone's maps are joined, from the finest. The stages beyond are left out.
+    levels: Count | None = None
+    # A last stage at the picture's own size, which also sees its pixels, for lines of a few pixels.
+    full_resolution: bool = False
 
     def logits(self, features: Features, images: "KerasTensor", num_classes: int) -> "KerasTensor":
         from keras import layers
@@ -31,7 +35,7 @@ class UNet(ShapeSettings):
         from dbx_lib.models.pyramid import ResizeLike, pixel_logits
 
         style, fewest = Style(self, self.activation), min(self.head_channels, _FEWEST_CHANNELS)
-        x, *skips = (feature_map for _, feature_map in reversed(features))
+        x, *skips = (feature_map for _, feature_map in reversed(features[: self.levels]))
         for number, skip in enumerate(skips):
             name = f"decoder{number + 1}"
             channels = self.scaled(max(self.head_channels // 2**number, fewest))
@@ -41,6 +45,13 @@ class UNet(ShapeSettings):
             x = layers.Concatenate(name=f"{name}_join")([x, skip])
             x = style.conv_norm_act(x, name + "_{}1", channels, 3)
             x = style.conv_norm_act(x, name + "_{}2", channels, 3)
-        # A stage beyond the finest map would be the slowest of all, and have no detail to join.
+        if self.full_resolution:  # narrow, since it has four times the pixels of the one before
+            channels = self.scaled(fewest // 2 or 1)
+            own = layers.Rescaling(1 / 127.5, -1, name="pixels_scale")(images)
+            own = style.conv_norm_act(own, "pixels_{}", channels, 3)
+            x = layers.Conv2D(channels, 1, name="fine_narrow")(x)
+            x = ResizeLike(name="fine_resize")([x, own])
+            x = layers.Concatenate(name="fine_join")([x, own])
+            x = style.conv_norm_act(x, "fine_{}", channels, 3)
         # With so few channels, a kernel as small as PSPNet's is slow to learn a thin or rare class.
         return pixel_logits(x, images, num_classes, self.dropout, stddev=x.shape[-1] ** -0.5)

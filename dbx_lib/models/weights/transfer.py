@@ -21,7 +21,10 @@ _IMAGENET_CLASSES = 1000
 _FIRST_KERNEL = "stem_conv1/kernel"
 
 
-def load_pretrained(model: keras.Model, pretrained: Weights, origin: str) -> None:
+def load_pretrained(
+    model: keras.Model, pretrained: Weights, origin: str, *, is_cut_short: bool = False
+) -> None:
+    """A model that `is_cut_short` has only the first stages of its backbone."""
     if FROM_KERAS in pretrained:
         pretrained = _download(model)
     elif KERAS_FILE in pretrained:
@@ -42,6 +45,9 @@ def load_pretrained(model: keras.Model, pretrained: Weights, origin: str) -> Non
     faults = [f"has no {n} of shape {tuple(own[n].shape)}" for n in taken if not fits(n)]
     spare = [name for name in pretrained if is_backbone(name) and name not in own]
     spare = [name for name in spare if not name.startswith(base.TOP)]
+    if is_cut_short:
+        last_stage = max(base.block_of(name)[0] for name in backbone)
+        spare = [name for name in spare if base.block_of(name)[0] <= last_stage]
     if faults := faults + [f"has {name}, which this model lacks" for name in spare]:
         fix = "Use weights of the same backbone"
         if any(name.startswith(f"{NESTED_BACKBONE}/") for name in spare):
