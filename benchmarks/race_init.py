@@ -1,19 +1,47 @@
 """Races `init`, `train` and `evaluate`, untouched, against `short_script.py` on the same data.
 
-    python benchmarks/race_init.py PETS CIFAR10 NEW_FOLDER --torch-python OTHER_VENV/bin/python
+    python benchmarks/race_init.py FOLDER --cracks CRACKS --cells CELLS --torch-python PYTHON
 
-The classes are the first five of CIFAR-10, with 100 training and 100 test images of each.
+It races on the sets that it is given, and prints one table. FOLDER keeps each finished run, so
+the same command goes on where it stopped, and more sets or seeds can be added later.
 """
 
 import argparse
 import json
-import shutil
+import re
+import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
-IMAGES_A_CLASS, CLASSES = 100, 5
+Metrics = dict[str, float]
+
+
+def dice(metrics: Metrics) -> float:
+    return 2 * metrics["val_iou_1"] / (1 + metrics["val_iou_1"])
+
+
+class Race(NamedTuple):
+    title: str
+    layout: str
+    script: str  # the recipe of `short_script.py` that does best on this kind of data
+    score_name: str = "Accuracy"
+    score: Callable[[Metrics], float] = lambda metrics: metrics["val_accuracy"]
+
+
+_FOLDERS = "train/ and test/, each with a folder for each class"
+_PAIRS = "train/ and test/, each with images/ and masks/"
+RACES = {
+    "cracks": Race("Road cracks", _PAIRS, "crops", "Dice", dice),
+    "tiles": Race("Magnetic tiles", _PAIRS, "crops", "Dice", dice),
+    "pets": Race("Pets", "the official layout", "masks", "mIoU", lambda own: own["val_miou"]),
+    "cells": Race("Solar cells", _FOLDERS, "tuned"),
+    "cifar10": Race("CIFAR-10", _FOLDERS, "classes"),
+    "fashion": Race("Fashion-MNIST", _FOLDERS, "tuned"),
+}
 
 
 def timed(*command: object, folder: Path) -> tuple[str, float]:
@@ -24,41 +52,58 @@ def timed(*command: object, folder: Path) -> tuple[str, float]:
     return done.stdout, time.perf_counter() - began
 
 
+def run_ours(race: Race, data: Path, seed: int, folder: Path) -> Metrics:
+    command, experiment = Path(sys.executable).with_name("dbx-lib"), folder / "experiment.yaml"
+    if not experiment.exists():  # all seeds follow one plan
+        timed(command, "init", data, "--output", experiment, folder=folder)
+    run = folder / f"run-{seed}-{time.time():.0f}"  # a resumed run's time would be too short
+    training = ["train", experiment, "--run-dir", run, "--set", f"seed={seed}"]
+    _, seconds = timed(command, *training, folder=folder)
+    report, _ = timed(command, "evaluate", run, "--split", "test", "--json", folder=folder)
+    expected = re.findall(r"Training takes about (\d+) minute", experiment.read_text())[0]
+    score = race.score(json.loads(report)["metrics"])
+    return {"score": score, "minutes": seconds / 60, "expected": float(expected)}
+
+
+def run_script(race: Race, data: Path, seed: int, folder: Path, python: str) -> Metrics:
+    script = Path(__file__).absolute().with_name("short_script.py")
+    score, seconds = timed(python, script, race.script, data, seed, folder=folder)
+    return {"score": float(score), "minutes": seconds / 60}
+
+
+def summary(runs: list[Metrics]) -> str:
+    if not runs:
+        return "not run"
+    scores, minutes = ([run[key] for run in runs] for key in ("score", "minutes"))
+    each = f" ({', '.join(f'{score:.3f}' for score in scores)})" * (len(runs) > 1)
+    return f"{statistics.mean(scores):.3f}{each} in {statistics.mean(minutes):.1f} min"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("pets", "cifar10", "work"):
-        parser.add_argument(name, type=lambda path: Path(path).absolute())
-    parser.add_argument("--torch-python", required=True, help="has transformers and scikit-learn")
-    parser.add_argument(
-        "--kinds", nargs="+", choices=("classes", "masks"), default=["classes", "masks"]
-    )
+    parser.add_argument("folder", type=lambda path: Path(path).absolute())
+    for name, race in RACES.items():
+        parser.add_argument(f"--{name}", type=lambda path: Path(path).absolute(), help=race.layout)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--torch-python", help="has transformers, timm and scikit-learn")
     arguments = parser.parse_args()
-    work, ours = arguments.work, Path(sys.executable).with_name("dbx-lib")
-    for split in ("train", "test"):
-        for folder in sorted((arguments.cifar10 / split).iterdir())[:CLASSES]:
-            (target := work / "photos" / split / folder.name).mkdir(parents=True)
-            for file in sorted(folder.iterdir())[:IMAGES_A_CLASS]:
-                shutil.copy(file, target)
-    races = {
-        "classes": (work / "photos", "val_accuracy"),
-        "masks": (arguments.pets, "val_miou"),
-    }
-    for kind in arguments.kinds:
-        data, metric = races[kind]
-        script = Path(__file__).absolute().with_name("short_script.py")
-        score, seconds = timed(arguments.torch_python, script, kind, data, folder=work)
-        print(f"| {kind} | the script | {float(score):.3f} | {seconds:.0f} s |", flush=True)
-        steps = [
-            ["init", data, "--output", f"{kind}.yaml"],
-            ["train", f"{kind}.yaml", "--run-dir", kind],
-            ["evaluate", kind, "--split", "test", "--json"],
-        ]
-        outputs, times = zip(*(timed(ours, *step, folder=work) for step in steps), strict=True)
-        score, parts = (
-            json.loads(outputs[-1])["metrics"][metric],
-            " + ".join(f"{t:.0f}" for t in times),
+    rows = ["| Data | Score | `init` | It expected | The script |", "|---|---|---|---|---|"]
+    for name, race in RACES.items():
+        (folder := arguments.folder / name).mkdir(parents=True, exist_ok=True)
+        for seed in arguments.seeds if (data := getattr(arguments, name)) else ():
+            if not (file := folder / f"ours-{seed}.json").exists():
+                file.write_text(json.dumps(run_ours(race, data, seed, folder)))
+            if arguments.torch_python and not (file := folder / f"script-{seed}.json").exists():
+                found = run_script(race, data, seed, folder, arguments.torch_python)
+                file.write_text(json.dumps(found))
+        ours, script = (
+            [json.loads(file.read_text()) for file in sorted(folder.glob(f"{who}-*.json"))]
+            for who in ("ours", "script")
         )
-        print(f"| {kind} | dbx_lib | {score:.3f} | {sum(times):.0f} s ({parts}) |", flush=True)
+        if ours:
+            cells = race.title, race.score_name, summary(ours), f"{ours[0]['expected']:.0f} min"
+            rows.append(f"| {' | '.join(cells)} | {summary(script)} |")
+    print("\n".join(rows))
 
 
 if __name__ == "__main__":

@@ -204,6 +204,7 @@ def test_from_a_folder_of_ones_own(reader, in_process):
 def test_pets_and_experiments(reader, in_process):
     Path("pets.yaml").unlink()
     run_pages(reader, "docs/start/examples", "docs/guides/init", "docs/guides/experiments")
+    run_pages(reader, "docs/guides/planning")
     assert dbx_lib.load_model("runs/pets").output_shape == (None, 32, 32, 3)
     assert load_experiment("first.yaml").task.num_classes == 2
     assert Path("cifar.yaml").exists()

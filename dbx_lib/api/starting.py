@@ -13,7 +13,7 @@ from dbx_lib import console, extras, storage
 from dbx_lib.api.arguments import PYTHON_ONLY, AnyPath, Flag
 from dbx_lib.api.serving import load_model
 from dbx_lib.api.training import run, train
-from dbx_lib.config.schema import Count, at_most, convert
+from dbx_lib.config.schema import Count, Positive, at_most, convert
 from dbx_lib.errors import InputError
 from dbx_lib.launch import spark
 from dbx_lib.launch.devices import find_gpus
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from dbx_lib.tools.doctor import Diagnosis
 
 Device = Literal["auto", "cpu", "gpu"]
+_Minutes = Annotated[Positive, at_most(100_000)]
 
 _DEMO_PICTURE = "predictions.png"
 _DEMO_SCENES_SHOWN = 9
@@ -70,6 +71,8 @@ def init(
     *,
     masks: AnyPath | None = None,
     device: Device = "auto",
+    minutes: float | None = None,
+    trial: bool = False,
 ) -> str:
     """Look at your data, and write a commented experiment that trains on it.
 
@@ -81,6 +84,9 @@ def init(
         output: The file to write. It must not exist yet.
         masks: The folder of the masks, if you give the folder of their pictures as the data.
         device: What will train. With `auto` it is a GPU, if this machine has one.
+        minutes: How long training may take. The default is 15 on a CPU, and 30 on a GPU.
+        trial: Where no fact decides between frozen and fine-tuned features, train briefly with
+            each. That takes about half of `minutes`.
 
     Returns:
         The path of the new file.
@@ -90,21 +96,30 @@ def init(
     """
     from dbx_lib.driver import preparation
     from dbx_lib.experiment.definition import find_recipe
-    from dbx_lib.tools.init.study import draft_experiment
+    from dbx_lib.tools.init.budget import Budget
+    from dbx_lib.tools.init.study import study_data
+    from dbx_lib.tools.init.trial import draft_by_trial
 
     device = convert(device, Device, "device")
+    minutes = convert(minutes, _Minutes | None, "minutes")
     path = storage.absolute(output)
     in_use = InputError(f"{path} exists, and init overwrites nothing. Give another output.")
     if storage.exists(path):
         raise in_use
     if recipe := find_recipe(data):
+        if minutes or trial:
+            raise InputError(
+                "A recipe is copied as it is. Give your data, or drop minutes and trial."
+            )
         content, notes = storage.read_bytes(recipe), []
     else:
         is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
         has_gpu = device == "gpu" or (device == "auto" and not is_hidden and bool(find_gpus()))
+        budget = Budget.here(minutes, has_gpu=has_gpu)
         work = storage.join(posixpath.dirname(path), "_work")
         with preparation.temporary_workspace(work) as workspace:
-            draft = draft_experiment(os.fspath(data), masks, path, workspace, has_gpu=has_gpu)
+            starter = study_data(os.fspath(data), masks, path, workspace)
+        draft = draft_by_trial(starter, budget, train) if trial else starter.write(budget)
         content, notes = draft.text.encode(), draft.notes
     with storage.writing_to(path):
         try:

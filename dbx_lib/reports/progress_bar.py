@@ -2,6 +2,7 @@
 
 import posixpath
 import sys
+import time
 
 from tqdm import tqdm
 
@@ -12,7 +13,25 @@ from dbx_lib.redaction import redact
 from dbx_lib.reports.result import describe_split
 from dbx_lib.training.jobs import EpochDone, StepDone
 
-_FORMAT = "{desc} {percentage:3.0f}%|{bar}| step {n}/{total}{postfix}, {remaining} left"
+_FORMAT = "{desc} {percentage:3.0f}%|{bar}| step {n}/{total}{postfix}"
+
+
+class TimeLeft:
+    """A frozen backbone's features are computed once, so the first steps overstate the rest."""
+
+    def __init__(self, steps: int) -> None:
+        self._steps, self._began = steps, (0, 0.0)
+        self._feature_seconds = 0.0
+
+    def start(self, step: int, now: float) -> None:
+        self._began, self._feature_seconds = (step, now), 0.0
+
+    def after(self, report: StepDone, now: float) -> float:
+        """In seconds. It goes by the clock, so validation and saving count once they are met."""
+        self._feature_seconds += report.feature_seconds
+        first, began = self._began
+        pace = max(0.0, now - began - self._feature_seconds) / max(1, report.step - first)
+        return pace * (self._steps - report.step) + report.feature_seconds_left
 
 
 class ProgressBar:
@@ -20,6 +39,7 @@ class ProgressBar:
         self._experiment, self._steps_per_epoch = experiment, steps_per_epoch
         self._bar: tqdm | None = None
         self._step_seconds = 0.0
+        self._left = TimeLeft(steps_per_epoch * experiment.epochs)
         self.has_reports = False
 
     def __call__(self, report: StepDone | EpochDone) -> None:
@@ -50,6 +70,7 @@ class ProgressBar:
         epochs = self._experiment.epochs
         title = f"epoch {(report.step - 1) // self._steps_per_epoch + 1}/{epochs}"
         if self._bar is None:  # the first step is mostly tracing, so it is not timed
+            self._left.start(report.step, time.monotonic())
             self._bar = tqdm(
                 desc=title,
                 total=self._steps_per_epoch * epochs,
@@ -66,6 +87,9 @@ class ProgressBar:
         speed = self._experiment.global_batch_size / max(self._step_seconds, 1e-9)
         self._bar.set_description_str(title, refresh=False)
         figures = f"training loss {report.loss:.3f}, {speed:.1f} images/s"
+        left = tqdm.format_interval(self._left.after(report, time.monotonic()))
+        is_head_first = report.step <= self._experiment.head_first_epochs * self._steps_per_epoch
+        figures += f", {'at least ' * is_head_first}{left} left"
         self._bar.set_postfix_str(figures, refresh=False)
         self._bar.update(report.step - self._bar.n)
 

@@ -54,6 +54,9 @@ class StepDone:
     step: int
     loss: float
     seconds: float
+    # Of a frozen backbone whose features are kept: its part of `seconds`, and all that is to come.
+    feature_seconds: float = 0.0
+    feature_seconds_left: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)

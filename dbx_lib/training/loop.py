@@ -273,7 +273,15 @@ class _Loop:
         if step % max(1, self.job.steps_per_epoch // _LOGGED_STEPS_PER_EPOCH) == 0:
             values = {"loss": scores.loss, self.experiment.task.step_metric: scores.metric}
             self.saver.log(step, values | {"learning_rate": rate} | scaling | self.meter.take())
-        self.report(StepDone(step=step, loss=scores.loss, seconds=seconds))
+        report = StepDone(step=step, loss=scores.loss, seconds=seconds)
+        if cache := self.phase.cache:
+            epochs = self.experiment.head_first_epochs or self.experiment.epochs
+            steps = epochs * self.job.steps_per_epoch - step
+            left = cache.seconds_left(self.job, steps, self.worker.size)
+            report = replace(
+                report, feature_seconds=cache.take_seconds(), feature_seconds_left=left
+            )
+        self.report(report)
 
     def score(self) -> dict[str, float] | None:
         """Nothing in an epoch that is not evaluated; None if no time is left for it."""

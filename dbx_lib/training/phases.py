@@ -3,7 +3,9 @@
 import hashlib
 import math
 import socket
-from collections import Counter
+import statistics
+import time
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +17,7 @@ from dbx_lib import console
 from dbx_lib.compat.keras_private import model_between, nearest_sources
 from dbx_lib.data.augment.geometry import RandomFlip, RandomQuarterTurn, RandomVerticalFlip
 from dbx_lib.data.loading.cache import available_memory
+from dbx_lib.data.order import share_met
 from dbx_lib.data.threads import in_groups
 from dbx_lib.experiment.definition import Experiment
 from dbx_lib.inference.compiling import as_graph
@@ -30,6 +33,7 @@ from dbx_lib.training.start import Trainee
 from dbx_lib.training.step import TrainingStep
 
 _MOST_SHARED_BYTES = 2**28  # in one step
+_TIMED_PASSES = 64
 
 
 class CutModel:
@@ -71,6 +75,8 @@ class FeatureCache:
 
     def __init__(self, model: CutModel, experiment: Experiment, dtype: str) -> None:
         self._model, self._rows = model, dict[bytes, np.ndarray]()
+        self._scored = 0
+        self._spent, self._pass_seconds = 0.0, deque[float](maxlen=_TIMED_PASSES)
         self._shares = model.feature_bytes * experiment.global_batch_size <= _MOST_SHARED_BYTES
         # One size for every pass: XLA compiles once, and a resume rounds as the first run did.
         self._pass_size = 16 if tf.config.get_visible_devices("GPU") else 4
@@ -98,12 +104,31 @@ class FeatureCache:
         return self._model.joined(tf.convert_to_tensor(images), tf.constant(features))
 
     def logits(self, images: np.ndarray) -> tf.Tensor:
-        return self._logits(self.rows(images))
+        self._scored += len(images)
+        logits, _ = self._logits(self.rows(images)), self.take_seconds()  # which are no step's
+        return logits
 
     def _compute(self, pixels: np.ndarray, places: list[int]) -> Iterator[np.ndarray]:
         for group in in_groups(iter(places), self._pass_size):
-            filled = pixels[np.resize(group, self._pass_size)]
-            yield from self._features(filled).numpy()[: len(group)].copy()
+            began, filled = time.monotonic(), pixels[np.resize(group, self._pass_size)]
+            features = self._features(filled).numpy()[: len(group)].copy()
+            self._pass_seconds.append(time.monotonic() - began)
+            self._spent += self._pass_seconds[-1]
+            yield from features
+
+    def take_seconds(self) -> float:
+        """Those spent on features since this was last asked."""
+        spent, self._spent = self._spent, 0.0
+        return spent
+
+    def seconds_left(self, job: TrainingJob, steps: int, workers: int) -> float:
+        """For the features that so many further steps and validation are expected to need."""
+        views, examples, validated = _views(job), len(job.train), len(job.validation or ())
+        drawn = steps * job.experiment.global_batch_size
+        unscored = max(0, validated // workers - self._scored)
+        lacking = max(0, views * examples - len(self._rows) + validated // workers - unscored)
+        rows = min(drawn, lacking * share_met(drawn / examples, views)) + unscored * workers
+        return statistics.median(self._pass_seconds or [0.0]) / self._pass_size * rows / workers
 
 
 _OUTCOMES = {RandomFlip: 2, RandomVerticalFlip: 2, RandomQuarterTurn: 4}
@@ -114,6 +139,7 @@ class Phase(NamedTuple):
     evaluate: Callable[[Callable[[], bool]], Evaluation | None] | None  # an `Evaluator`
     prepare: Callable[[Tensors], Tensors]  # for `step`; every rank must call it
     is_head_first: bool
+    cache: FeatureCache | None
 
 
 def begin_phase(
@@ -145,7 +171,7 @@ def begin_phase(
         parts = state.main, job.validation, experiment, worker, validation_view(experiment)
         evaluator = Evaluator(*parts, first_edition=experiment.edition == 1, logits=logits)
         evaluate = advising_on_memory("evaluation", EVALUATION_ADVICE)(evaluator.__call__)
-    return Phase(step, evaluate, prepare, is_head_first)
+    return Phase(step, evaluate, prepare, is_head_first, cache)
 
 
 def _views(job: TrainingJob) -> int:

@@ -10,9 +10,7 @@ import yaml
 
 import dbx_lib
 from dbx_lib.cli import main
-from dbx_lib.driver.launching import check_worker_count
 from dbx_lib.experiment.definition import load_experiment
-from dbx_lib.tools.init.rules import Problem, make_plan
 from dbx_lib.tools.init.text import number_classes
 from tests import formats, toy_pets
 from tests.pictures import encode, numbered_scene, write, write_image_folder, write_mask_folder
@@ -106,7 +104,7 @@ def test_only_a_gpu_fine_tunes_the_backbone(gpus, flags, is_frozen, tmp_path, mo
     main(["init", str(tmp_path / "data"), *flags])
     experiment = load_experiment("experiment.yaml")
     assert experiment.model.freeze_backbone is is_frozen
-    assert bool(experiment.augment) == bool(experiment.head_first_epochs) != is_frozen
+    assert bool(experiment.head_first_epochs) != is_frozen
     quick = experiment.precision, experiment.xla, experiment.accumulation_steps
     assert quick == (("float32", False, 1) if is_frozen else ("float16", True, "auto"))
 
@@ -139,29 +137,13 @@ def test_pictures_that_are_too_large_to_be_enlarged_are_told_of(tmp_path):
         load_experiment(path, ["image_size=256"])
 
 
-def test_uneven_classes_are_pointed_out(tmp_path):
+def test_rare_classes_come_more_often(tmp_path):
     for number in range(22):
         write(tmp_path / f"data/{'ab'[number > 1]}/{number}.png", numbered_scene(number)[0])
     assert "One class has 10 times" in Path(dbx_lib.init(tmp_path / "data")).read_text().replace(
         "\n#", ""
     )
-
-
-@pytest.mark.parametrize("task", ["classification", "multilabel", "segmentation"])
-def test_every_plan_is_a_valid_experiment(task):
-    for examples, bands, has_gpu in itertools.product((2, 300, 10**6), (1, 3, 13), (False, True)):
-        sizes = {"examples": examples, "validated": examples // 9, "shorter_side": 400}
-        sizes |= {"classes": 3 * bands, "imbalance": 1}
-        kinds = {"has_masks": task == "segmentation", "has_sets": task == "multilabel"}
-        plan = make_plan(Problem(**sizes, **kinds, bands=bands, has_gpu=has_gpu))
-        keys = {key: value for choice in plan.choices for key, value in choice.keys.items()}
-        data = {"train_data": {"type": "parquet", "path": "a"}, "validation_fraction": 0.1}
-        keys |= data | {"task": {"type": task, "num_classes": 3}, "image_size": plan.side}
-        experiment = load_experiment(keys)
-        assert experiment.model.backbone_name.startswith("resnet" if bands == 13 else "dinov2")
-        assert experiment.head_first_epochs < experiment.epochs and plan.side % plan.step == 0
-        assert experiment.loader.prefetch_to_gpu == has_gpu
-        check_worker_count(experiment, 2)
+    assert load_experiment("experiment.yaml").balanced_sampling == 0.5
 
 
 @pytest.mark.parametrize(

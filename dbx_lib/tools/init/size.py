@@ -11,6 +11,10 @@ _AGREEING_SHARE, _ASPECT_TOLERANCE, _LONG = 0.8, 1.1, 2.5
 _ASPECT_WEIGHT = 10  # against a miss in the number of pixels, which distorts nothing
 
 
+def typical_pixels(sizes: Counter[Size]) -> int:
+    return statistics.median_low(map(math.prod, sizes.elements()))
+
+
 def common_aspect(sizes: Counter[Size]) -> float | None:
     """Width over height, if most pictures have about the same or a square would crush them."""
     aspects = [width / height for height, width in sizes.elements()]

@@ -1,4 +1,4 @@
-"""Looks at a user's data, and writes a commented experiment that trains on it."""
+"""Looks at a user's data, and learns what a first experiment needs to know of it."""
 
 import contextlib
 import os
@@ -31,24 +31,24 @@ from dbx_lib.tasks.base import Task
 from dbx_lib.tools.init.known import Known
 from dbx_lib.tools.init.layouts import read_layout
 from dbx_lib.tools.init.masks import name_numbers, propose_mask_keys
+from dbx_lib.tools.init.measures import measure
 from dbx_lib.tools.init.pictures import TILE_SIDE, propose_pixels, wants_tiles
 from dbx_lib.tools.init.readings import Findings, Keys, Listing, Sources, in_order
+from dbx_lib.tools.init.size import typical_pixels
 from dbx_lib.tools.init.splits import divide, find_groups
-from dbx_lib.tools.init.text import Draft, Facts, write_starter
+from dbx_lib.tools.init.text import Facts, Starter, classes_by_value
 from dbx_lib.tools.init.tree import Folder
 
 _CODING = {"colors", "snap", "label_map", "label_offset"}
 _PLACES, _MOST_UNUSED = ("path", "images", "masks", "root", "list"), 12
 
 
-def draft_experiment(
+def study_data(
     data: str,
     masks: str | os.PathLike[str] | None,
     output: str,
     workspace: Workspace,
-    *,
-    has_gpu: bool,
-) -> Draft:
+) -> Starter:
     """Lists that the experiment needs are written beside `output`."""
     findings, advice = Findings(), ""
     if data.lstrip().startswith("{") and not storage.exists(data):
@@ -89,9 +89,21 @@ def draft_experiment(
         s: keys | facts.source_keys for s, keys in _labelled(sources, task, findings, workspace)
     }
     _tell_unused(sources, findings)
+    if keys := sources.get("validation"):
+        facts = replace(facts, validated=_count_examples(keys, task, facts, workspace))
     name = re.sub(r"\W+", "-", name).strip("-") or "experiment"
     sources = document.map_text({f"{s}_data": keys for s, keys in sources.items()}, redact_setting)
-    return write_starter(name, sources, facts, findings, has_gpu=has_gpu)
+    return Starter(name, sources, facts, findings)
+
+
+def _count_examples(keys: Keys, task: Task | None, facts: Facts, workspace: Workspace) -> int:
+    """Of another split, whose faults are for `check` to report."""
+    pictures = facts.pictures // 10
+    with contextlib.suppress(InputError):
+        pictures = len(
+            preparation.open_source(convert(keys, AnySource, "data"), task, workspace)[0]
+        )
+    return max(1, pictures * facts.examples // facts.pictures)
 
 
 def _tell_unused(sources: Sources, findings: Findings) -> None:
@@ -230,6 +242,9 @@ def _study(keys: Keys, task: Task | None, workspace: Workspace, findings: Findin
         imbalance=max(counts) / min(counts),
         class_names=source.class_names,
         problems=(*source.left_out, *stats.unreadable),
+        measures=measure(
+            sample, decoder, typical_pixels(stats.sizes), classes_by_value(keys | more, values)
+        ),
     )
 
 
