@@ -21,7 +21,7 @@ _CROP_OVERLAP = 0.25
 # were timed on a CPU. Learning takes `_LEARNING` times as long as predicting.
 _DINO_WORK = {"dinov2_small": 19.0, "dinov2_base": 65.0}
 _RESNET_WORK = {"resnet18": 5.4, "resnet34": 10.0, "resnet50": 13.0}
-_HEAD_WORK, _CROP_UNET_WORK, _FULL_RESOLUTION_WORK, _WIDE_HEAD_WORK = 2.4, 7.0, 2.0, 8.0
+_HEAD_WORK, _CROP_UNET_WORK, _FULL_RESOLUTION_WORK, _WIDE_HEAD_WORK = 3.0, 7.0, 2.0, 8.0
 _LEARNING = 3.5
 _UPDATE_WORK, _LIGHT_STEP_WORK = 18.0, 3.0  # of a step, whatever its batch
 _READING_WORK, _SCORING_WORK = 0.7e-6, 8e-6  # for each stored pixel
