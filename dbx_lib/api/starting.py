@@ -13,7 +13,7 @@ from dbx_lib import console, extras, storage
 from dbx_lib.api.arguments import PYTHON_ONLY, AnyPath, Flag
 from dbx_lib.api.serving import load_model
 from dbx_lib.api.training import run, train
-from dbx_lib.config.schema import Count, Positive, at_most, convert
+from dbx_lib.config.schema import Count, at_most, convert
 from dbx_lib.errors import InputError
 from dbx_lib.launch import spark
 from dbx_lib.launch.devices import find_gpus
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from dbx_lib.tools.doctor import Diagnosis
 
 Device = Literal["auto", "cpu", "gpu"]
-_Minutes = Annotated[Positive, at_most(100_000)]
 
 _DEMO_PICTURE = "predictions.png"
 _DEMO_SCENES_SHOWN = 9
@@ -96,18 +95,18 @@ def init(
     """
     from dbx_lib.driver import preparation
     from dbx_lib.experiment.definition import find_recipe
-    from dbx_lib.tools.init.budget import Budget
+    from dbx_lib.tools.init.budget import Budget, PlanRequest
     from dbx_lib.tools.init.study import study_data
     from dbx_lib.tools.init.trial import draft_by_trial
 
     device = convert(device, Device, "device")
-    minutes = convert(minutes, _Minutes | None, "minutes")
+    asked = convert({"minutes": minutes, "trial": trial}, PlanRequest, "")
     path = storage.absolute(output)
     in_use = InputError(f"{path} exists, and init overwrites nothing. Give another output.")
     if storage.exists(path):
         raise in_use
     if recipe := find_recipe(data):
-        if minutes or trial:
+        if asked.minutes or asked.trial:
             raise InputError(
                 "A recipe is copied as it is. Give your data, or drop minutes and trial."
             )
@@ -115,11 +114,11 @@ def init(
     else:
         is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
         has_gpu = device == "gpu" or (device == "auto" and not is_hidden and bool(find_gpus()))
-        budget = Budget.here(minutes, has_gpu=has_gpu)
+        budget = Budget.here(asked.minutes, has_gpu=has_gpu)
         work = storage.join(posixpath.dirname(path), "_work")
         with preparation.temporary_workspace(work) as workspace:
             starter = study_data(os.fspath(data), masks, path, workspace)
-        draft = draft_by_trial(starter, budget, train) if trial else starter.write(budget)
+        draft = draft_by_trial(starter, budget, train) if asked.trial else starter.write(budget)
         content, notes = draft.text.encode(), draft.notes
     with storage.writing_to(path):
         try:

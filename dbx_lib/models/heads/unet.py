@@ -1,9 +1,9 @@
 """Logits for each pixel, by a decoder that joins the backbone's maps from deepest to finest."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
-from dbx_lib.config.schema import Channels, Count, Fraction
+from dbx_lib.config.schema import Channels, Count, Fraction, at_most
 from dbx_lib.models.backbones import BackboneName
 from dbx_lib.models.base import Features, ShapeSettings
 
@@ -24,7 +24,7 @@ class UNet(ShapeSettings):
     activation: str = "relu"  # of the decoder; any Keras name
     dropout: Fraction = 0.0  # the share of values that are dropped before the logits
     # How many of the backbone's maps are joined, from the finest. The stages beyond are left out.
-    levels: Count | None = None
+    levels: Annotated[Count, at_most(5)] | None = None
     # A last stage at the picture's own size, which also sees its pixels, for lines of a few pixels.
     full_resolution: bool = False
 

@@ -3,11 +3,12 @@
 import functools
 import timeit
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from dbx_lib.config.schema import Positive, Settings, at_most
 from dbx_lib.data.loading.cache import available_memory
 from dbx_lib.data.loading.settings import own_cores
 from dbx_lib.data.order import share_met
@@ -20,6 +21,12 @@ _MOST_USEFUL_CORES, _GAIN_FROM_CORES = 16, 0.85
 _MATRIX_SIDE, _PRODUCTS = 512, 15
 _PLANNED_SHARE = 0.92  # of the budget, so that a small error does not overrun it
 _LEAST_SHARE = 0.4  # of the budget that training gets, however long validation takes
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanRequest(Settings):
+    minutes: Annotated[Positive, at_most(100_000)] | None
+    trial: bool
 
 
 @dataclass(frozen=True, kw_only=True)
