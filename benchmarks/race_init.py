@@ -72,11 +72,12 @@ def run_script(race: Race, data: Path, seed: int, folder: Path, python: str) -> 
 
 
 def summary(runs: list[Metrics]) -> str:
+    """The time is the first seed's, so that the others may share the machine."""
     if not runs:
         return "not run"
-    scores, minutes = ([run[key] for run in runs] for key in ("score", "minutes"))
+    scores = [run["score"] for run in runs]
     each = f" ({', '.join(f'{score:.3f}' for score in scores)})" * (len(runs) > 1)
-    return f"{statistics.mean(scores):.3f}{each} in {statistics.mean(minutes):.1f} min"
+    return f"{statistics.mean(scores):.3f}{each} in {runs[0]['minutes']:.1f} min"
 
 
 def main() -> None:

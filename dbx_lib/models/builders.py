@@ -56,11 +56,12 @@ def build_with_maps(
     if len(shape) != 3 or not shape[2] or (shape[0] in (1, 3) and shape[1] == shape[2] > 4):
         raise InputError(f"input_shape must be (height, width, bands), not {shape}.")
     images = keras.Input(shape, name="images")
-    features = BACKBONES[settings.backbone_name].features(settings, settings.for_backbone(images))
+    seen = settings.for_backbone(images)
+    features = BACKBONES[settings.backbone_name].features(settings, seen)
     given = features = settings.pooled(features)
     if isinstance(settings, ShapeSettings) and settings.per_pixel:
-        given = with_neck(settings, features, images)
-    model = keras.Model(images, settings.logits(given, images, num_classes), name=settings.name)
+        given = with_neck(settings, features, seen)
+    model = keras.Model(images, settings.logits(given, seen, num_classes), name=settings.name)
     if pretrained is not None:
         is_cut_short = bool(getattr(settings, "levels", None))
         load_pretrained(model, pretrained, str(settings.weights), is_cut_short=is_cut_short)

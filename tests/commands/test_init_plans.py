@@ -112,7 +112,7 @@ def with_lines(root, width, count=24, side=512, holders=1):
 def test_thin_lines_are_learned_on_crops_at_the_stored_resolution(width, is_full, tmp_path):
     experiment, moves = planned(with_lines(tmp_path / "data", width))
     model, crop = experiment.model, experiment.augment[0]
-    assert (model.freeze_backbone, model.full_resolution) == (False, is_full)
+    assert (model.freeze_backbone, model.full_resolution, model.contrast) == (False, is_full, 4)
     assert (experiment.image_size, crop.foreground) == ((96, 96), 0.5)
     assert moves == MIRRORS | {"random_crop", "random_quarter_turn"}
     assert experiment.framing.keeps_scale and experiment.framing.overlap

@@ -62,6 +62,17 @@ def test_at_full_resolution_neighbouring_pixels_can_differ_freely():
     assert roughness(full_resolution=True) > 2 * roughness()
 
 
+@pytest.mark.parametrize("full_resolution", [False, True])
+def test_contrast_is_raised_around_each_pictures_own_mean(full_resolution):
+    plain, raised = (build(contrast=own, full_resolution=full_resolution) for own in (1, 4))
+    raised.set_weights(plain.get_weights())
+    images = IMAGES / 8 + np.array([20, 60, 100, 140], np.float32)[:, None, None, None]
+    means = images.mean(axis=(1, 2), keepdims=True)
+    wanted = plain(means + 4 * (images - means))
+    np.testing.assert_allclose(raised(images), wanted, atol=1e-3)
+    assert np.abs(plain(images) - wanted).max() > 0.01
+
+
 def test_the_first_logits_are_neither_tiny_nor_huge():
     assert 0.2 < np.std(build()(IMAGES, training=True)) < 2
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from dbx_lib.config.schema import Channels, Count, Fraction, at_most
+from dbx_lib.config.schema import Channels, Count, Fraction, Positive, at_most
 from dbx_lib.models.backbones import BackboneName
 from dbx_lib.models.base import Features, ShapeSettings
 
@@ -27,6 +27,18 @@ class UNet(ShapeSettings):
     levels: Annotated[Count, at_most(5)] | None = None
     # A last stage at the picture's own size, which also sees its pixels, for lines of a few pixels.
     full_resolution: bool = False
+    # Multiplies each pixel's distance from its input's mean, so that faint lines outweigh lighting.
+    contrast: Annotated[Positive, at_most(64)] = 1.0
+
+    def for_backbone(self, images: "KerasTensor") -> "KerasTensor":
+        from keras import layers
+
+        if self.contrast == 1:
+            return images
+        mean = layers.GlobalAveragePooling2D(keepdims=True, name="contrast_mean")(images)
+        detail = layers.Subtract(name="contrast_detail")([images, mean])
+        more = layers.Rescaling(self.contrast - 1, name="contrast_scale")(detail)
+        return layers.Add(name="contrast_add")([images, more])
 
     def logits(self, features: Features, images: "KerasTensor", num_classes: int) -> "KerasTensor":
         from keras import layers

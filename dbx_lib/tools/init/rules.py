@@ -15,7 +15,7 @@ _MANY_EXAMPLES = 5000  # from which a larger backbone has enough to learn from
 _MANY_CLASSES = 20  # for the 32 channels that a U-Net ends in
 _THIN, _KEPT, _KEPT_AT_HALF = 0.55, 0.8, 0.9  # of the IoU that survives shrinking
 _SMALL_SIDE = 96
-_CROP_OVERLAP = 0.25
+_CROP_OVERLAP, _CONTRAST = 0.25, 4
 
 # The GFLOP of a matrix product that takes as long as each of these, for 224 by 224 pixels. They
 # were timed on a CPU. Learning takes `_LEARNING` times as long as predicting.
@@ -268,8 +268,11 @@ def _on_crops(problem: Problem, budget: Budget) -> Recipe:
         "size, at the stored resolution."
     )
     keys: Keys = {"name": "unet", "backbone": "resnet34" if budget.has_gpu else "resnet18"}
-    keys |= {"weights": "pretrained"}
-    why = "Fine shapes need all of a backbone to learn, and a U-Net keeps them."
+    keys |= {"weights": "pretrained", "contrast": _CONTRAST}
+    why = (
+        "Fine shapes need all of a backbone to learn, and a U-Net keeps them. They show as contrast "
+        "within a crop, so that is raised over the lighting."
+    )
     work = _RESNET_WORK["resnet34"] + _WIDE_HEAD_WORK
     if not budget.has_gpu:
         keys, work = keys | {"head_channels": 64, "levels": 4}, _CROP_UNET_WORK
