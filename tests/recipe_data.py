@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tests import formats, toy_pets
-from tests.pictures import encode, numbered_scene, write_image_folder
+from tests import box_data, formats, toy_pets
+from tests.pictures import encode, numbered_scene, write, write_image_folder
 
 PIXELS = np.stack([numbered_scene(number, (32, 32))[0] for number in range(6)])
 UNSEEN = 255 - PIXELS
@@ -60,7 +60,16 @@ def cifar_files(root, monkeypatch):
     return ["model.width=0.125"]
 
 
+def boxes(root, monkeypatch):
+    box_data.voc(root, range(6))
+    for split, names in (("train", b"000\n001\n002\n003"), ("val", b"004"), ("test", b"005")):
+        write(root / f"ImageSets/Main/{split}.txt", names)
+    monkeypatch.setenv("BOXES", str(root))
+    return ["model.width=0.125"]
+
+
 STAND_INS = {
+    "boxes_small": boxes,
     "pets_pspnet": pets,
     "pets_pspnet_small": pet_files,
     "pets_best_small": pet_files,

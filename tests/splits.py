@@ -33,7 +33,7 @@ def open_split(keys, num_classes=2, *, masks=None, training=True, class_names=No
     """`options` are `task`, `ignore_label`, a stored run's `scaling`, and the folder `work`."""
     settings = convert(keys, AnySource, "train_data")
     task = options.get("task") or Classification(num_classes=num_classes)
-    if masks or settings.label_kind == "mask":
+    if masks or ("mask" in settings.label_kinds and not task.target.per_box):
         task = Segmentation(num_classes=num_classes, ignore_label=options.get("ignore_label", 255))
     classes = class_names and Classes(stored_names=class_names, count=num_classes)
     if scaling := options.get("scaling"):

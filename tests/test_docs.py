@@ -20,7 +20,7 @@ from dbx_lib.cli.arguments import make_parser
 from dbx_lib.config import document
 from dbx_lib.experiment.definition import load_experiment
 from docs import make_reference
-from tests import audit_data, builders, regression_data, runs, toy_pets
+from tests import audit_data, box_data, builders, regression_data, runs, toy_pets
 from tests.databricks import bundle
 from tests.pictures import encode, smooth_photo, write, write_image_folder, write_mask_folder
 
@@ -141,6 +141,9 @@ def reader(tmp_path, monkeypatch):
     runs.save_yaml(experiment | {"test_data": test_data}, Path("pets.yaml"))
 
     def apply_and_shrink(plain, overrides, apply=document.apply_overrides):
+        if plain.get("task") == "detection":
+            plain["model"] = {"builder": f"{box_data.__file__}:smooth_detector"}
+            plain["optimizer"] = {"name": "adam"}
         if plain.get("model", {}).get("weights") == "pretrained":  # which would be downloaded
             builder = (
                 "classifier"
@@ -225,6 +228,12 @@ def test_regression(reader, in_process):
     pd.read_csv(sheet)[["image", "share"]].to_csv(sheet, index=False)
     run_pages(reader, "docs/guides/regression")
     assert pd.read_csv("runs/numbers-predicted/predictions.csv")["value"].notna().all()
+
+
+def test_detection(reader, in_process):
+    box_data.yolo(Path("boxes"), range(14))
+    run_pages(reader, "docs/guides/detection")
+    assert len(pd.read_csv("runs/boxes-found/predictions.csv")["overlay"].dropna()) == 14
 
 
 def test_runs_and_their_scores(reader, in_process, capsys):

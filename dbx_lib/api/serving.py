@@ -40,6 +40,7 @@ def predict(
     *,
     checkpoint: str = "best",
     top_k: int = 5,
+    min_score: float | None = None,
     overlay: bool = False,
     sliding_window: bool = False,
     flip: bool = False,
@@ -55,7 +56,7 @@ def predict(
     stall_timeout_seconds: float | None = None,
     network_interface: str | None = None,
 ) -> "Predictions | DataFrame":
-    """Predict the classes or masks of pictures.
+    """Predict the classes, masks or boxes of pictures.
 
     The predictions are written to a folder, or added to a Spark DataFrame.
 
@@ -65,9 +66,11 @@ def predict(
     Args:
         input: A picture, a folder, or a source as YAML text or a YAML file. In Python it may also
             be an array of pictures, a source's dict or object, or a Spark DataFrame.
-        output: The folder for `predictions.csv` and any masks. In Python, a DataFrame needs none.
+        output: The folder for `predictions.csv` and any masks or boxes. A DataFrame needs none.
         top_k: How many of the likeliest classes a classifier lists.
-        overlay: Also draw each mask over its picture.
+        min_score: The least score of a box, from 0.001. By default each class has its own, from
+            the validation data.
+        overlay: Also draw each mask, or the boxes, over the picture.
         batch_size: How many pictures a worker gives the model at once.
         image_column: The DataFrame's column of files' bytes, paths or arrays.
         pixel_range: The input's values of black and white, where they are not the run's.
@@ -90,11 +93,17 @@ def predict(
 
     options = LaunchOptions.checked(workers, launcher, stall_timeout_seconds, network_interface)
     tta = TtaSettings(sliding_window=sliding_window, flip=flip, scales=as_tuple(scales))
-    predict_options = PredictOptions(tta=tta, top_k=top_k, batch_size=batch_size)
+    predict_options = PredictOptions(
+        tta=tta, top_k=top_k, batch_size=batch_size, min_score=min_score
+    )
     trained = find_model(run_dir, checkpoint, overrides, builder)
     tta.check_fits(trained.task.target)
-    if overlay and not (trained.task.target.per_pixel and output):
-        raise InputError("overlay draws a segmenter's masks into an output folder. Drop it.")
+    if overlay and not (trained.task.target.is_spatial and output):
+        raise InputError("overlay draws masks or boxes into an output folder. Drop it.")
+    if min_score is not None and not trained.task.target.per_box:
+        raise InputError(
+            f"min_score is for boxes, and this run is for {trained.task.type}. Drop it."
+        )
     ranges = SourceSettings(pixel_range=pixel_range).ranges
     if Table.adopt(input):
         input = Table(dataframe=input, image_column=image_column, pixel_range=pixel_range)

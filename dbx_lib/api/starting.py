@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from dbx_lib.tools.digits import SampleData, TaskType
     from dbx_lib.tools.doctor import Diagnosis
 
+OutlineTask = Literal["segmentation", "detection"]
 Device = Literal["auto", "cpu", "gpu"]
 
 _DEMO_PICTURE = "predictions.png"
@@ -69,6 +70,7 @@ def init(
     output: Annotated[AnyPath, Flag(placeholder="FILE")] = "experiment.yaml",
     *,
     masks: AnyPath | None = None,
+    task: OutlineTask | None = None,
     device: Device = "auto",
     minutes: float | None = None,
     trial: bool = False,
@@ -82,6 +84,7 @@ def init(
         data: A folder, a file, a source as YAML text, or `recipe:NAME` to copy a recipe.
         output: The file to write. It must not exist yet.
         masks: The folder of the masks, if you give the folder of their pictures as the data.
+        task: What to learn of objects with outlines, as COCO and LabelMe have them.
         device: What will train. With `auto` it is a GPU, if this machine has one.
         minutes: How long training may take. The default is 15 on a CPU, and 30 on a GPU.
         trial: Where no fact decides between frozen and fine-tuned features, train briefly with
@@ -100,6 +103,7 @@ def init(
     from dbx_lib.tools.init.trial import draft_by_trial
 
     device = convert(device, Device, "device")
+    task = convert(task, OutlineTask | None, "task")
     asked = convert({"minutes": minutes, "trial": trial}, PlanRequest, "")
     path = storage.absolute(output)
     in_use = InputError(f"{path} exists, and init overwrites nothing. Give another output.")
@@ -117,7 +121,7 @@ def init(
         budget = Budget.here(asked.minutes, has_gpu=has_gpu)
         work = storage.join(posixpath.dirname(path), "_work")
         with preparation.temporary_workspace(work) as workspace:
-            starter = study_data(os.fspath(data), masks, path, workspace)
+            starter = study_data(os.fspath(data), masks, path, workspace, task)
         draft = draft_by_trial(starter, budget, train) if asked.trial else starter.write(budget)
         content, notes = draft.text.encode(), draft.notes
     with storage.writing_to(path):

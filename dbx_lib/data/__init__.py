@@ -17,6 +17,8 @@ if TYPE_CHECKING:
         Table,
         Tfds,
         TFRecord,
+        Voc,
+        Yolo,
     )
 
 __all__ = [
@@ -31,6 +33,8 @@ __all__ = [
     "TFRecord",
     "Table",
     "Tfds",
+    "Voc",
+    "Yolo",
     "load",
 ]
 

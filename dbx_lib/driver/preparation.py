@@ -32,6 +32,8 @@ from dbx_lib.portable.scaling import Scaling
 from dbx_lib.runs.records import RunDescription
 from dbx_lib.specs import Size
 from dbx_lib.targets import Target
+from dbx_lib.targets.box_index import BoxLabels
+from dbx_lib.targets.boxes import Boxes
 from dbx_lib.targets.classes import ClassTarget, OneClass
 from dbx_lib.targets.masks import Mask
 from dbx_lib.targets.sets import ClassSet
@@ -89,11 +91,16 @@ class PictureKeys:
         )
 
     def cut(self, source: Source, decoder: Decoder, *, training: bool) -> Source:
-        """Only training tiles overlap, so that evaluation counts each pixel once."""
-        if not self.tiles:
+        """Only training tiles overlap, so that evaluation counts each pixel once.
+
+        Boxes are scored on whole pictures, so that each counts once too.
+        """
+        if not self.tiles or (decoder.target.per_box and not training):
             return source
-        if source.labels:
-            raise InputError("tiles needs masks, and this source has classes. Remove tiles.")
+        if not decoder.target.is_spatial:
+            raise InputError(
+                "tiles needs masks or boxes, and this source has classes. Remove tiles."
+            )
         return open_tiles(source, decoder, self.image_size, self.tiles.overlap * training)
 
     def request(
@@ -186,6 +193,8 @@ def _mapped_like_training(
 def _target_of(source: Source) -> Target:
     if source.labels is None:
         return _ANY_MASKS
+    if isinstance(source.labels, BoxLabels):
+        return Boxes()
     return OneClass() if source.labels.ends is None else ClassSet()
 
 

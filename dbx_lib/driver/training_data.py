@@ -141,7 +141,7 @@ def check_trainable(experiment: Experiment, train: Split, sides: Sides) -> None:
     causes = [key for key in ("validation_fraction", "leave_out") if getattr(experiment, key)]
     causes += ["leaving out copies"] * bool(sides.is_copy.any())
     after = f" after {' and '.join(causes)}" if causes else ""
-    may_tile = train.target.per_pixel and not experiment.tiles
+    may_tile = train.target.is_spatial and not experiment.tiles
     advice = " If the pictures are large scenes, set tiles: true to train on their parts."
     raise InputError(
         f"train_data has {len(train)} examples{after}, "

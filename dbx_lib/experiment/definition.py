@@ -84,13 +84,15 @@ Losses = Annotated[
 
 
 def _sources_for(task: Task) -> list[str]:
-    return [
-        kind.type for kind in get_args(AnySource) if kind.label_kind in (None, task.target.kind)
-    ]
+    return [kind.type for kind in get_args(AnySource) if _may_hold(kind, task)]
+
+
+def _may_hold(source: AnySource, task: Task) -> bool:
+    return not source.label_kinds or task.target.kind in source.label_kinds
 
 
 def check_source_fits(source: AnySource, key: str, task: Task) -> None:
-    if source.label_kind not in (None, task.target.kind):
+    if not _may_hold(source, task):
         raise InputError(
             f"{key} is of type {source.type}, which has no labels for {task.type}. "
             f"Use one of: {', '.join(_sources_for(task))}."
@@ -100,9 +102,9 @@ def check_source_fits(source: AnySource, key: str, task: Task) -> None:
 def check_pictures_fit(bands: Bands | None, tiles: Tiling | None, task: Task | None) -> None:
     if bands == ():
         raise InputError("bands is empty. List some, counting from 1, or write all.")
-    if tiles and task and not task.target.per_pixel:
+    if tiles and task and not task.target.is_spatial:
         raise InputError(
-            "tiles needs masks, since a whole picture's label may not hold for each part of it. "
+            "tiles needs masks or boxes, since a picture's label may not hold for each part of it. "
             "Remove tiles, or add random_crop to augment."
         )
 
@@ -200,10 +202,14 @@ class Experiment(Settings):
         for key, source in self.sources.items():
             check_source_fits(source, key, self.task)
         check_pictures_fit(self.bands, self.tiles, self.task)
-        if self.model.per_pixel not in (None, per_pixel := self.task.target.per_pixel):
+        per_pixel, per_box = wanted = self.task.target.per_pixel, self.task.target.per_box
+        if (
+            not isinstance(self.model, Custom)
+            and (self.model.per_pixel, self.model.per_box) != wanted
+        ):
             raise InputError(
                 f"The model {getattr(self.model, 'name', '')} is not for {self.task.type}. "
-                f"Use one such as {' or '.join(head_names(per_pixel)[:2])}."
+                f"Use one such as {' or '.join(head_names(per_pixel, per_box)[:2])}."
             )
         if per_pixel and (classes := self.task.target.num_classes) > MAX_MASK_CLASSES:
             raise InputError(
@@ -263,8 +269,8 @@ class Experiment(Settings):
     def _check_rare_things(self) -> None:
         crop, target = find_crop(self.augment), self.task.target
         for key in ("foreground", "evaluation_overlap"):
-            if getattr(crop, key, 0) and not target.per_pixel:
-                raise InputError(f"{key} of random_crop needs masks. Remove it.")
+            if getattr(crop, key, 0) and not target.is_spatial:
+                raise InputError(f"{key} of random_crop needs masks or boxes. Remove it.")
         if self.balanced_sampling and not isinstance(target, ClassTarget):
             raise InputError(
                 f"balanced_sampling needs classes, which {self.task.type} lacks. Remove it."

@@ -42,3 +42,13 @@ class EvaluationJob:
         )()
         assert found
         return found, digests
+
+
+@dataclass(frozen=True)
+class EvaluationJobs:
+    """Several evaluations in one launch."""
+
+    jobs: list[EvaluationJob]
+
+    def __call__(self) -> list[Evaluation]:
+        return [job()[0] for job in self.jobs]

@@ -19,6 +19,7 @@ from dbx_lib.data.split import Split
 from dbx_lib.data.threads import delayed, pool_of, read_ahead
 from dbx_lib.errors import InputError
 from dbx_lib.experiment.definition import Experiment
+from dbx_lib.inference.box_scorer import make_scorer
 from dbx_lib.inference.keepers import (
     SAMPLES,
     RecordKeeper,
@@ -28,8 +29,8 @@ from dbx_lib.inference.keepers import (
     thumbnail_grid,
 )
 from dbx_lib.inference.memory import uses_gpu
-from dbx_lib.inference.records import Evaluation
-from dbx_lib.inference.scorer import Scorer, Views
+from dbx_lib.inference.records import Evaluation, stack_rows
+from dbx_lib.inference.scorer import Views
 from dbx_lib.inference.tta import ONE_VIEW, TtaSettings
 from dbx_lib.launch.heartbeat import heartbeat
 from dbx_lib.launch.worker import Worker
@@ -63,19 +64,19 @@ class _Totals:
             rows.append(more[key])
 
     def joined(self) -> dict[str, tf.Tensor]:
-        return self._sums | {key: tf.concat(rows, 0) for key, rows in self._rows.items()}
+        return self._sums | {
+            key: stack_rows([*map(np.asarray, x)]) for key, x in self._rows.items()
+        }
 
     def pooled(
         self, worker: Worker, counts: np.ndarray
     ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """Over all ranks, as are the `counts`. Rows are sorted, so that no worker count shows."""
+        """Over all ranks, as are the `counts`. The ranks' shares follow one another."""
         with tf.device("CPU"):
             pooled = worker.all_reduce((counts, self._sums), name="evaluation")
         counts, sums = tf.nest.map_structure(np.asarray, pooled)
-        for key, own in self._rows.items():
-            rows = np.concatenate(worker.gather(tf.concat(own, 0).numpy()))
-            sums[key] = rows[np.lexsort(rows.T[::-1])]
-        return counts, sums
+        own = self.joined()
+        return counts, sums | {key: stack_rows(worker.gather(own[key])) for key in self._rows}
 
 
 def make_loader(
@@ -134,9 +135,8 @@ class Evaluator:
         seen = ModelInput(
             size=loader.image_size, scaling=split.decoder.scaling, framing=experiment.framing
         )
-        self._scorer = Scorer(
-            model, seen, self._task, tta, own_size, eager=experiment.eager, xla=xla, logits=logits
-        )
+        parts = split.target, model, seen, self._task, tta, own_size
+        self._scorer = make_scorer(*parts, eager=experiment.eager, xla=xla, logits=logits)
         self._metrics = self._task.metrics(split.target.num_classes, first_edition=first_edition)
         if sums_curves:
             self._metrics |= self._task.report_metrics(split.target.num_classes)
@@ -144,7 +144,7 @@ class Evaluator:
         self._sampled = {len(split) * (2 * n + 1) // (2 * SAMPLES) for n in range(SAMPLES)}
         any_size: Any = (None, None)
         signature = [
-            tf.TensorSpec((None, *split.target.logits_shape(any_size)), tf.float32),
+            tf.TensorSpec((None, *split.target.answer_shape(any_size)), tf.float32),
             tf.TensorSpec((None, *split.target.shape(any_size)), split.target.dtype),
         ]
         self._no_batch = [tf.zeros([n or 0 for n in s.shape], s.dtype) for s in signature]
@@ -154,7 +154,7 @@ class Evaluator:
         self._traced = False
 
     def _measured(self, logits: tf.Tensor, labels: tf.Tensor) -> _Measured:
-        scores = self._task.scores(logits, labels, self._loader.split.target)
+        scores = self._task.judge(logits, labels, self._loader.split.target)
         sums = {key: metric.sums(scores) for key, metric in self._metrics.items()}
         losses = by_example(scores.losses()) / tf.maximum(by_example(scores.counted), 1)
         for_records = scores.of_examples() if self._keeps_records else ()
@@ -239,7 +239,7 @@ class Evaluator:
 
     def _examples(self) -> Generator[_Pieces, None, None]:
         loader = self._loader
-        if not self._task.target.per_pixel:
+        if not self._task.target.is_spatial:
             return loader.evaluated(self._views)
         # A mask may be of any size, so bytes bound those that wait. Each thread makes one more.
         most = loader.settings.prefetch_batches * -(-loader.global_batch_size // loader.world_size)

@@ -120,7 +120,7 @@ class RecordKeeper:
     def add(
         self, subjects: Sequence[Subject], sums: tf.Tensor, counts: tf.Tensor, details: tf.Tensor
     ) -> None:
-        """The tensors are from `Outputs.of_examples`."""
+        """The tensors are from `Judged.of_examples`."""
         sums, counts = sums.numpy(), counts.numpy().astype(np.int64)
         counts *= np.arange(counts.shape[-1]) != self._split.target.ignore_label  # it is no class
         part = ExampleRecords(

@@ -29,7 +29,7 @@ from dbx_lib.inference.predictor import PredictOptions, Predictor
 from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.launch import devices, shipping
 from dbx_lib.portable.pictures import mask_png
-from dbx_lib.portable.predictions import MASK, RANKING
+from dbx_lib.portable.predictions import BOX_FIELDS, BOXES, MASK, RANKING
 from dbx_lib.portable.ranges import Extent
 from dbx_lib.portable.scaling import Pixels, Ranges, Scaling
 
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 
 
 _CHOICE = pa.struct([("class_name", pa.string()), ("probability", pa.float64())])
+_BOX = pa.struct([(n, pa.string() if n == "class_name" else pa.float64()) for n in BOX_FIELDS])
 _ARROW_TYPES = {
     "string": pa.string(),
     "int": pa.int32(),
@@ -47,6 +48,7 @@ _ARROW_TYPES = {
     "array<float>": pa.list_(pa.float32()),
     MASK: pa.binary(),
     RANKING: pa.list_(_CHOICE),
+    BOXES: pa.list_(_BOX),
 }
 _READ_THREADS, _KEPT_MODELS = 8, 2
 

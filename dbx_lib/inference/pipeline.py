@@ -36,7 +36,7 @@ NEARLY_BLANK = "is nearly blank in the run's pixel_range. If it is scaled otherw
 
 
 class Canvas(NamedTuple):
-    """What a mask needs to know of its picture."""
+    """What a mask or a box needs to know of its picture."""
 
     size: Size
     valid: Callable[[slice], np.ndarray | None]  # of some rows, once they have been scored
@@ -55,6 +55,7 @@ class Answer(NamedTuple):
     strips: Iterator[np.ndarray] | None = None
     lost: str | None = None
     cells: Sequence[object] = ()  # in place of the three above, once it is a row of a sheet
+    details: Sequence[Sequence[object]] = ()  # and its rows of a second sheet, such as its boxes
 
 
 def describe_fault(name: str, error: Exception) -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dbx_lib.config.schema import BatchSize, Count, Settings
+from dbx_lib.config.schema import BatchSize, Count, Probability, Settings
 from dbx_lib.data.decode.decoder import Decoder
 from dbx_lib.data.decode.scenes import Scene, open_windows
 from dbx_lib.data.record import Record
@@ -36,6 +36,7 @@ class PredictOptions(Settings):
     tta: TtaSettings
     top_k: Count = 5
     batch_size: BatchSize = 32
+    min_score: Probability | None = None
 
 
 Prepared = tuple[Answer, "Views | None"]
@@ -47,17 +48,17 @@ class Predictor(Answerer["Views"]):
     def __init__(
         self, trained: TrainedModel, options: PredictOptions, *, previews: bool = False
     ) -> None:
-        from dbx_lib.inference.scorer import Scorer
+        from dbx_lib.inference.box_scorer import make_scorer
         from dbx_lib.models.kernels import use_faster_kernels
 
         self._precision = trained.experiment.precision if uses_gpu() else "float32"
         self.batch_size = options.batch_size
         use_faster_kernels(model := trained.open(self._precision))
         parts = trained.input, trained.task, options.tta, options.batch_size
-        self._scorer = Scorer(model, *parts, eager=trained.experiment.eager)
-        self._prediction = trained.task.prediction(trained.class_names, options.top_k)
-        self._per_pixel, self._previews = trained.task.target.per_pixel, previews
-        self.has_large_pictures = self._per_pixel
+        self._scorer = make_scorer(trained.target, model, *parts, eager=trained.experiment.eager)
+        self._prediction = trained.prediction(options.top_k, options.min_score)
+        self._target, self._previews = trained.task.target, previews
+        self.has_large_pictures = self._target.is_spatial
 
     def _prepare(self, record: Record, decoder: Decoder) -> tuple[Answer, "Views"]:
         return self._scene(record, decoder) or self._whole(record, decoder)
@@ -80,7 +81,7 @@ class Predictor(Answerer["Views"]):
         lost = describe_loss(pixels, stored.picture, decoder.scaling)
         del stored, image  # two more copies of what may be a large picture
         canvas = None
-        if self._per_pixel:
+        if self._target.is_spatial:
             preview = as_rgb(pixels) if self._previews else None
             canvas = Canvas(
                 size, lambda rows: None if valid is None else valid[rows], placed, preview
@@ -113,7 +114,9 @@ class Predictor(Answerer["Views"]):
     def _filled(self, answer: Answer, logits: np.ndarray) -> Answer:
         if overflow := self._describe_overflow(answer.name, logits):
             return Answer(answer.name, error=overflow)
-        valid = answer.canvas.valid(slice(None)) if answer.canvas else None
+        valid = None
+        if canvas := answer.canvas:
+            valid, logits = canvas.valid(slice(None)), self._target.in_pixels(logits, canvas.size)
         return answer._replace(fields=self._prediction.fields(logits, valid))
 
     def _strips(self, answer: Answer, views: "Views") -> Iterator[np.ndarray]:
@@ -125,7 +128,7 @@ class Predictor(Answerer["Views"]):
             yield decide_mask(logits, answer.canvas.valid(slice(top, top := top + len(logits))))
 
     def _describe_overflow(self, name: str, logits: np.ndarray) -> str | None:
-        if self._precision != "float16" or np.isfinite(logits.max()):
+        if self._precision != "float16" or np.isfinite(logits.max(initial=0)):
             return None
         return f"The model overflows on {name} in float16. Pass --set precision=float32."
 

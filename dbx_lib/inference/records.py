@@ -10,6 +10,17 @@ from scipy import sparse
 UNKNOWN_GROUP = -1  # where the run has groups, and the scored data does not tell them
 
 
+def stack_rows(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """One below the other, with NaN after the shorter rows."""
+    if len(widths := {part.shape[1:] for part in parts}) > 1:
+        lacking = (max(widths)[0] - part.shape[1] for part in parts)
+        parts = [
+            np.pad(x, [(0, 0), (0, n)], constant_values=np.nan)
+            for x, n in zip(parts, lacking, strict=True)
+        ]
+    return np.concatenate(parts)
+
+
 def summing(owners: np.ndarray) -> sparse.csr_matrix:
     """The matrix that adds up rows with the same owner, in the owners' sorted order."""
     _, numbers = np.unique(owners, return_inverse=True)
@@ -27,7 +38,7 @@ class ExampleRecords:
     totals: np.ndarray  # three columns: the summed loss, the right labels, and all counted labels
     # Three columns for each class: first all the right counts, then the true, then the predicted.
     counts: sparse.csr_matrix
-    details: np.ndarray  # what else the task keeps, in blocks with a column for each output
+    details: np.ndarray  # what else the task keeps
     confidences: np.ndarray  # the mean probability that the model gave its own decisions
 
     def __len__(self) -> int:
@@ -66,7 +77,7 @@ class ExampleRecords:
         def join(values: list[Any]) -> Any:
             if sparse.issparse(values[0]):
                 return sparse.vstack(values, "csr")
-            return None if values[0] is None else np.concatenate(values)
+            return None if values[0] is None else stack_rows(values)
 
         return cls(**{f.name: join([getattr(one, f.name) for one in parts]) for f in fields(cls)})
 

@@ -98,7 +98,7 @@ _LARGE_VALUES, _LARGE_BATCH_PIXELS = 2**25, 2**20
 _MOST_WAITING_PIXELS = 2**26  # of the masks whose pictures wait to fill a batch
 
 
-class _Pass(NamedTuple):
+class Pass(NamedTuple):
     """One scale and direction: windows of the model's size cover the canvas."""
 
     canvas: np.ndarray | Scene
@@ -110,7 +110,7 @@ class _Pass(NamedTuple):
 
 
 class Views(NamedTuple):
-    passes: list[_Pass]
+    passes: list[Pass]
     size: Size  # of the mask that is wanted
 
 
@@ -129,6 +129,7 @@ class Scorer:
     ) -> None:
         self._tta, self._batch_size, self._scores = tta, batch_size, task.scores
         self._per_pixel, self._classes = task.target.per_pixel, task.target.num_classes
+        self._is_spatial = task.target.is_spatial
         self._framing = framing = input.framing.sliding() if tta.sliding_window else input.framing
         self._size, self._overlap, self.keeps_resolution = (
             input.size,
@@ -157,13 +158,13 @@ class Scorer:
             canvas = self._canvas(
                 pixels, (max(1, round(scale * height)), max(1, round(scale * width)))
             )
-            passes += [_Pass(canvas, flip) for flip in (False, True)[: 1 + self._tta.flip]]
+            passes += [Pass(canvas, flip) for flip in (False, True)[: 1 + self._tta.flip]]
         return Views(passes, size or own)
 
     def _canvas(self, pixels: np.ndarray | Scene, size: Size) -> np.ndarray | Scene:
         if isinstance(pixels, Scene):
             return pixels
-        if self._per_pixel:
+        if self._is_spatial:
             return frame_one(pixels, size)
         pixels = frame_one(pixels, size, RESIZED if self.keeps_resolution else self._framing)
         return pixels if size == self._size else frame_one(pixels, self._size, CENTRE)
@@ -172,10 +173,10 @@ class Scorer:
         """Few classes count as more, for what else a waiting picture holds."""
         return self._per_pixel and size[0] * size[1] * max(self._classes, 16) > _LARGE_VALUES
 
-    def _windows(self, one: _Pass) -> Iterator[np.ndarray]:
+    def _windows(self, one: Pass) -> Iterator[np.ndarray]:
         return cut_windows(one.canvas, self._size, self._overlap, mirrored=one.is_flipped)
 
-    def _count(self, one: _Pass) -> int:
+    def _count(self, one: Pass) -> int:
         return len(window_corners(one.size, self._size, self._overlap))
 
     def _batches(self, windows: Iterator[np.ndarray], size: int) -> Iterator[tf.Tensor]:
@@ -188,7 +189,7 @@ class Scorer:
         for key, views in items:
             waiting.append((key, views))
             count += sum(map(self._count, views.passes)) if views else 1
-            pixels += math.prod(views.size) if views and self._per_pixel else 0
+            pixels += math.prod(views.size) if views and self._is_spatial else 0
             is_full = count >= self._batch_size or pixels >= _MOST_WAITING_PIXELS
             if is_full or (views and self.is_large(views.size)):
                 yield from self._score(waiting)
@@ -220,7 +221,7 @@ class Scorer:
             else:
                 yield [key], np.asarray(self._mean(one for (one,) in own))[None]
 
-    def _whole(self, one: _Pass, windows: list[tf.Tensor], size: Size) -> tf.Tensor:
+    def _whole(self, one: Pass, windows: list[tf.Tensor], size: Size) -> tf.Tensor:
         """One pass's logits as `_merge` finds them, but on the device."""
         if not self._per_pixel:
             return windows[0]
@@ -247,7 +248,7 @@ class Scorer:
         )
 
     def _merge(self, views: Views, logits: Sequence[Iterator[np.ndarray]]) -> Iterator[np.ndarray]:
-        def rows_of(one: _Pass, own: Iterator[np.ndarray]) -> ResizedRows:
+        def rows_of(one: Pass, own: Iterator[np.ndarray]) -> ResizedRows:
             strips = stitch(
                 own, one.size, self._size, self._overlap, tapered=self._framing.is_tapered
             )

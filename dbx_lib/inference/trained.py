@@ -12,6 +12,7 @@ from dbx_lib.experiment.progress import Progress
 from dbx_lib.experiment.written_labels import WrittenLabels, shown_names, stored_target
 from dbx_lib.models.builders import Builder, find_builder
 from dbx_lib.models.settings import Custom
+from dbx_lib.portable.predictions import Prediction
 from dbx_lib.portable.scaling import Scaling
 from dbx_lib.runs import checkpoints, run_folder
 from dbx_lib.runs.records import RunDescription
@@ -62,6 +63,14 @@ class TrainedModel:
     @property
     def progress(self) -> Progress:
         return Progress.at(self.checkpoint)
+
+    @property
+    def thresholds(self) -> list[float]:
+        return self.task.kept_thresholds(self.progress.metrics, len(self.class_names))
+
+    def prediction(self, top_k: int = 5, min_score: float | None = None) -> Prediction:
+        thresholds = self.thresholds if min_score is None else [min_score] * len(self.class_names)
+        return self.task.prediction(self.class_names, top_k, thresholds)
 
     def open(self, precision: str = "float32") -> "keras.Model":
         from dbx_lib.inference.stored_model import open_model

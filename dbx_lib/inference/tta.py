@@ -19,9 +19,9 @@ class TtaSettings(Settings):
     full_resolution: bool = True  # or else masks are resized to `image_size` to be scored
 
     def check_fits(self, target: Target) -> None:
-        if self.sliding_window and not target.per_pixel:
+        if self.sliding_window and not target.is_spatial:
             raise InputError(
-                "sliding_window is for segmentation, and this is a classifier. Drop it."
+                "sliding_window is for masks and boxes, and this is a classifier. Drop it."
             )
 
     def resizes_masks(self, experiment: Experiment) -> bool:

@@ -102,11 +102,17 @@ class ModelSettings(Settings):
     """The keys of every model."""
 
     per_pixel: ClassVar[bool | None] = None  # whether each pixel gets logits; None is unknown
+    per_box: ClassVar[bool] = False  # whether it finds boxes
     sync_batch_norm: bool = False  # take batch statistics over the whole batch, not groups of 32
     # Each worker takes its own batch statistics and draws its own dropout. That can be quicker, but
     # the result then depends on the number of workers.
     per_worker: bool = False
     auxiliary_weight: NonNegative = 0.4  # the weight in the loss of each output after the first
+
+    @property
+    def is_spatial(self) -> bool:
+        """Whether its head works on the backbone's maps, and not on their mean."""
+        return bool(self.per_pixel) or self.per_box
 
     def norm_over_batch_alone(self) -> str | None:
         """The part, if any, whose batch norm sees one value for each picture."""

@@ -11,6 +11,7 @@ from dbx_lib.models.backbones import BACKBONES
 from dbx_lib.models.backbones.resnet import ResNetName
 from dbx_lib.models.base import OutputStride, ShapeSettings, Stem, Weights
 from dbx_lib.models.heads.classifier import Classifier
+from dbx_lib.models.heads.detector import Detector
 from dbx_lib.models.heads.pspnet import PSPNet
 from dbx_lib.models.settings import AnyModel, Application, Custom, Segmenter
 from dbx_lib.models.weights.fetch import fetch_weights
@@ -59,7 +60,7 @@ def build_with_maps(
     seen = settings.for_backbone(images)
     features = BACKBONES[settings.backbone_name].features(settings, seen)
     given = features = settings.pooled(features)
-    if isinstance(settings, ShapeSettings) and settings.per_pixel:
+    if isinstance(settings, ShapeSettings) and settings.is_spatial:
         given = with_neck(settings, features, seen)
     model = keras.Model(images, settings.logits(given, seen, num_classes), name=settings.name)
     if pretrained is not None:
@@ -115,6 +116,27 @@ def segmenter(input_shape: Shape, num_classes: int, *, name: str, **keys: object
     """
     keys = {"auxiliary_head": False} | keys if name == "pspnet" else keys
     return _build(Segmenter, input_shape, num_classes, name=name, **keys)
+
+
+def detector(input_shape: Shape, num_classes: int, **keys: object) -> "keras.Model":
+    """Build a detector on any backbone.
+
+    Example:
+        model = dbx_lib.models.detector((320, 320, 3), 3, backbone="resnet18", head_channels=64)
+
+    Args:
+        input_shape: A picture's (height, width, bands).
+        num_classes: How many classes a box can have. The background is none.
+        **keys: Any keys that `detector` has under an experiment's `model`.
+
+    Returns:
+        A model from pictures, 0 to 255, to rows of shape (batch, cells, 8 + num_classes). A row has
+        a box's corners, its cell's centre and sides, and the classes' logits.
+
+    Raises:
+        InputError: An argument is wrong, or the weights cannot be fetched or do not fit.
+    """
+    return _build(Detector, input_shape, num_classes, **keys)
 
 
 def resnet(

@@ -1,4 +1,4 @@
-"""What segmentation heads share: the layers that Keras lacks, a neck, and the final logits.
+"""What the heads on maps share: the layers that Keras lacks, a neck, and the final logits.
 
 All of them take any height and width. Stored models name this module, so its layers must stay here.
 """
@@ -105,6 +105,33 @@ class ResizeLike(layers.Layer):
 
     def compute_output_shape(self, shapes: list[Shape]) -> Shape:
         return (*shapes[1][:3], shapes[0][3])
+
+
+@register
+class CellBoxes(layers.Layer):
+    """A detector's rows, as `tasks.cells` reads them. The input is `[reaches, logits, *levels]`.
+
+    A reach says how far a box goes from its cell's centre to each side. It can be a little below
+    zero, since a box that is smaller than a cell need not hold that centre.
+    """
+
+    def call(self, inputs: list[tf.Tensor]) -> tf.Tensor:
+        reaches, logits, *levels = inputs
+        places = tf.concat([_cell_places(side(x, 1), side(x, 2)) for x in levels], axis=0)
+        centres, sides = places[:, :2], places[:, 2:]
+        cells = 3 * tf.exp(tf.minimum(reaches, 6)) - 0.5
+        starts, ends = centres - cells[..., :2] * sides, centres + cells[..., 2:] * sides
+        return tf.concat([starts, ends, places + tf.zeros_like(reaches), logits], axis=-1)
+
+    def compute_output_shape(self, shapes: list[Any]) -> Shape:
+        return (*shapes[1][:2], 8 + shapes[1][2])
+
+
+def _cell_places(height: Length, width: Length) -> tf.Tensor:
+    """Row by row: x, y, width and height, as shares."""
+    number, counts = tf.range(height * width), tf.cast([width, height], tf.float32)
+    centres = tf.cast(tf.stack([number % width, number // width], axis=1), tf.float32) + 0.5
+    return tf.concat([centres / counts, tf.ones_like(centres) / counts], axis=1)
 
 
 def pixel_logits(

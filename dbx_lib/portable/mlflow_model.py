@@ -31,7 +31,7 @@ class _Model:
         self._size, self._overlap = tuple(about["image_size"]), about.get("tile_overlap")
         # With as few nulls as can be, since they change a column's type.
         no_number = self._prediction.no_number
-        blanks = _BLANKS | {"double": no_number, "array<double>": [no_number] * self._classes}
+        blanks = _BLANKS | {"double": no_number, "array<double>": self._prediction.no_numbers()}
         self._types = self._prediction.types(served=True)
         self._blank = {name: blanks[kind] for name, kind in self._types.items()}
 
@@ -64,7 +64,7 @@ class _Model:
 
     def _logits(self, pixels: np.ndarray) -> np.ndarray:
         outputs = self._saved.signatures["serving_default"](images=pixels[None].astype(np.float32))
-        return outputs["logits"].numpy()[0]
+        return self._prediction.read({name: own.numpy()[0] for name, own in outputs.items()})
 
     def _tiled_mask(self, pixels: np.ndarray, valid: np.ndarray | None) -> np.ndarray:
         """Blended as `predict` blends it."""

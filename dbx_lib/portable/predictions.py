@@ -10,6 +10,8 @@ from .pictures import decide_mask
 
 NAME_SEPARATOR, MASK_COLUMN = "|", "predicted_mask"
 MASK, RANKING = "mask", "array<struct<class_name: string, probability: double>>"
+BOX_FIELDS = ("class_name", "score", "left", "top", "right", "bottom")
+BOXES = f"array<struct<class_name: string, {', '.join(f'`{n}`: double' for n in BOX_FIELDS[1:])}>>"
 # As Spark spells them. A mask is an array of classes, which leaves as a PNG file.
 TYPES = {
     "class_name": "string",
@@ -19,6 +21,9 @@ TYPES = {
     "probabilities": "array<double>",
     "top_k": RANKING,
     MASK_COLUMN: MASK,
+    "boxes": BOXES,
+    "count": "int",
+    **dict.fromkeys(("scores", *BOX_FIELDS[2:]), "array<double>"),
     "error": "string",
 }
 
@@ -29,8 +34,18 @@ class Prediction(ABC):
     format_version: ClassVar[int] = 1  # of the first exports that could hold it
     no_number: ClassVar[float | None] = 0.0  # served for a picture that cannot be read
 
-    def __init__(self, names: Sequence[str], top_k: int = 5) -> None:
-        self.names, self.top_k = names, min(top_k, len(names))
+    def __init__(
+        self, names: Sequence[str], top_k: int = 5, thresholds: Sequence[float] = ()
+    ) -> None:
+        self.names, self.top_k, self.thresholds = names, min(top_k, len(names)), thresholds
+
+    def read(self, outputs: dict[str, np.ndarray]) -> np.ndarray:
+        """What `fields` takes, from a SavedModel's outputs for one picture."""
+        return outputs["logits"]
+
+    def no_numbers(self) -> list[float | None]:
+        """Served in place of a list, for a picture that cannot be read."""
+        return [self.no_number] * len(self.names)
 
     @abstractmethod
     def fields(self, logits: np.ndarray, valid: np.ndarray | None = None) -> dict[str, Any]:
@@ -47,6 +62,10 @@ class Prediction(ABC):
         return []
 
     def sheet_cells(self, fields: dict[str, Any]) -> list[Any]:
+        return []
+
+    def details(self, fields: dict[str, Any]) -> list[list[Any]]:
+        """A row for each thing in the picture, for a second spreadsheet."""
         return []
 
     def _ranked(self, logits: np.ndarray, chances: np.ndarray) -> dict[str, Any]:
@@ -114,9 +133,49 @@ class ValuePrediction(Prediction):
         return list(fields.values())
 
 
+class BoxPrediction(Prediction):
+    """It takes a row for each box: its class, its corners in pixels, and its score."""
+
+    table_columns = ("count", "boxes")
+    served_columns = ("count", "class_names", "scores", *BOX_FIELDS[2:])
+    format_version = 6
+
+    def read(self, outputs: dict[str, np.ndarray]) -> np.ndarray:
+        return np.column_stack([outputs[key] for key in ("class_indices", "boxes", "scores")])
+
+    def no_numbers(self) -> list[float | None]:
+        return []
+
+    def fields(self, logits: np.ndarray, valid: np.ndarray | None = None) -> dict[str, Any]:
+        rows = logits[logits[:, 0] >= 0].astype(np.float64)
+        if len(self.thresholds):
+            rows = rows[rows[:, 5] >= np.array(self.thresholds)[rows[:, 0].astype(int)]]
+        if valid is not None:  # nothing is where the picture has no data
+            x, y = ((rows[:, 1:3] + rows[:, 3:5]) / 2).astype(int).T
+            rows = rows[valid[y, x]]
+        classes, scores = rows[:, 0].astype(int).tolist(), rows[:, 5].round(9).tolist()
+        columns = [[self.names[n] for n in classes], scores, *rows[:, 1:5].round(4).T.tolist()]
+        return dict(zip(self.served_columns, [len(rows), *columns], strict=True)) | {
+            "boxes": [
+                dict(zip(BOX_FIELDS, row, strict=True)) for row in zip(*columns, strict=True)
+            ],
+            "class_indices": classes,
+        }
+
+    def sheet_titles(self) -> list[str]:
+        return ["count"]
+
+    def sheet_cells(self, fields: dict[str, Any]) -> list[Any]:
+        return [fields["count"]]
+
+    def details(self, fields: dict[str, Any]) -> list[list[Any]]:
+        return [[*box.values()] for box in fields["boxes"]]
+
+
 PREDICTIONS: dict[str, type[Prediction]] = {
     "classification": ClassPrediction,
     "segmentation": MaskPrediction,
     "multilabel": SetPrediction,
     "regression": ValuePrediction,
+    "detection": BoxPrediction,
 }

@@ -17,6 +17,7 @@ LEVEL = 0.95
 # Fewer would all fall to one side by chance in more than one case out of twenty.
 LEAST_DIFFERING = 6
 _MOST_DRAWS, _LEAST_DRAWS, _MOST_VALUES = 1000, 100, 2**22
+_MOST_WEIGHED = 100_000  # examples in all draws, where each draw has to rank them anew
 _Z = float(special.ndtri((1 + LEVEL) / 2))
 
 
@@ -95,13 +96,20 @@ class Resampled:
         self._present = np.unique(units.counts.indices % classes)
         counts = units.counts[:, np.add.outer(np.arange(3) * classes, self._present).ravel()]
         draws = int(np.clip(_MOST_VALUES // classes, _LEAST_DRAWS, _MOST_DRAWS))
+        made = {name: one.weigher(records.details) for name, one in metrics.items()}
+        self._weighers = {name: weigher for name, weigher in made.items() if weigher}
+        if self._weighers:
+            draws = int(np.clip(_MOST_WEIGHED // len(records), _LEAST_DRAWS, draws))
+        places = np.unique(owners, return_inverse=True)[1]
         random, by_column = np.random.RandomState(0), counts.T.tocsr()
         self._drawn = {name: np.empty((draws + 1, own.shape[1])) for name, own in self.sums.items()}
+        self._drawn |= {name: np.empty((draws + 1, classes)) for name in self._weighers}
         self._counts = np.empty((3, draws + 1, len(self._present)))
         weights = np.ones(count, np.int64)
         for draw in range(draws + 1):
             for name, own in self.sums.items():
-                self._drawn[name][draw] = weights @ own
+                weigher = self._weighers.get(name)
+                self._drawn[name][draw] = weigher(weights[places]) if weigher else weights @ own
             self._counts[:, draw] = (by_column @ weights).reshape(3, len(self._present))
             weights = np.bincount(random.randint(count, size=count), minlength=count)
 
@@ -126,11 +134,12 @@ class Resampled:
         return _as_shares(draws[0], ends, count)
 
     def by_class(self, figure: str) -> Estimate:
-        """Of precision, recall, f1 or iou."""
+        """Of precision, recall, f1, iou, or a metric that has a `weigher`."""
         _, true, said = self.units.class_counts()
-        among = {"precision": said, "recall": true}.get(figure, true + said)
+        drawn = self._drawn[f"val_{figure}"] if f"val_{figure}" in self._weighers else None
+        among = {"precision": said, "f1": true + said, "iou": true + said}.get(figure, true)
         count = np.asarray((among > 0).sum(axis=0))[0, self._present]
-        draws = class_figure(figure, *self._counts)
+        draws = class_figure(figure, *self._counts) if drawn is None else drawn[:, self._present]
         ends = draws[0] + (_quantiles(draws[1:]) - draws[0]) * _student(count, LEVEL) / _Z
         found = np.full((3, self.units.classes), np.nan)
         found[:, self._present] = _as_shares(draws[0], ends, count)

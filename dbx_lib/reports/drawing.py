@@ -17,8 +17,10 @@ from matplotlib.text import Text
 
 from dbx_lib import console
 from dbx_lib.portable.pictures import as_rgb, colours_of
+from dbx_lib.reports.boxes import draw_boxes
 from dbx_lib.specs import IGNORED
 from dbx_lib.storage import storable
+from dbx_lib.targets.boxes import CLASS, SCORE, Outlines
 
 # Finds fonts for the names in a PNG file. A page needs none, since the browser sets its text.
 
@@ -113,13 +115,19 @@ def legend_name(label: int, names: Sequence[str]) -> str:
 
 class Panel(NamedTuple):
     pixels: np.ndarray
-    mask: np.ndarray | None
+    mask: np.ndarray | Outlines | None
     title: str = ""  # has been through `as_text`
     is_wrong: bool = False
 
 
+def _classes_in(mask: np.ndarray | Outlines) -> np.ndarray:
+    if not isinstance(mask, Outlines):
+        return mask.ravel()
+    return np.where(mask.boxes[:, SCORE] > 0, mask.boxes[:, CLASS], IGNORED).astype(int)
+
+
 def draw_panels(panels: Sequence[Panel], names: Sequence[str], title: str) -> bytes:
-    """A PNG file with up to six pictures in a row, and a legend for their masks."""
+    """A PNG file with up to six pictures in a row, and a legend for their masks or boxes."""
     columns = min(6, len(panels))
     rows, lines = -(-len(panels) // columns), max(len(p.title.splitlines()) for p in panels)
     aspect = max(panel.pixels.shape[0] / panel.pixels.shape[1] for panel in panels)
@@ -129,10 +137,14 @@ def draw_panels(panels: Sequence[Panel], names: Sequence[str], title: str) -> by
         axis = figure.add_subplot(rows, columns, number, anchor="S")
         axis.set_axis_off()
         shown = as_rgb(pixels)
-        axis.imshow(shown if mask is None else _tinted(shown, mask), interpolation="nearest")
+        if isinstance(mask, Outlines):
+            shown = draw_boxes(shown, mask.boxes)
+        elif mask is not None:
+            shown = _tinted(shown, mask)
+        axis.imshow(shown, interpolation="antialiased" if isinstance(mask, Outlines) else "nearest")
         axis.set_title(text, fontsize=10, color="firebrick" if is_wrong else "black")
-    if masks := [panel.mask.ravel() for panel in panels if panel.mask is not None]:
-        labels = np.unique(np.concatenate(masks)).tolist()[:_MOST_KEYS]
+    masks = [_classes_in(panel.mask) for panel in panels if panel.mask is not None]
+    if labels := np.unique(np.concatenate([np.zeros(0, int), *masks])).tolist()[:_MOST_KEYS]:
         keys = [Patch(facecolor=_colour(label), edgecolor="black") for label in labels]
         titles = [
             "ignored" if n == IGNORED else as_text(legend_name(n, names), lines=1) for n in labels

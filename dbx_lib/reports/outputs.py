@@ -56,7 +56,7 @@ class OutputFolder:
                             f"{name} in {self.path} would become part of the data {source.path}. "
                             "Give an output outside it."
                         )
-            lists_pictures = source.label_kind is not None  # the others are files of rows
+            lists_pictures = bool(source.label_kinds)  # the others are files of rows
             if self.holds == "data" or (self.holds == "pictures" and lists_pictures):
                 for folder in (getattr(source, name, None) for name in _FOLDER_KEYS):
                     if isinstance(folder, str) and f"{self.path}/".startswith(f"{folder}/"):

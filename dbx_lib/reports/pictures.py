@@ -74,8 +74,11 @@ def draw_samples(samples: Sequence[Sample], task: Task, names: Sequence[str], ti
                 Panel(sample.pixels, None, text, task.is_mistake(sample.truth, sample.prediction))
             )
         else:
-            panels.append(Panel(sample.pixels, sample.truth, "truth"))
-            panels.append(Panel(sample.pixels, sample.prediction, "prediction"))
+            assert not (isinstance(truth, str) or isinstance(said, str))
+            panels += [
+                Panel(sample.pixels, truth, "truth"),
+                Panel(sample.pixels, said, "prediction"),
+            ]
     return drawing.draw_panels(panels, names, title)
 
 

@@ -41,6 +41,7 @@ class Scoring:
     resizes_masks: bool = False
     first_edition: bool = False  # of the metrics
     label_facts: Mapping[str, Any] = field(default_factory=dict)  # of the training examples
+    kept_thresholds: Sequence[float] = ()  # by class, those that the run's answers go by
     absent: Sequence[str] = ()  # the classes with no example
 
     @classmethod
@@ -104,7 +105,7 @@ class Result(NotebookResult):
     best: dict[str, float] | None  # `epoch` and `value` of `monitor`; None without validation
     weights_sha256: list[str]  # by rank
     skipped_examples: int = 0  # unreadable ones that training met, over all epochs
-    # From `evaluate` for `multilabel`: by class, the probability above which its F1 is highest.
+    # From `evaluate`, for labels and boxes: by class, the score above which its F1 is highest.
     thresholds: dict[str, float] | None = None
     monitor: str = "val_loss"  # the metric that picks the best epoch, on the validation data
     checkpoint: str | None = None  # the one that `evaluate` scored
@@ -171,10 +172,11 @@ class Result(NotebookResult):
             meanings=scoring.meanings(metrics),
             notes=scoring.notes(),
         )
-        by_class = sorted((n for n in metrics if n.startswith("val_iou_")), key=metrics.__getitem__)
+        start = experiment.task.class_metric
+        by_class = sorted((n for n in metrics if n.startswith(start)), key=metrics.__getitem__)
         shown = experiment.task.shown(metrics, "" if self.checkpoint else experiment.monitor)
         if by_class[_MOST_NAMED:]:
-            result.notes.append(f"The text lists the IoU of the {_MOST_NAMED} weakest classes.")
+            result.notes.append(f"The text lists only the {_MOST_NAMED} weakest classes.")
         printed = dict.fromkeys([*shown, *by_class[:_MOST_NAMED]])
         object.__setattr__(result, "_printed", printed)  # not a field, so not in the JSON
         return result
@@ -213,5 +215,6 @@ def describe_metrics(metrics: Mapping[str, float], *, per_class: bool) -> str:
     return ", ".join(
         f"{name} {figure(value)}" if isinstance(value, float) else f"{name} {value}"
         for name, value in metrics.items()
-        if per_class or not name.startswith(("val_iou_", "val_examples"))
+        if per_class
+        or not name.startswith(("val_iou_", "val_ap_", "val_threshold_", "val_examples"))
     )

@@ -4,7 +4,7 @@ A label is stored, in a cell or a file. `code` makes it an example's label, whic
 move, and `array` gives it its place in a batch. The defaults are for a whole picture's label.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from random import Random
 from typing import Any, ClassVar, NamedTuple, Self
@@ -35,6 +35,7 @@ class Target:
 
     kind: ClassVar[str]  # in the names of stored indexes
     per_pixel: ClassVar[bool] = False  # whether it has a value, and the model too, for each pixel
+    per_box: ClassVar[bool] = False  # whether it has one for each of any number of places
     dtype: ClassVar[str] = "int32"
     blank: ClassVar[float] = IGNORED  # fills padding, and the label of a skipped example
     takes_columns: ClassVar[bool] = False  # whether `label_column` may list several
@@ -45,6 +46,11 @@ class Target:
     ignore_label: int | None = None
     label_offset: int = 0
     label_map: dict[int, int] = field(default_factory=dict)
+
+    @property
+    def is_spatial(self) -> bool:
+        """Whether a part of a picture has a label of its own."""
+        return self.per_pixel or self.per_box
 
     # How it is read.
 
@@ -78,6 +84,10 @@ class Target:
         """To a source's labels, with the `names` that it has for them and with its two keys."""
         return self
 
+    def holding(self, labels: Labels | None) -> Self:
+        """With room in a batch for the longest of these."""
+        return self
+
     def study(self, labels: Labels | None) -> dict[str, Any]:
         """Fields that only the training examples decide. A run stores them, as JSON."""
         return {}
@@ -85,6 +95,16 @@ class Target:
     def knowing(self, facts: Mapping[str, Any]) -> Self:
         """`facts` are from `study`."""
         return replace(self, **facts)
+
+    def placed(self, stored: StoredLabel, size: Size, name: str) -> StoredLabel:
+        """An index's label, once its picture's size is known. It may raise `UnreadableError`."""
+        return stored
+
+    def of_tiles(
+        self, whole: Labels | None, pictures: Iterable[tuple[int, Size, Iterable[Sequence[range]]]]
+    ) -> Labels | None:
+        """The index of some pictures' tiles, from each one's position, size, and tiles' spans."""
+        return None
 
     def code(self, stored: Stored, name: str) -> Label:
         """Raises `InputError` for a value that this target cannot hold."""
@@ -102,6 +122,14 @@ class Target:
 
     def logits_shape(self, size: Size) -> tuple[int, ...]:
         return (self.num_classes,)
+
+    def answer_shape(self, size: Size) -> tuple[int, ...]:
+        """Of what the task's `final` makes of the logits."""
+        return self.logits_shape(size)
+
+    def in_pixels(self, answer: np.ndarray, size: Size) -> np.ndarray:
+        """For a picture of that size."""
+        return answer
 
     def array(self, label: Label) -> np.ndarray:
         return np.asarray(label, self.dtype)
@@ -139,11 +167,13 @@ class Target:
     def window(self, label: Label, whole: Size, top: int, left: int, size: Size) -> Label:
         return label
 
-    def pasted(self, own: np.ndarray, other: np.ndarray, box: tuple[slice, ...]) -> Label | None:
+    def pasted(
+        self, own: np.ndarray, other: np.ndarray, box: tuple[slice, ...], size: Size
+    ) -> Label | None:
         """With a `box` of another example. None where both labels must count by their shares."""
         return None
 
-    def draw_place(self, label: np.ndarray, random: Random) -> tuple[int, int] | None:
+    def draw_place(self, label: np.ndarray, size: Size, random: Random) -> tuple[int, int] | None:
         """The row and column of something that a crop should not miss, if there is any."""
         return None
 
@@ -156,6 +186,10 @@ class Target:
     def count(self, stored: Stored) -> Counted:
         """The distinct stored values that stand for classes, and how often each occurs."""
         return NOTHING
+
+    def sizes(self, stored: Stored, size: Size) -> list[tuple[int, str]]:
+        """For each object, its stored value and how large it is, in a word."""
+        return []
 
     def first_holders(self, labels: Labels) -> dict[Any, int]:
         """Stored values that show how varied the labels are, each with an example's position."""

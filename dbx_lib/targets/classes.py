@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from typing import Any, Self, cast
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 
@@ -170,9 +170,10 @@ def count_values(stored: Stored) -> Counted:
 
 @dataclass(frozen=True, kw_only=True)
 class ClassTarget(Target):
-    """What one class, a set of classes and a mask have in common."""
+    """What one class, a set of classes, a mask and boxes have in common."""
 
     least_shared = 2
+    least_classes: ClassVar[int] = 2
 
     # For another run's model: the target that reads the data, and from its classes to these.
     shared: "tuple[ClassTarget, Mapping[int, int]] | None" = None
@@ -223,7 +224,7 @@ class ClassTarget(Target):
                     f"The labels go up to {top}, so they seem to be identifiers. Number the "
                     "classes from 0, with label_map, or store the labels as text."
                 )
-            count = max(2, top + 1)
+            count = max(self.least_classes, top + 1)
         if labels and labels.width not in (None, count) and not (numbered or label_offset or names):
             raise InputError(
                 f"A row of labels has {labels.width} entries, but there are {count} classes. "

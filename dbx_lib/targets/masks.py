@@ -97,11 +97,13 @@ class Mask(ClassTarget):
     def window(self, label: Label, whole: Size, top: int, left: int, size: Size) -> Label:
         return cut_window(np.asarray(label), top, left, size, IGNORED)
 
-    def pasted(self, own: np.ndarray, other: np.ndarray, box: tuple[slice, ...]) -> Label | None:
+    def pasted(
+        self, own: np.ndarray, other: np.ndarray, box: tuple[slice, ...], size: Size
+    ) -> Label | None:
         (mask := own.copy())[box] = other[box]
         return mask
 
-    def draw_place(self, label: np.ndarray, random: Random) -> tuple[int, int] | None:
+    def draw_place(self, label: np.ndarray, size: Size, random: Random) -> tuple[int, int] | None:
         """Each class but the commonest is as likely as any other, however few its pixels."""
         counts = np.bincount(label.ravel() - IGNORED, minlength=2)[1:]
         counts[counts.argmax()] = 0

@@ -11,14 +11,16 @@ import numpy as np
 from dbx_lib.config.schema import Must, Settings, at_most
 from dbx_lib.errors import InputError
 from dbx_lib.portable.predictions import PREDICTIONS, Prediction
+from dbx_lib.specs import Size
 from dbx_lib.targets import Target
+from dbx_lib.targets.boxes import Outlines
 from dbx_lib.tasks.losses.base import Loss
 from dbx_lib.tasks.losses.classes import CrossEntropy
 from dbx_lib.tasks.metrics import METRICS, Metric
 from dbx_lib.tasks.metrics.base import Mean
 from dbx_lib.tasks.metrics.first_edition import FIRST_EDITION
 from dbx_lib.tasks.metrics.ranking import report_metrics
-from dbx_lib.tasks.scores import Outputs, Scores
+from dbx_lib.tasks.scores import Judged, Outputs
 from dbx_lib.tasks.tensors import Tensor
 
 if TYPE_CHECKING:
@@ -42,6 +44,7 @@ class Task(Settings):
     step_metric: ClassVar[str]  # the key of the `Mean` that each training step reports
     chief_metric: ClassVar[str]  # by which `compare` ranks runs
     chief_figure: ClassVar[str | None] = None  # by which a report ranks the classes
+    class_metric: ClassVar[str] = "val_iou_"  # with a class's number, what a result lists for each
     # What `shown` leaves out, by the start of its name.
     unshown: ClassVar[tuple[str, ...]] = ("examples", "skipped", "iou_")
 
@@ -65,6 +68,16 @@ class Task(Settings):
         """Of a user's model: the `activation` of its last layer, and its outputs on some noise."""
         return None
 
+    def final(self, logits: Tensor, target: Target) -> Tensor:
+        """The answers that are judged and reported, where those are not the logits themselves."""
+        return logits
+
+    def judge(self, answers: Tensor, labels: Tensor, target: Target) -> Judged:
+        """For evaluation, as `scores` is for training."""
+        scores = self.scores(answers, labels, target)
+        assert isinstance(scores, Judged)
+        return scores
+
     def step_mean(self) -> Mean:
         metric = METRICS[self.step_metric]
         assert isinstance(metric, Mean)
@@ -76,9 +89,9 @@ class Task(Settings):
         return {key: table[key].for_target(self.target) for key in suited}
 
     def headline_metrics(self, classes: int) -> dict[str, Metric]:
-        """By the first name that each gives, which is the one that may have an interval."""
-        metrics = self.metrics(classes).values()
-        return {f"val_{name}": one for one in metrics for name in one.names(classes)[:1]}
+        """Those that may have an interval, by name."""
+        found = (one.headlines(classes) for one in self.metrics(classes).values())
+        return {f"val_{name}": one for own in found for name, one in own.items()}
 
     def report_metrics(self, classes: int) -> dict[str, Metric]:
         """What only an evaluation for a report collects."""
@@ -125,26 +138,44 @@ class Task(Settings):
             if name == monitor or not name.removeprefix("val_").startswith(self.unshown)
         }
 
-    def prediction(self, names: Sequence[str], top_k: int = 5) -> Prediction:
-        return PREDICTIONS[self.type](names, top_k)
+    def prediction(
+        self, names: Sequence[str], top_k: int = 5, thresholds: Sequence[float] = ()
+    ) -> Prediction:
+        return PREDICTIONS[self.type](names, top_k, thresholds)
 
     def served(self, logits: Tensor, names: Tensor) -> dict[str, Tensor]:
         """What a SavedModel returns beside the logits."""
         raise TypeError(f"{self.type} does not define served().")
 
+    def converted(
+        self, logits: Tensor, target: Target, thresholds: Sequence[float], size: Size
+    ) -> dict[str, Tensor]:
+        """What an ONNX or TFLite file returns beside the logits, for inputs of that size."""
+        return {}
+
+    def kept_thresholds(self, metrics: Mapping[str, float], classes: int) -> list[float]:
+        """Where a run's answers go by them: each class's, from a checkpoint's validation."""
+        return []
+
+    def shared_details(
+        self, details: np.ndarray, numbers: Sequence[int], classes: int
+    ) -> np.ndarray:
+        """The records' `details` of only these of the classes, which are numbered anew."""
+        return details[:, np.add.outer(np.arange(0, details.shape[1], classes), numbers).ravel()]
+
     def thresholds(self, sums: Mapping[str, np.ndarray]) -> list[tuple[float, float] | None]:
         """Where each class is decided alone: its best threshold in an evaluation, and that F1."""
         return []
 
-    def absent(self, sums: Mapping[str, np.ndarray]) -> list[int]:
+    def absent(self, sums: Mapping[str, np.ndarray], classes: int) -> list[int]:
         """The outputs for which an evaluation had no example."""
         return []
 
     def is_mistake(self, truth: np.ndarray, prediction: np.ndarray) -> bool:
         return not np.array_equal(truth, prediction)
 
-    def show(self, label: np.ndarray, names: Sequence[str]) -> str | np.ndarray:
-        """A label for people: words for a caption, or a mask to lay over the picture."""
+    def show(self, label: np.ndarray, names: Sequence[str]) -> str | np.ndarray | Outlines:
+        """A label for people: words for a caption, or a mask or boxes to lay over the picture."""
         raise TypeError(f"{self.type} does not define show().")
 
 
@@ -152,8 +183,7 @@ class Task(Settings):
 class ClassTask(Task):
     """The keys of every task that decides between classes."""
 
-    scores: ClassVar[type[Scores]]
-    usual_loss = CrossEntropy()
+    usual_loss: ClassVar[Loss] = CrossEntropy()
     plain_loss = "cross-entropy"
     step_metric = "accuracy"
     chief_metric = "val_f1"
@@ -191,7 +221,7 @@ class ClassTask(Task):
             "its last layer."
         )
 
-    def absent(self, sums: Mapping[str, np.ndarray]) -> list[int]:
+    def absent(self, sums: Mapping[str, np.ndarray], classes: int) -> list[int]:
         lacking = np.flatnonzero(sums["class_counts"][1] == 0).tolist()
         return [number for number in lacking if number != self.target.ignore_label]
 

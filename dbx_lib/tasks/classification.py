@@ -26,7 +26,7 @@ class Classification(ClassTask):
     def served(self, logits: Tensor, names: Tensor) -> dict[str, Tensor]:
         index = tf.argmax(logits, axis=-1)
         chosen = {"class_index": index, "class_name": tf.gather(names, index)}
-        return {"probabilities": self.scores.probabilities(logits)} | chosen
+        return {"probabilities": Softmax.probabilities(logits)} | chosen
 
     def show(self, label: np.ndarray, names: Sequence[str]) -> str:
         return names[int(label)]

@@ -74,7 +74,7 @@ class Multilabel(ClassTask):
     def served(self, logits: Tensor, names: Tensor) -> dict[str, Tensor]:
         chosen = tf.ragged.boolean_mask(tf.broadcast_to(names, tf.shape(logits)), logits > 0)
         return {
-            "probabilities": self.scores.probabilities(logits),
+            "probabilities": Sigmoid.probabilities(logits),
             "class_names": tf.strings.reduce_join(chosen, axis=-1, separator=NAME_SEPARATOR),
         }
 

@@ -17,14 +17,14 @@ from dbx_lib.targets import Target
 from dbx_lib.targets.values import Values
 from dbx_lib.tasks.base import Task
 from dbx_lib.tasks.losses.values import MSE
-from dbx_lib.tasks.scores import Outputs, by_example
+from dbx_lib.tasks.scores import Judged, by_example
 from dbx_lib.tasks.tensors import Tensor, tf
 
 if TYPE_CHECKING:
     import keras
 
 
-class Residuals(Outputs):
+class Residuals(Judged):
     """`logits` are the predicted numbers, and `labels` are NaN where blank."""
 
     def __init__(self, logits: Tensor, labels: Tensor, target: Target | None = None) -> None:

@@ -10,8 +10,8 @@ from dbx_lib.targets import Target
 from dbx_lib.tasks.tensors import Tensor, tf
 
 
-class Outputs(ABC):
-    """All that the step and the evaluator ask of a task's arithmetic. `logits` are float32."""
+class Outputs:
+    """A batch as a task's losses and metrics read it. `logits` are float32."""
 
     activation: ClassVar[str | None] = None  # Keras' name for what makes them probabilities
 
@@ -20,9 +20,17 @@ class Outputs(ABC):
         self.classes: int = logits.shape[-1]
 
     @staticmethod
-    @abstractmethod
     def mean_of(logits: Tensor, other: Tensor, share: float) -> Tensor:
         """The logits of the mean of two views, in which `other` has that `share`."""
+        raise TypeError("These outputs have no mean.")
+
+    @cached_property
+    def counted(self) -> Tensor:
+        return is_counted(self.labels)
+
+
+class Judged(Outputs, ABC):
+    """All that the evaluator asks of a task's arithmetic."""
 
     @property
     @abstractmethod
@@ -31,18 +39,14 @@ class Outputs(ABC):
 
     @abstractmethod
     def losses(self) -> Tensor:
-        """The task's plain loss, shaped like the labels; 0 where blank."""
+        """The task's plain loss, shaped like `counted`; 0 where blank."""
 
     @abstractmethod
     def of_examples(self) -> tuple[Tensor, Tensor, Tensor]:
         """For `ExampleRecords`, in float64: `totals` and confidence, `counts`, and `details`."""
 
-    @cached_property
-    def counted(self) -> Tensor:
-        return is_counted(self.labels)
 
-
-class Scores(Outputs):
+class Scores(Judged):
     """Of a task that decides between classes. They are last, and `labels` are negative if ignored.
 
     Labels and decisions are int64, since TensorFlow moves int32 to the host to compute with it.

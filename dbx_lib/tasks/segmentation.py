@@ -37,7 +37,7 @@ class Segmentation(ClassTask):
             )
 
     def served(self, logits: Tensor, names: Tensor) -> dict[str, Tensor]:
-        return {"mask": self.scores.decide(logits)}
+        return {"mask": Softmax.decide(logits)}
 
     def show(self, label: np.ndarray, names: Sequence[str]) -> np.ndarray:
         return label

@@ -16,7 +16,7 @@ from dbx_lib.driver.launching import launch_unless_alone
 from dbx_lib.errors import InputError, RunError
 from dbx_lib.experiment.definition import stored_experiment
 from dbx_lib.experiment.progress import Progress
-from dbx_lib.inference.evaluation_job import EvaluationJob
+from dbx_lib.inference.evaluation_job import EvaluationJob, EvaluationJobs
 from dbx_lib.inference.exports.job import MLFLOW_MODEL
 from dbx_lib.inference.records import Evaluation
 from dbx_lib.inference.trained import TrainedModel, find_trained
@@ -30,7 +30,6 @@ from dbx_lib.runs.tracker import find_link
 from dbx_lib.tools.compare.comparing import check_metric, value_of
 from dbx_lib.tools.compare.same_data import (
     OwnData,
-    ScoringJobs,
     find_same_data,
     open_own_data,
     share_classes,
@@ -94,7 +93,7 @@ class Holder(NamedTuple):
 
 
 def _evaluate(jobs: list[EvaluationJob], options: LaunchOptions) -> list[Evaluation]:
-    return list(launch_unless_alone(ScoringJobs(jobs), options, "register")[0]) if jobs else []
+    return list(launch_unless_alone(EvaluationJobs(jobs), options, "register")[0]) if jobs else []
 
 
 def _own_jobs(own: OwnData | None) -> list[EvaluationJob]:

@@ -12,6 +12,7 @@ from dbx_lib.experiment.definition import Experiment
 from dbx_lib.specs import Batch
 from dbx_lib.targets import Target
 from dbx_lib.tasks.losses.base import Loss, Weighting
+from dbx_lib.tasks.metrics.base import Mean
 from dbx_lib.tasks.scores import by_example
 
 # Tells a model's own losses that are sums over a batch from those that are not. A worker has a part
@@ -74,13 +75,13 @@ class Objective:
         self._weighting = Weighting(experiment.label_smoothing, class_weights)
 
     def counts(self, batch: Tensors) -> tf.Tensor:
-        """What each loss is a mean over, and last the labels. `__call__` takes the ranks' sum."""
+        """What each loss is a mean over, and last the metric. `__call__` takes the ranks' sum."""
 
-        def count(loss: Loss) -> tf.Tensor:
+        def count(loss: Loss | Mean) -> tf.Tensor:
             parts = (share * loss.counts(labels) for labels, share in _targets(batch))
             return tf.reduce_sum(tf.cast(sum(parts), tf.float64))
 
-        return tf.stack([count(loss) for loss in (*self._experiment.losses, Loss())])
+        return tf.stack([count(loss) for loss in (*self._experiment.losses, self._metric)])
 
     def __call__(
         self, outputs: list[tf.Tensor], batch: Tensors, counts: tf.Tensor

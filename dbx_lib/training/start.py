@@ -116,7 +116,7 @@ def _check_custom_model(
         )
     wanted, classes = target.logits_shape(experiment.height_width), target.num_classes
     for output in tf.nest.flatten(outputs):
-        if tuple(output.shape[1:]) != wanted:
+        if not tf.TensorShape(wanted).is_compatible_with(output.shape[1:]):
             raise InputError(
                 f"model.builder's model returns the shape {tuple(output.shape[1:])} for each "
                 f"picture, but {experiment.task.type} with {classes} classes needs {wanted}."

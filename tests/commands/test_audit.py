@@ -116,7 +116,7 @@ def test_masks_are_ranked_by_a_runs_disagreement(tmp_path, keys):
     if not keys:
         write(tmp_path / "train/masks/012.png", np.full((16, 16), 255, np.uint8))
         (note,) = dbx_lib.audit(experiment, "audit", run_dir=run, **small_backbone()).notes
-        assert note.startswith("1 mask(s) were not ranked")
+        assert note.startswith("The masks of 1 picture(s) were not ranked")
         leaking = experiment | {"test_data": experiment["train_data"]}
         unranked = dbx_lib.audit(leaking, "audit", **small_backbone())
         assert "100% of the training examples have a twin in another split" in unranked.notes[0]

@@ -13,6 +13,7 @@ import pytest
 import yaml
 
 import dbx_lib
+from dbx_lib.experiment.definition import load_experiment
 from dbx_lib.tools.init.size import choose_size
 from tests import multilabel_data
 from tests.pictures import encode, numbered_scene, smooth_photo, write, write_image_folder
@@ -337,7 +338,25 @@ def test_splits_may_have_longer_names(root):
     start(root, "classification", train=6, test=4)
 
 
-YOLO, BOX = "0 0.5 0.5 0.2 0.2", "<annotation><object><bndbox>"
+YOLO = "0 0.5 0.5 0.2 0.2"
+
+
+@pytest.mark.parametrize(
+    ("patterns", "label", "splits"),
+    [
+        (["images/train/{}.png", "images/val/{}.png"], "labels/train/0.txt", 2),
+        (["images/day/{}.png", "images/night/{}.png"], "labels/day/0.txt", 1),
+        (["train/images/{}.png", "valid/images/{}.png"], "train/labels/0.txt", 2),
+    ],
+)
+def test_yolos_folders_need_no_yaml(patterns, label, splits, root):
+    for pattern in patterns:
+        pictures(root, pattern)
+    text(root / label, YOLO)
+    experiment = load_experiment(dbx_lib.init(root))
+    assert [source.type for source in experiment.sources.values()] == ["yolo"] * splits
+
+
 MVTEC = ["train/good/{}.png", "test/crack/{}.png", "ground_truth/crack/{}_mask.png"]
 
 
@@ -346,10 +365,6 @@ MVTEC = ["train/good/{}.png", "test/crack/{}.png", "ground_truth/crack/{}_mask.p
     [
         (MVTEC, {}, "MVTec AD"),
         ([f"{kind}/{p}" for kind in ("nut", "pill") for p in MVTEC], {}, "MVTec AD"),
-        (["images/train/{}.png", "images/val/{}.png"], {"labels/train/0.txt": YOLO}, "YOLO"),
-        (["images/day/{}.png", "images/night/{}.png"], {"labels/day/0.txt": YOLO}, "YOLO"),
-        (["train/images/{}.png", "valid/images/{}.png"], {"train/labels/0.txt": YOLO}, "YOLO"),
-        (["JPEGImages/{}.png"], {"Annotations/0.xml": BOX}, "Pascal VOC's boxes"),
         (["train2017/{}.png", "val2017/{}.png"], {}, "no class folders"),
         (["train_a/{}.png", "test_b/{}.png"], {}, "not classes"),
         (["images_1/{}.png", "images_2/{}.png"], {}, "not classes"),
@@ -364,13 +379,6 @@ def test_what_cannot_be_trained_on_is_refused_by_name(patterns, files, words, ro
     for name, content in files.items():
         text(root / name, content)
     with pytest.raises(dbx_lib.InputError, match=words):
-        dbx_lib.init(root)
-
-
-def test_coco_with_boxes_alone_is_refused(root):
-    pictures(root, "train/{}.png")
-    coco(root / "train/_annotations.coco.json", "{}.png", outline=[])
-    with pytest.raises(dbx_lib.InputError, match="COCO's boxes"):
         dbx_lib.init(root)
 
 

@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from tests import audit_data, recipe_data, runs, stack
+from tests import audit_data, box_data, recipe_data, runs, stack
 from tests.databricks import bundle, notebook
 from tests.databricks.notebook import run_notebook
 from tests.pictures import write
@@ -177,6 +177,18 @@ def test_wrong_labels(spark, workspace, in_process):
     steps = [runs.saved_steps(workspace / "work" / name)[-1] for name in ("as-given", "cleaned")]
     assert steps == [18, (36 - found.to_leave_out) // 2]
     assert (compared.examples, list(compared.keys)) == (12, ["leave_out"])
+
+
+@pytest.mark.release
+def test_detection(spark, workspace, in_process):
+    box_data.yolo(workspace / "data", range(14))
+    widgets = {"data": workspace / "data", "folder": workspace / "work"}
+    widgets["overrides"] = (
+        "epochs=1 steps_per_epoch=2 image_size=64 model.width=0.125 model.weights=null"
+    )
+    checked, scored, boxes = run_notebook("detection", spark, **widgets)
+    assert checked.ok and "val_ap" in scored.metrics
+    assert boxes.columns == ["path", "class_name", "score", "left", "top", "right", "bottom"]
 
 
 @pytest.mark.release

@@ -5,8 +5,9 @@ Those files must never be regenerated, so this writes only the ones that are mis
 
 from pathlib import Path
 
-from tests import formats
+from tests import box_data, formats
 from tests.deep_pictures import dicom, land
+from tests.pictures import encode
 from tests.release import record_979e385
 from tests.release.pinned import STORED
 
@@ -38,5 +39,22 @@ def export_5():
     record_979e385.export(record_979e385.experiment(train_data=source), scans[11])
 
 
+def export_6():
+    """Of a detector, with its run and an index of boxes."""
+    scenes = [box_data.scene(number) for number in range(40)]
+    objects = [[{"label": name, "bbox": corners} for name, *corners in own] for _, own in scenes]
+    formats.write_rows(
+        Path("rows/0.parquet"), {"image": [encode(x) for x, _ in scenes], "label": objects}
+    )
+    keys = {"task": "detection", "image_size": list(box_data.SIZE), "validation_fraction": 0.2}
+    keys |= {"model": box_data.MODEL | {"width": 1 / 32, "head_channels": 256}, "epochs": 20}
+    keys |= {
+        "optimizer": {"name": "adam", "learning_rate": 0.02},
+        "evaluation": {"every_epochs": 20},
+    }
+    keys |= {"train_data": {"type": "parquet", "path": "rows", "box_format": "xyxy"}}
+    record_979e385.export(record_979e385.experiment(**keys), encode(scenes[0][0]))
+
+
 if __name__ == "__main__":
-    record_979e385.record([held_out_run, export_4, export_5], STORED / "format_2")
+    record_979e385.record([held_out_run, export_4, export_5, export_6], STORED / "format_2")

@@ -51,6 +51,7 @@ def mask_of(text):
         *(f"979e385/export_{n}" for n in (1, 2, "2_of_c05d3e5", 3)),
         "format_2/export_4",
         "format_2/export_5",
+        "format_2/export_6",
     ],
 )
 def test_a_stored_export_gives_its_answers(name, load, tmp_path, monkeypatch):
@@ -63,5 +64,6 @@ def test_a_stored_export_gives_its_answers(name, load, tmp_path, monkeypatch):
     for column, value in expected.items():
         if column == "mask":
             np.testing.assert_array_equal(mask_of(answer[column]), mask_of(value))
-        else:
-            assert answer[column] == pytest.approx(value, abs=1e-5), column
+        else:  # a box's corners are in pixels, and have four decimals
+            room = 1e-3 if column in ("left", "top", "right", "bottom") else 1e-5
+            assert answer[column] == pytest.approx(value, abs=room), column

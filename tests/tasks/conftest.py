@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from dbx_lib.tasks import AnyTask
-from dbx_lib.tasks.base import ClassTask
+from dbx_lib.tasks.scores import Scores
 
 CLASSES, SIZE = 7, (3, 4)
-CLASS_TASKS = [task for task in get_args(AnyTask) if issubclass(task, ClassTask)]
+CLASS_TASKS = [task for task in get_args(AnyTask) if issubclass(task.scores, Scores)]
 
 
 @pytest.fixture(params=CLASS_TASKS, ids=lambda task: task.type)

@@ -5,7 +5,7 @@ from scipy.special import expit, logsumexp
 from sklearn import metrics as reference
 
 from dbx_lib.errors import InputError
-from dbx_lib.tasks import Classification, Multilabel, Regression, Segmentation
+from dbx_lib.tasks import Classification, Detection, Multilabel, Regression, Segmentation
 from dbx_lib.tasks.metrics import METRICS
 from tests.graphs import operations_on_values_of, stays_on_gpu
 
@@ -54,9 +54,9 @@ def test_every_metric_is_measured_by_some_task():
         key
         for task in (
             Regression(),
-            *(t(num_classes=6) for t in (Classification, Multilabel, Segmentation)),
+            *(t(num_classes=6) for t in (Classification, Multilabel, Segmentation, Detection)),
         )
-        for key in task.metrics(6)
+        for key in (*task.metrics(6), task.step_metric)
     } == {*METRICS}
 
 

@@ -19,7 +19,7 @@ from dbx_lib.data.augment.mixing import CutMix, Mixing, Mixup
 from dbx_lib.data.augment.own import OwnFunction
 from dbx_lib.data.augment.policies import AutoAugment, RandAugment
 from dbx_lib.data.decode.example import Example
-from dbx_lib.specs import Framing, Size
+from dbx_lib.specs import SLIDING_OVERLAP, Framing, Size
 from dbx_lib.targets import Target
 
 Augmentation = (
@@ -53,11 +53,14 @@ def framing_after(
     """How a model that was trained so is to see a picture. Only tiles have a `tile_overlap`."""
     crop = find_crop(augmentations)
     crop_overlap = crop.evaluation_overlap if isinstance(crop, RandomCrop) else 0
+    if target.per_box and (tile_overlap or isinstance(crop, RandomCrop)):
+        # Without an overlap, every object on a seam would be found in pieces.
+        return Framing(kind="windows", overlap=max(tile_overlap or crop_overlap, SLIDING_OVERLAP))
     if overlap := tile_overlap or crop_overlap:
         return Framing(kind="windows", overlap=overlap, is_tapered=True)
     if isinstance(crop, RandomCrop):
         return Framing(kind="windows" if target.per_pixel else "centre", overlap=0.0)
-    if crop and not target.per_pixel:
+    if crop and not target.is_spatial:
         return Framing(kind="resized_centre", centre_share=crop.evaluation_crop)
     return Framing()
 

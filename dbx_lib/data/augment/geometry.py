@@ -80,9 +80,9 @@ class RandomRotation(Settings):
 @dataclass(frozen=True, kw_only=True)
 class RandomCrop(Settings):
     name: Literal["random_crop"] = "random_crop"  # cuts out `image_size` at a random place
-    # For masks, the share of crops that hold a pixel of a class other than the mask's commonest.
+    # The share of crops that hold a box's centre, or a pixel of any but a mask's commonest class.
     foreground: Probability = 0.0
-    # For masks, the share of a side that neighbouring windows have in common outside training.
+    # For masks and boxes, the share of a side that windows have in common outside training.
     evaluation_overlap: Annotated[Fraction, at_most(0.75)] = 0.0
 
     def apply(self, example: Example, image_size: Size, random: Random) -> Example:
@@ -90,7 +90,7 @@ class RandomCrop(Settings):
         slack = [have - want for have, want in zip(example.size, image_size, strict=True)]
         ends = [(min(s, 0), max(s, 0)) for s in slack]
         is_due = self.foreground and random.random() < self.foreground
-        if is_due and (place := example.target.draw_place(example.labels(), random)):
+        if is_due and (place := example.target.draw_place(example.labels(), example.size, random)):
             ends = [
                 (max(least, at - side + 1), min(most, at))
                 for (least, most), at, side in zip(ends, place, image_size, strict=True)

@@ -48,7 +48,8 @@ class CutMix(Settings):
         centres = [(side, random.random()) for side in own.images.shape[:2]]
         box = tuple(slice(max(0, round(s * (c - half))), round(s * (c + half))) for s, c in centres)
         (pixels := own.images.copy())[box] = other.images[box]
-        if (labels := target.pasted(own.labels, other.labels, box)) is not None:
+        size = pixels.shape[0], pixels.shape[1]
+        if (labels := target.pasted(own.labels, other.labels, box, size)) is not None:
             return unmixed(Batch(pixels, labels))
         share = 1 - pixels[box].size / pixels.size
         return Batch(pixels, own.labels, other.labels, np.array(share, np.float32))

@@ -11,6 +11,7 @@ from dbx_lib.config.schema import Settings
 from dbx_lib.data.decode.example import Example
 from dbx_lib.errors import InputError
 from dbx_lib.specs import IGNORED, Size
+from dbx_lib.targets.boxes import Boxes
 
 _CONTRACT = "Write function(pixels, mask, random), and return (pixels, mask)."
 
@@ -28,7 +29,10 @@ class OwnFunction(Settings):
 
     def apply(self, example: Example, image_size: Size, random: Random) -> Example:
         assert callable(self.function)
-        before = example.labels().copy() if example.target.per_pixel else None
+        target = example.target
+        before = example.labels().copy() if target.per_pixel else None
+        if target.per_box:
+            before = target.in_pixels(example.label, example.size)
         generator = np.random.default_rng(random.getrandbits(64))
         name = getattr(self.function, "__name__", "The augmentation")
         try:
@@ -49,8 +53,10 @@ class OwnFunction(Settings):
                 raise InputError(f"{name} returned NaN or rescaled pixels. Keep them 0 to 255.")
             pixels = np.rint(pixels) if given.dtype == np.uint8 else pixels
             pixels = pixels.clip(0, 255).astype(given.dtype)
-        label = example.label
-        if before is not None:
+        label, size = example.label, (pixels.shape[0], pixels.shape[1])
+        if isinstance(target, Boxes):
+            label = target.from_pixels(mask, size, name)
+        elif before is not None:
             if mask.shape != pixels.shape[:2] or mask.dtype.kind not in "iu":
                 raise InputError(
                     f"{name} returned a mask of shape {mask.shape} and type {mask.dtype} for "
@@ -62,5 +68,4 @@ class OwnFunction(Settings):
                     f"{mask.max()}. Return the classes 0 to {classes - 1}, and -1 for ignored."
                 )
             label = mask.astype(np.int32)
-        size = pixels.shape[0], pixels.shape[1]
         return Example(image=pixels.copy(), label=label, target=example.target, size=size)

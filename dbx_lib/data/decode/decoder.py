@@ -103,7 +103,7 @@ class Decoder:
         """`size` and `place` are the picture's."""
         cell, name = fetch(record.label), record.label_name
         if isinstance(cell, int | tuple):
-            return cell, None
+            return self.target.placed(cell, size, record.image_name), None
         array = rasters.mask_array(cell, name, size)
         mask = self.masks.read(cell, name) if array is None else StoredMask(array)
         values = self.masks.values(mask, name)

@@ -73,14 +73,21 @@ def column_names(footer: pq.FileMetaData) -> list[str]:
 
 
 def class_names(footer: pq.FileMetaData, column: str) -> list[str] | None:
-    """Those that Hugging Face's `datasets` has noted for a `ClassLabel`, or a list of them."""
+    """Those that Hugging Face's `datasets` has noted for a `ClassLabel`."""
     with contextlib.suppress(LookupError, TypeError, ValueError, AttributeError):
         noted = json.loads(footer.schema.to_arrow_schema().metadata[b"huggingface"])
         feature = noted["info"]["features"][column]
-        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
-        names = [str(name) for name in feature["names"]]
-        return names if len(set(names)) == len(names) > 1 else None
+        names = [str(name) for name in _class_label(feature)["names"]]
+        return names if len(set(names)) == len(names) > 0 else None
     return None
+
+
+def _class_label(feature: Any) -> Any:
+    """Within any lists, and within an object that has a box too."""
+    if isinstance(feature, list):
+        return _class_label(feature[0])
+    inner = (key for key in ("feature", "category", "category_id", "label") if key in feature)
+    return _class_label(feature[key]) if (key := next(inner, None)) else feature
 
 
 def held_bytes(footer: pq.FileMetaData, group: int, columns: Sequence[str]) -> int:

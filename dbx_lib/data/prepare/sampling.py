@@ -133,6 +133,7 @@ def check_sample(
     request: PixelRequest,
 ) -> Split:
     """Raise `InputError` for whatever a sample of the data shows to be wrong."""
+    decoder = replace(decoder, target=decoder.target.holding(source.labels))
     target, found = decoder.target, _SampleScan(source, decoder, request)
 
     def look_at(positions: np.ndarray) -> None:

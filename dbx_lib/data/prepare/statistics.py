@@ -61,6 +61,7 @@ class Statistics:
     lookers: dict[Look, str] = field(default_factory=dict)  # for each of those, a picture
     pairs: Counter[tuple[int, ...]] = field(default_factory=Counter)  # masks of just two values
     inner: Counter[int] = field(default_factory=Counter)  # as `values`, of pixels off any edge
+    objects: Counter[tuple[int, str]] = field(default_factory=Counter)  # by stored label and size
     no_data: int = 0  # pixels of masks that are ignored for that
 
     def add(self, other: "Statistics") -> None:
@@ -81,6 +82,7 @@ class Statistics:
             self.lookers.setdefault(look, name)
         self.inner.update(other.inner)
         self.pairs.update(other.pairs)
+        self.objects.update(other.objects)
         self.no_data += other.no_data
 
     def picture_hashes(self) -> np.ndarray:
@@ -98,7 +100,9 @@ def _count_one(decoder: Decoder, position: int, record: Record) -> Statistics:
         return Statistics(misconfigured=str(error), misconfigured_count=1, hashes=bytearray(8))
     label, pixels, no_data = stored.label, np.asarray(image), 0
     inner = (
-        decoder.target.count(inner_values(np.asarray(label))) if np.ndim(label) == 2 else NOTHING
+        decoder.target.count(inner_values(np.asarray(label)))
+        if decoder.target.per_pixel
+        else NOTHING
     )
     looks = [Look.of(stored.picture, pixels, valid)] if valid is None or valid.any() else []
     if valid is not None and decoder.target.per_pixel:
@@ -126,6 +130,7 @@ def _count_one(decoder: Decoder, position: int, record: Record) -> Statistics:
         looks=Counter(looks),
         lookers=dict.fromkeys(looks, record.image_name),
         inner=Counter(dict(zip(*(part.tolist() for part in inner), strict=True))),
+        objects=Counter(decoder.target.sizes(label, stored.size)),
         no_data=no_data,
     )
 

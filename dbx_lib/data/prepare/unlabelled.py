@@ -32,7 +32,7 @@ from dbx_lib.portable.scaling import Ranges, Scaling
 from dbx_lib.targets.base import UNLABELLED
 
 # What `predict` writes, which a later listing of the same folder must not take for pictures.
-TABLE = "predictions.csv"
+TABLE, BOX_TABLE = "predictions.csv", "boxes.csv"
 FOLDERS = MASKS, OVERLAYS, LABELS = "masks", "overlays", "masks_as_labelled"
 _DRAWN = re.compile(rf"(|.*?/)(?:{'|'.join(FOLDERS)})/")
 _FILES_TO_LOOK_AT, _MOST_NAMED = 1000, 20

@@ -10,6 +10,8 @@ from dbx_lib.data.sources.petastorm import Petastorm
 from dbx_lib.data.sources.tables import Parquet, Table
 from dbx_lib.data.sources.tfds import Tfds
 from dbx_lib.data.sources.tfrecord import TFRecord
+from dbx_lib.data.sources.voc import Voc
+from dbx_lib.data.sources.yolo import Yolo
 
 AnySource = (
     ImageFolder
@@ -17,6 +19,8 @@ AnySource = (
     | Csv
     | Coco
     | Labelme
+    | Voc
+    | Yolo
     | TFRecord
     | Parquet
     | Table

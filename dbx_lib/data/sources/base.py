@@ -153,7 +153,7 @@ def several_labels() -> InputError:
 
 @dataclass(frozen=True, kw_only=True)
 class SourceSettings(Settings):
-    label_kind: ClassVar[str | None] = None  # where the format can hold only one
+    label_kinds: ClassVar[tuple[str, ...]] = ()  # where the format cannot hold every kind
     object_keys: ClassVar[tuple[str, ...]] = ()  # those that take Python objects
 
     label_offset: int = 0  # is added to the stored values that `label_map` does not list

@@ -10,12 +10,16 @@ from dbx_lib.data.sources.fields import require
 from dbx_lib.data.sources.files import FileSource
 from dbx_lib.data.stated import FOLDER, Where, split_folders, stated_splits
 from dbx_lib.errors import InputError
+from dbx_lib.targets.box_index import BoxLabels
 
 
 def open_chosen(settings: SourceSettings, request: Request) -> Source:
     """Files are chosen before they are indexed, since those of another split may lack labels."""
     where = Where(settings.where)
     source = settings.open(replace(request, where=where))
+    if isinstance(source.labels, BoxLabels):
+        labels, notes = source.labels.settled(getattr(settings, "box_format", None))
+        source = replace(source, labels=labels, notes=source.notes + notes)
     if isinstance(source, FileSource):
         for title in where.columns if not hasattr(settings, "image_column") else ():
             require(title, "where", [FOLDER], source.images.folder)
@@ -53,7 +57,7 @@ def find_stated_splits(
             return title, sides
     if isinstance(source, FileSource) and FOLDER not in settings.where:
         names = (name for name, _ in source.images.between(range(len(source))))
-        return FOLDER, split_folders(names, skipped=int(settings.label_kind == "class"))
+        return FOLDER, split_folders(names, skipped=int(settings.label_kinds == ("class",)))
     return "", {}
 
 

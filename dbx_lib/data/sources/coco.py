@@ -1,4 +1,4 @@
-"""Segmentation data in COCO's format, as most annotation tools export it."""
+"""Outlines and boxes in COCO's format, as most annotation tools export it."""
 
 import functools
 import posixpath
@@ -11,12 +11,15 @@ import numpy as np
 
 from dbx_lib import extras
 from dbx_lib.config.schema import Location
-from dbx_lib.data.sources.base import Request, Source, SourceSettings
-from dbx_lib.data.sources.drawn import Drawing, open_drawings, outline, read_json
+from dbx_lib.data.sources.base import Request, Source
+from dbx_lib.data.sources.boxed import BoxSettings, open_boxes
+from dbx_lib.data.sources.drawn import Drawing, is_background, open_drawings, outline, read_json
 from dbx_lib.data.sources.fields import is_whole_number
 from dbx_lib.data.sources.files import PictureFinder
 from dbx_lib.errors import InputError
 from dbx_lib.specs import Size
+from dbx_lib.targets.box_index import Box
+from dbx_lib.targets.boxes import Boxes
 
 _LONGEST_NUMBER = 7  # letters of a packed run length
 
@@ -86,6 +89,16 @@ def paint(shapes: list[tuple[int, Any]], mask: np.ndarray, *, by_area: bool = Tr
             mask[box, left : left + len(columns)][columns[:, box].T] = value
 
 
+def _box(annotation: Any, name: str, frame: tuple[float, float]) -> Box:
+    """Some tools leave out the box of an outline."""
+    numbers, shape = annotation.get("bbox"), annotation.get("segmentation")
+    if not numbers and isinstance(shape, list) and has_area(shape):
+        points = np.concatenate(_polygons(shape)).reshape(-1, 2)
+        numbers = [*points.min(axis=0), *np.ptp(points, axis=0)]
+    is_ignored = any(_id(annotation.get(key)) == 1 for key in ("iscrowd", "ignore"))
+    return Box(name, numbers or annotation["bbox"], is_ignored, frame)
+
+
 def _id(given: Any) -> Any:
     """Some tools write numbers as text, and not always in every place."""
     return (
@@ -96,15 +109,16 @@ def _id(given: Any) -> Any:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Coco(SourceSettings):
-    label_kind: ClassVar[str] = "mask"
+class Coco(BoxSettings):
+    label_kinds: ClassVar[tuple[str, ...]] = ("mask", "boxes")
 
-    type: Literal["coco"] = "coco"  # pictures, with polygons or run lengths in one JSON file
+    type: Literal["coco"] = "coco"  # pictures, with outlines or boxes in one JSON file
     path: Location  # the JSON file
     images: Location | None = None  # the folder to find the pictures in; by default the file's
 
     def open(self, request: Request) -> Source:
-        extras.require("pycocotools")
+        if request.wants_labels and request.label_kind != Boxes.kind:
+            extras.require("pycocotools")
         document = read_json(self.path)
         finder = PictureFinder(self.images or posixpath.dirname(self.path), "images")
         try:
@@ -140,6 +154,7 @@ class Coco(SourceSettings):
                 "not list. Export it again."
             )
         drawings: dict[str, Drawing] = {}
+        boxes: dict[str, list[Box]] = {}
         left_out, found = [], set()
         for image in document["images"]:
             where, own = f"Image {image['id']} of {self.path}", by_image[_id(image["id"])]
@@ -152,10 +167,17 @@ class Coco(SourceSettings):
                 )
                 continue
             found.add(name)
-            if request.wants_labels and not all(has_area(one.get("segmentation")) for one in own):
+            if not request.wants_labels:
+                boxes[name] = []
+                continue
+            if request.label_kind == Boxes.kind:
+                frame = float(image.get("width") or 0), float(image.get("height") or 0)
+                boxes[name] = [_box(one, classes[_id(one["category_id"])], frame) for one in own]
+                continue
+            if not all(has_area(one.get("segmentation")) for one in own):
                 left_out.append(
                     f"{where}, {name}, has an object with no outline, which would be learned as "
-                    "background. Export polygons or masks, and not boxes alone."
+                    "background. Export polygons or masks, or for boxes use task: detection."
                 )
                 continue
             if request.is_literal:  # by what the exporter noted
@@ -163,6 +185,23 @@ class Coco(SourceSettings):
             shapes = [(classes[_id(one["category_id"])], one.get("segmentation")) for one in own]
             drawings[name] = (int(image["height"]), int(image["width"])), shapes
         notes = finder.describe_unused(found, "are not in the annotations")
+        if request.label_kind == Boxes.kind or not request.wants_labels:
+            used = {box.label for own in boxes.values() for box in own}
+            # Roboflow lists the data set itself as a category, above all the others.
+            roots = {
+                unicodedata.normalize("NFC", str(c["supercategory"]))
+                for c in categories
+                if c.get("supercategory") not in (None, c["name"])
+            }
+            names = [
+                n for n in classes.values() if n in used or not (n in roots or is_background(n))
+            ]
+            more: Any = {
+                "left_out": tuple(left_out),
+                "notes": notes,
+                "classes": [*dict.fromkeys(names)],
+            }
+            return open_boxes(boxes, finder, request, origin=self.path, is_listed=True, **more)
         if empty := sum(not shapes for _, shapes in drawings.values()):
             notes += (f"{empty:,} picture(s) have no annotation, so they are all background.",)
         about = {

@@ -14,7 +14,7 @@ from dbx_lib.targets.classes import ClassCollector, OneClass
 
 @dataclass(frozen=True, kw_only=True)
 class ImageFolder(SourceSettings):
-    label_kind: ClassVar[str] = "class"
+    label_kinds: ClassVar[tuple[str, ...]] = ("class",)
 
     type: Literal["image_folder"] = "image_folder"  # a folder of pictures for each class
     path: Location  # the folder that holds the classes' folders

@@ -1,9 +1,10 @@
-"""Segmentation data as LabelMe saves it: a JSON file beside each picture."""
+"""Outlines and boxes as LabelMe saves it: a JSON file beside each picture."""
 
 import base64
 import math
 import posixpath
 import unicodedata
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -15,10 +16,14 @@ from dbx_lib.config.schema import Location
 from dbx_lib.data.decode.masks import decode_mask
 from dbx_lib.data.formats.names import is_clutter
 from dbx_lib.data.sources.base import Request, Source, SourceSettings
+from dbx_lib.data.sources.boxed import open_boxes
 from dbx_lib.data.sources.drawn import Drawing, open_drawings, outline, read_json
 from dbx_lib.data.sources.files import PictureFinder
 from dbx_lib.data.spark_jobs import in_threads
 from dbx_lib.errors import InputError, UnreadableError
+from dbx_lib.specs import Size
+from dbx_lib.targets.box_index import Box
+from dbx_lib.targets.boxes import Boxes
 from dbx_lib.targets.classes import doubt_names, sort_classes
 
 _IGNORE = {"__ignore__": 255}
@@ -27,7 +32,7 @@ _LINE_WIDTH, _POINT_RADIUS = 10, 5  # in pixels, as in LabelMe's own export
 
 @dataclass(frozen=True, kw_only=True)
 class Labelme(SourceSettings):
-    label_kind: ClassVar[str] = "mask"
+    label_kinds: ClassVar[tuple[str, ...]] = ("mask", "boxes")
 
     type: Literal["labelme"] = "labelme"  # pictures, each with LabelMe's JSON file
     path: Location  # the folder that holds both
@@ -46,7 +51,13 @@ class Labelme(SourceSettings):
             elif drawings.setdefault(*found) is not found[1]:
                 raise InputError(f"{self.path} has two JSON files for {found[0]}. Remove one.")
         labels = {label for _, shapes in drawings.values() for label, _ in shapes} - _IGNORE.keys()
-        notes = finder.describe_unused(drawings, "have no JSON file") + doubt_names(sorted(labels))
+        notes = finder.describe_unused(drawings, "have no JSON file")
+        if request.label_kind == Boxes.kind:
+            classes = request.class_names or sort_classes(labels)
+            boxes = {name: [*_boxes(name, *own, classes)] for name, own in drawings.items()}
+            more: Any = {"classes": classes, "left_out": tuple(left_out), "notes": notes}
+            return open_boxes(boxes, finder, request, origin=self.path, **more)
+        notes += doubt_names(sorted(labels))
         about = {"origin": self.path, "paint": _paint, "left_out": tuple(left_out), "notes": notes}
         return open_drawings(drawings, sort_classes(labels), finder, request, _IGNORE, **about)
 
@@ -74,6 +85,22 @@ class Labelme(SourceSettings):
             if name := finder.find(spelling, path):
                 return name, (size, shapes)
         return f"{path} is about '{written}', which is not in {self.path}. Add the picture."
+
+
+def _boxes(
+    name: str, size: Size, shapes: list[tuple[str, Any]], classes: Sequence[str]
+) -> Iterator[Box]:
+    """The box around each shape. One that is to be ignored is so for every class."""
+    for label, (kind, given, _) in shapes:
+        try:
+            points = np.array(given, np.float64).reshape(-1, 2)
+            if kind == "circle":
+                points = points[0] + math.dist(*points) * np.array([[-1], [1]])
+            corners = [*points.min(axis=0), *points.max(axis=0)]
+        except (ValueError, TypeError):
+            raise InputError(f"A {kind} of {name} has no points. Correct or remove it.") from None
+        for own in classes if label in _IGNORE else [label]:
+            yield Box(own, corners, label in _IGNORE, size[::-1])
 
 
 def _paint(shapes: list[tuple[int, Any]], mask: np.ndarray) -> None:

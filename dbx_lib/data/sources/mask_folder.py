@@ -51,7 +51,7 @@ Stems = dict[str, Names]
 
 @dataclass(frozen=True, kw_only=True)
 class MaskFolder(MaskSettings):
-    label_kind: ClassVar[str] = "mask"
+    label_kinds: ClassVar[tuple[str, ...]] = ("mask",)
 
     type: Literal["mask_folder"] = "mask_folder"  # pictures and masks, paired by their names
     images: Location  # the folder of pictures

@@ -21,6 +21,7 @@ from dbx_lib.data.spark_jobs import is_large
 from dbx_lib.data.stated import may_state_splits
 from dbx_lib.errors import InputError
 from dbx_lib.redaction import redact
+from dbx_lib.targets.box_index import BoxLabels
 from dbx_lib.targets.index import Labels
 
 # In each index's name, so that one of another version is built again and never misread.
@@ -103,7 +104,8 @@ def _from_bytes(content: bytes) -> list[ShardIndex] | None:
             array, rest = np.split(rest, [entry["array_length"]])
             return array
         if "values" in entry:
-            return replace(Labels(**entry), names=entry["names"] and tuple(entry["names"]))
+            kind = BoxLabels if "places" in entry else Labels
+            return replace(kind(**entry), names=entry["names"] and tuple(entry["names"]))
         return ShardIndex(**entry) if "counts" in entry else entry
 
     try:

@@ -10,6 +10,7 @@ from dbx_lib.config.schema import Location, to_plain
 from dbx_lib.data.formats.delta_log import NotInPlaceError
 from dbx_lib.data.scratch.workspace import SNAPSHOT
 from dbx_lib.data.sources.base import ContainerSettings, Request, Source, object_is_gone
+from dbx_lib.data.sources.boxed import BoxSettings
 from dbx_lib.data.sources.delta import find_pin, open_in_place, or_through_spark
 from dbx_lib.data.sources.delta_place import Place, find_by_path, for_spark, path_in
 from dbx_lib.data.sources.fields import ColumnChoice
@@ -120,7 +121,7 @@ def _find_place(path: str) -> Place:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ColumnSettings(ContainerSettings):
+class ColumnSettings(BoxSettings, ContainerSettings):
     image_column: str = "image"  # the column of files' bytes, arrays or paths
     label_column: str | tuple[str, ...] = "label"  # the column of labels, or a list of several
     root: Location | None = None  # the folder at which relative paths in the columns start

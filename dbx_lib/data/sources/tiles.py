@@ -79,6 +79,8 @@ def _measure_one(decoder: Decoder, record: Record) -> Measured:
         else:
             whole = decoder.read_picture(replace(record, image=cell))
             size, place = (whole.shape[0], whole.shape[1]), whole.georeference
+        if isinstance(record.label, tuple):
+            decoder.read_label(record, size)
         if mask:
             decoder.check_fit(record, (size, place), (mask.size, mask.georeference))
     except UnreadableError as error:
@@ -112,7 +114,10 @@ def open_tiles(whole: Source, decoder: Decoder, tile_size: Size, overlap: float)
     values = {part.name: getattr(whole, part.name) for part in fields(Source)}
     values["left_out"] += tuple(one.problem for one in pictures if one.problem)
     most = _BLOCK_TILES * math.prod(tile_size)
-    values["is_staged"] |= any(math.prod(p.size) > most and not all(p.windowed) for p in pictures)
+    files = 1 if whole.labels else 2  # of a picture, with its mask
+    values["is_staged"] |= any(
+        math.prod(p.size) > most and not all(p.windowed[:files]) for p in pictures
+    )
     tiles = Tiles(whole=whole, decoder=decoder, pictures=pictures, tile_size=tile_size, **values)
     tiles = tiles.of_pictures(np.arange(len(pictures)), overlap)
     first = tiles.read([0])[0].image if len(tiles) else None
@@ -148,9 +153,15 @@ class Tiles(Source):
                 length = -(-_BLOCK_TILES // across) * across
                 blocks += [min(length, counts[-1] - n) for n in range(0, counts[-1], length)]
         owners = np.repeat(numbers, counts).astype(np.int32)
-        return replace(
+        tiles = replace(
             self, owners=owners, overlap=overlap, block_sizes=np.array(blocks), stage=Stage()
         )
+        cut = (
+            (n, self.pictures[n].size, (tiles._box(self.pictures[n], m) for m in range(count)))
+            for n, count in zip(numbers.tolist(), counts, strict=True)
+            if count
+        )
+        return replace(tiles, labels=self.decoder.target.of_tiles(self.whole.labels, cut))
 
     def sample(self) -> np.ndarray:
         """From all over a few pictures, since one without windows has to be decoded whole."""
@@ -172,7 +183,7 @@ class Tiles(Source):
             corners = [(packed[0] + x, packed[1] + y) for x, y in corners]
         identities = [replace(picture.identity, tile=corner) for corner in corners]
         try:
-            images, masks = (self._cut(owner, part, numbers) for part in (0, 1))
+            images, labels = self._cut(owner, 0, numbers), self._labels(owner, positions, numbers)
         except UnreadableError as error:
             for name in (picture.name, picture.label_name):
                 storage.check_unchanged(name)
@@ -183,12 +194,17 @@ class Tiles(Source):
             Record(
                 image=without_bits(image),
                 identity=identity,
-                label=mask.array()[..., 0],
+                label=label,
                 label_name=picture.label_name,
                 tile_size=self.tile_size,
             )
-            for image, mask, identity in zip(images, masks, identities, strict=True)
+            for image, label, identity in zip(images, labels, identities, strict=True)
         ]
+
+    def _labels(self, owner: int, positions: Sequence[int], numbers: list[int]) -> list[Any]:
+        if self.labels:
+            return [*map(self.labels.at, positions)]
+        return [mask.array()[..., 0] for mask in self._cut(owner, 1, numbers)]
 
     def _box(self, picture: Measured, number: int) -> tuple[range, range]:
         sides = zip(picture.size, self.tile_size, strict=True)

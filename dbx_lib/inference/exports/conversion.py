@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     import keras
 
 
-Logits = Callable[[np.ndarray], np.ndarray]  # of a batch of float32 pictures
+Logits = Callable[..., np.ndarray]  # of a batch of float32 pictures
+Finish = Callable[[Any], dict[str, Any]]  # from logits to a file's further outputs
 
 # Of the largest logit. Rounding gives about 1e-6, and a wrong padding or resize 1e-2 or more.
 TOLERANCE = 1e-3
@@ -76,6 +77,21 @@ def compare(
 def require_close(title: str, agreement: Agreement) -> None:
     if not agreement.largest_difference <= (allowed := TOLERANCE * agreement.largest_logit):
         raise _disagreement(title, f"{agreement}, and only {allowed:.2g} is allowed")
+
+
+def require_same_answers(
+    title: str, converted: Logits, finish: Finish, views: Sequence[np.ndarray]
+) -> None:
+    """On the file's own logits, whose rounding could otherwise decide between two boxes."""
+    batch = np.stack(views[:_BATCH_SIZE])
+    for name, wanted in finish(converted(batch)).items():
+        # Sorted, since two whose scores are equal may come in either order.
+        found, wanted = (
+            np.sort(own, axis=min(1, own.ndim - 1))
+            for own in (converted(batch, name), np.asarray(wanted))
+        )
+        if found.shape != wanted.shape or not np.allclose(found, wanted, TOLERANCE, TOLERANCE):
+            raise _disagreement(title, f"its {name} do not follow from its logits")
 
 
 def _disagreement(title: str, how: str) -> RunError:
@@ -132,7 +148,13 @@ class Conversion:
 
     def write(self, model: "keras.Model", folder: Path, about: dict[str, Any]) -> ConversionChecks:
         """Into a folder for each format. `about` is the export's description."""
-        function, keras = as_function(model, [None, *self.trained.input.shape])
+        trained = self.trained
+
+        def finish(logits: Any) -> dict[str, Any]:
+            parts = trained.target, trained.thresholds, trained.input.size
+            return trained.task.converted(logits, *parts)
+
+        function, keras = as_function(model, [None, *trained.input.shape], finish)
         views = [*self._views(self.checked, CHECKED_EXAMPLES)]
         checks, cost = {}, None
         for kind in (*self.formats, *[INT8] * (self.calibration is not None)):
@@ -144,6 +166,7 @@ class Conversion:
                 cost = self._score(model, converted)
             else:
                 require_close(TITLES[kind], checks[kind])
+                require_same_answers(TITLES[kind], converted, finish, views)
             (file := folder.joinpath(*FILES[kind])).parent.mkdir(exist_ok=True)
             file.write_bytes(content)
         for name in self.formats:
@@ -200,7 +223,9 @@ class Conversion:
         return Int8Cost(monitor=experiment.monitor, float32=metrics(None), int8=metrics(singly))
 
 
-def as_function(model: "keras.Model", shape: Sequence[int | None]) -> tuple[Any, Logits]:
+def as_function(
+    model: "keras.Model", shape: Sequence[int | None], finish: Finish = lambda _: {}
+) -> tuple[Any, Logits]:
     """What the converters take, and the same to compare their files with."""
     import tensorflow as tf
 
@@ -212,7 +237,8 @@ def as_function(model: "keras.Model", shape: Sequence[int | None]) -> tuple[Any,
             outputs = model(images, training=False)
         finally:
             tf.config.run_functions_eagerly(before)
-        return {"logits": tf.cast(tf.nest.flatten(outputs)[0], tf.float32)}
+        main = tf.cast(tf.nest.flatten(outputs)[0], tf.float32)
+        return {"logits": main} | finish(main)
 
     function = tf.function(logits, [tf.TensorSpec(shape, tf.float32, "images")], autograph=False)
 

@@ -67,7 +67,7 @@ def describe(trained: TrainedModel) -> dict[str, Any]:
         del keys["units"], keys["is_literal"]
         version = version if is_plain else max(version, _SCALED_FORMAT_VERSION)
     about = {
-        "format_version": version if scaling.is_literal else _STATED_FORMAT_VERSION,
+        "format_version": version if scaling.is_literal else max(version, _STATED_FORMAT_VERSION),
         "task": trained.task.type,
         "image_size": list(trained.experiment.height_width),
         "class_names": trained.class_names,
@@ -75,6 +75,7 @@ def describe(trained: TrainedModel) -> dict[str, Any]:
         "scaling": keys,
         "tile_overlap": framing.overlap if framing.is_tapered else None,
         "mask_labels": trained.mask_values,
+        **({"thresholds": trained.thresholds} if trained.thresholds else {}),
     }
     return json.loads(json.dumps(about))  # with lists, which MLflow's YAML can hold
 

@@ -86,11 +86,12 @@ def _round_scales_up(graph: Any) -> None:
         constant.CopyFrom(from_array(np.where(is_exact, scales, larger), constant.name))
 
 
-def load(content: bytes) -> Callable[[np.ndarray], np.ndarray]:
+def load(content: bytes) -> Callable[..., np.ndarray]:
+    """A function of the pictures and, if it is not `logits`, of an output's name."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = own_cores()
     session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-    return lambda images: session.run(["logits"], {"images": images})[0]
+    return lambda images, name="logits": session.run([name], {"images": images})[0]

@@ -1,5 +1,8 @@
 """The SavedModel: the model inside a graph that decodes and frames pictures as evaluation does."""
 
+from collections.abc import Callable
+from typing import Any
+
 import keras
 import tensorflow as tf
 
@@ -7,13 +10,17 @@ from dbx_lib.data.loading.framing import frame
 from dbx_lib.inference.exports.graph_decoding import decode
 from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.portable.tiling import count_windows, taper, window_stride
+from dbx_lib.targets.boxes import PADDING
+from dbx_lib.tasks import Detection
 from dbx_lib.tasks.scores import Softmax
+from dbx_lib.tasks.suppression import join_windows
 
 Outputs = dict[str, tf.Tensor]
 
 
 def save(model: keras.Model, trained: TrainedModel, folder: str) -> None:
-    graph = (_ForPixels if trained.task.target.per_pixel else _ForPictures)(model, trained)
+    kinds: dict[str, Any] = {"mask": _ForPixels, "boxes": _ForBoxes}
+    graph = kinds.get(trained.task.target.kind, _ForPictures)(model, trained)
     module = tf.Module()
     module.weights = [variable.value for variable in model.variables]
     pixels = tf.TensorSpec((None, None, None, trained.input.image.bands), tf.float32, "images")
@@ -41,9 +48,21 @@ class _Graph:
         )
         return tf.cast(tf.nest.flatten(outputs)[0], tf.float32)
 
+    def _texts(self) -> list[bytes]:
+        return [name.encode(errors="backslashreplace") for name in self._names]
+
     def _outputs(self, logits: tf.Tensor) -> Outputs:
-        names = tf.constant([name.encode(errors="backslashreplace") for name in self._names])
-        return {"logits": logits} | self._task.served(logits, names)
+        return {"logits": logits} | self._task.served(logits, tf.constant(self._texts()))
+
+    def _windows(self, images: tf.Tensor) -> tuple[tf.Tensor, "_Side", "_Side"]:
+        """Of one picture after another, row by row."""
+        (_, height, width, _), (tall, wide) = tf.unstack(tf.shape(images)), self._size
+        down = _Side(height, tall, self._framing.overlap)
+        across = _Side(width, wide, self._framing.overlap)
+        x = tf.image.pad_to_bounding_box(tf.cast(images, tf.float32), 0, 0, down.end, across.end)
+        x = tf.gather(tf.gather(x, down.places, axis=1), across.places, axis=3)
+        x = tf.reshape(tf.transpose(x, [0, 1, 3, 2, 4, 5]), [-1, tall, wide, self._bands])
+        return x, down, across
 
 
 class _ForPictures(_Graph):
@@ -82,17 +101,53 @@ class _ForPixels(_Graph):
         if not self._framing.keeps_scale:
             return self._logits(self._frame(images))
         (count, height, width, _), (tall, wide) = tf.unstack(tf.shape(images)), self._size
-        down = _Side(height, tall, self._framing.overlap)
-        across = _Side(width, wide, self._framing.overlap)
-        x = tf.image.pad_to_bounding_box(tf.cast(images, tf.float32), 0, 0, down.end, across.end)
-        x = tf.gather(tf.gather(x, down.places, axis=1), across.places, axis=3)
-        x = tf.reshape(tf.transpose(x, [0, 1, 3, 2, 4, 5]), [-1, tall, wide, self._bands])
+        x, down, across = self._windows(images)
         y = tf.reshape(
             self._logits(x), [count, down.count, across.count, tall, wide, len(self._names)]
         )
         y = down.blend(tf.transpose(y, [1, 3, 2, 4, 0, 5]))
         y = across.blend(tf.transpose(y, [1, 2, 0, 3, 4]))
         return tf.transpose(y, [2, 1, 0, 3])[:, :height, :width]
+
+
+class _ForBoxes(_Graph):
+    """Each picture's boxes are padded to those of the one that has the most."""
+
+    def __init__(self, model: keras.Model, trained: TrainedModel) -> None:
+        super().__init__(model, trained)
+        self._target, self._thresholds = trained.target, trained.thresholds
+
+    def on_pixels(self, images: tf.Tensor) -> Outputs:
+        if self._framing.keeps_scale:
+            return self._each(lambda picture: picture[None], images)
+        return self._decided(self._found(self._frame(images)), tf.shape(images)[1:3])
+
+    def on_files(self, image_bytes: tf.Tensor) -> Outputs:
+        return self._each(lambda content: decode(content, self._scaling), image_bytes)
+
+    def _found(self, views: tf.Tensor) -> tf.Tensor:
+        return self._task.final(self._logits(views), self._target)
+
+    def _each(self, read: Callable[[tf.Tensor], tf.Tensor], inputs: tf.Tensor) -> Outputs:
+        def one(own: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            size = tf.shape(picture := read(own))[1:3]
+            if not self._framing.keeps_scale:
+                return self._found(self._frame(picture))[0], size
+            windows, *sides = self._windows(picture)
+            starts = [side.places[:, 0] for side in sides]
+            return join_windows(self._found(windows), starts, self._size, size), size
+
+        kinds = tf.RaggedTensorSpec((None, len(PADDING)), tf.float32, 0), tf.int32
+        found, sizes = tf.map_fn(one, inputs, fn_output_signature=kinds)
+        return self._decided(found.to_tensor(tf.constant(PADDING, tf.float32)), sizes)
+
+    def _decided(self, found: tf.Tensor, sizes: tf.Tensor) -> Outputs:
+        assert isinstance(self._task, Detection)
+        outputs = self._task.decided(found, self._thresholds, sizes)
+        most = tf.maximum(tf.reduce_max(outputs["count"]), 0)
+        outputs = {name: own if name == "count" else own[:, :most] for name, own in outputs.items()}
+        names = tf.gather([b"", *self._texts()], outputs["class_indices"] + 1)
+        return outputs | {"class_names": names}
 
 
 class _Side:

@@ -49,7 +49,7 @@ def _features(settings: ShapeSettings, images: "KerasTensor") -> Features:
         return layers.LayerNormalization(epsilon=1e-6, name=name)(x)
 
     first, blocks, _ = _VARIANTS[settings.backbone_name]
-    activation = find_activation((not settings.per_pixel and settings.activation) or "gelu")
+    activation = find_activation((not settings.is_spatial and settings.activation) or "gelu")
     x = layers.Rescaling(*standardisation(images.shape[-1]), name="scaling")(images)
     x = layers.Conv2D(settings.scaled(first), 4, 4, "same", name="stem_conv1")(x)
     x = norm(x, "stem_norm1")
@@ -73,7 +73,7 @@ def _features(settings: ShapeSettings, images: "KerasTensor") -> Features:
             depth = (sum(blocks[:stage]) + block) / (sum(blocks) - 1)
             x = residual(x, y, own, depth * (settings.stochastic_depth or 0))
         features.append((reduction, x))
-    if not settings.per_pixel:
+    if not settings.is_spatial:
         pooled = layers.GlobalAveragePooling2D(keepdims=True, name=f"{TOP}_pool")(x)
         features.append((WHOLE, norm(pooled, f"{TOP}_norm")))
     return frozen_if_asked(settings, images, features)

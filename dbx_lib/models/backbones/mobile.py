@@ -111,7 +111,7 @@ def _features(settings: ShapeSettings, images: "KerasTensor") -> Features:
     from dbx_lib.models.blocks import Style, frozen_if_asked, residual
 
     variant = _VARIANTS[settings.backbone_name]
-    chosen = not settings.per_pixel and settings.activation
+    chosen = not settings.is_spatial and settings.activation
     usual, relu = (Style(settings, chosen or own) for own in (variant.activation, "relu"))
     x = layers.Rescaling(*standardisation(images.shape[-1]), name="scaling")(images)
     x = usual.conv_norm_act(x, "stem_{}1", settings.scaled(variant.stem), 3, 2)
@@ -141,7 +141,7 @@ def _features(settings: ShapeSettings, images: "KerasTensor") -> Features:
         name = f"stage{len(variant.stages) + 1}_block1_{{}}1"
         x = usual.conv_norm_act(x, name, settings.scaled(variant.last_map), 1)
     features.append((reduction, x))
-    if not settings.per_pixel:
+    if not settings.is_spatial:
         features.append((WHOLE, _top(x, variant, usual, settings.scaled(_TOP_CHANNELS))))
     return frozen_if_asked(settings, images, features)
 

@@ -39,7 +39,7 @@ def _features(settings: ShapeSettings, images: "KerasTensor") -> Features:
     from dbx_lib.models.blocks import Style, frozen_if_asked
 
     # A segmentation head keeps its `activation` to itself.
-    style = Style(settings, None if settings.per_pixel else settings.activation)
+    style = Style(settings, None if settings.is_spatial else settings.activation)
     x = layers.Rescaling(*base.standardisation(images.shape[-1]), name="scaling")(images)
     reduction = 1 if settings.stem == "small" else 2
     for number, (channels, size) in enumerate(_STEMS[settings.stem], 1):

@@ -53,7 +53,7 @@ def _features(settings: ShapeSettings, images: "KerasTensor") -> Features:
     variant = _VARIANTS[settings.backbone_name]
     channels = settings.scaled(variant.channels)
     heads = math.gcd(channels, max(1, channels // _HEAD_CHANNELS))
-    activation = find_activation((not settings.per_pixel and settings.activation) or "gelu")
+    activation = find_activation((not settings.is_spatial and settings.activation) or "gelu")
 
     def norm(x: "KerasTensor", name: str) -> "KerasTensor":
         return layers.LayerNormalization(epsilon=1e-6 if variant.is_dino else 1e-12, name=name)(x)
@@ -80,7 +80,7 @@ def _features(settings: ShapeSettings, images: "KerasTensor") -> Features:
         x = norm(x, f"stage1_block{_BLOCKS}_last_norm") if block == _BLOCKS else x
         if block % _TAPPED_EVERY == 0:
             features.append((variant.patch, tokens.ToMap(name=f"{name}_map")([x, patches])))
-    if not settings.per_pixel:
+    if not settings.is_spatial:
         # DINOv2's own classifiers take the mean of the patches beside the first token.
         y = tokens.FirstToken(name=f"{TOP}_token")(x)
         if variant.is_dino:

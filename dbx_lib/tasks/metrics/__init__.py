@@ -1,6 +1,7 @@
 """What an evaluation measures: each metric has an entry in `METRICS`."""
 
 from dbx_lib.tasks.metrics.base import ClassCounts, MeanLoss, Metric
+from dbx_lib.tasks.metrics.boxes import AveragePrecision, BoxIoU
 from dbx_lib.tasks.metrics.classes import (
     F1,
     Accuracy,
@@ -26,6 +27,8 @@ METRICS: dict[str, Metric] = {
     "rmse": RMSE(),
     "r2": R2(),
     "median_error": MedianError(),
+    "ap": AveragePrecision(),
+    "box_iou": BoxIoU(),
     "class_counts": ClassCounts(),
     "confusion": Confusion(),
 }

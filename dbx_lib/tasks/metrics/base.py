@@ -1,13 +1,13 @@
 """The Metric seam: sums that batches and ranks add up exactly, and values from the pooled sums."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from dbx_lib.targets import Target
-from dbx_lib.tasks.scores import Outputs, Scores, total
+from dbx_lib.tasks.scores import Judged, Outputs, Scores, by_example, is_counted, total
 from dbx_lib.tasks.tensors import Tensor, tf
 
 CLASS_KINDS = ("class", "set", "mask")
@@ -19,7 +19,8 @@ class Metric(ABC):
     kinds: tuple[str, ...] | None = CLASS_KINDS  # of the targets that it suits; None is any
     lower_is_better = False
     has_units = False  # whether its sums are in the label's own, which may be tiny
-    # Whether `sums` gives rows. Those of all batches and ranks are then joined, and not added.
+    # Whether `sums` gives a row for each example. All are then joined in the order of the split,
+    # with NaN after the shorter ones, and not added.
     gathers = False
     # For an interval, it names the figure of each class whose mean it is, or has `example_sums`.
     figure: str | None = None
@@ -33,6 +34,10 @@ class Metric(ABC):
         """From `ExampleRecords`, a row for each example. A resample adds the rows up."""
         return None
 
+    def weigher(self, details: np.ndarray) -> Callable[[np.ndarray], np.ndarray] | None:
+        """Where no sums will do: from how often each example is drawn, its figure by class."""
+        return None
+
     def of_resamples(self, sums: np.ndarray) -> np.ndarray:
         """Its value for each row of added `example_sums`."""
         return share(sums[:, 0], sums[:, 1])
@@ -43,6 +48,10 @@ class Metric(ABC):
     def names(self, classes: int) -> list[str]:
         """All that `values` may give."""
         return [self.name] if self.name else []
+
+    def headlines(self, classes: int) -> dict[str, "Metric"]:
+        """By name, those of its values that may have an interval."""
+        return dict.fromkeys(self.names(classes)[:1], self)
 
     def meanings(self, class_names: Sequence[str]) -> dict[str, str]:
         """By each of `names`."""
@@ -66,6 +75,10 @@ class Mean(Metric):
     @abstractmethod
     def of_labels(self, scores: Any) -> Tensor: ...
 
+    def counts(self, labels: Tensor) -> Tensor:
+        """For each example of a training step."""
+        return by_example(is_counted(labels))
+
     def sums(self, scores: Outputs) -> Tensor:
         return tf.stack([total(self.of_labels(scores)), total(scores.counted)])
 
@@ -82,7 +95,7 @@ class MeanLoss(Mean):
     lower_is_better = True
     limits = (0, np.inf)
 
-    def of_labels(self, scores: Outputs) -> Tensor:
+    def of_labels(self, scores: Judged) -> Tensor:
         return scores.losses()
 
     def example_sums(self, totals: np.ndarray, details: np.ndarray) -> np.ndarray:

@@ -32,6 +32,7 @@ from dbx_lib.specs import IGNORED
 from dbx_lib.targets.classes import OneClass
 from dbx_lib.targets.sets import ClassSet
 from dbx_lib.tools.audit import report
+from dbx_lib.tools.audit.boxes import judge_boxes
 from dbx_lib.tools.audit.examples import SIDE_NAMES, TRAIN, Examples, open_examples, read_preview
 from dbx_lib.tools.audit.labels import FEWEST, Verdicts, judge_classes, judge_sets
 from dbx_lib.tools.audit.masks import judge_masks
@@ -68,7 +69,7 @@ def audit_data(
     trained: TrainedModel | None,
     options: LaunchOptions,
 ) -> Audit:
-    """Write the audit's files to `folder`. Masks are ranked only if a `trained` run is given."""
+    """Write the audit's files to `folder`. Masks and boxes are judged only by a `trained` run."""
     extras.require("sklearn")
     target = experiment.task.target
     if has_classes := isinstance(target, OneClass | ClassSet):
@@ -96,7 +97,10 @@ def audit_data(
         sides = examples.sides[embeddings.rows]
         near = study_neighbours(embeddings.vectors, sides, embeddings.copies, embeddings.sketches)
         labels, verdicts, samples = None, None, dict[int, Sample]()
-        if trained:
+        boxes = None
+        if trained and target.per_box:
+            labels, verdicts, boxes = judge_boxes(examples, trained, options)
+        elif trained:
             labels, verdicts, samples = judge_masks(examples, trained, options, report.SHOWN_MASKS)
         elif has_classes:
             labels, verdicts = _judge(examples, embeddings, near)
@@ -109,7 +113,8 @@ def audit_data(
             left_out=examples.left_out,
             gaps=examples.gaps,
             samples=samples,
-            has_masks=target.per_pixel,
+            boxes=boxes,
+            is_spatial=target.is_spatial,
             backbone=embeddings.title,
             notes=[*_doubt_split(sides, near), *_notes(examples, verdicts, embeddings)],
         )
@@ -121,10 +126,10 @@ def audit_data(
 def _as_run_reads(
     experiment: Experiment, trained: TrainedModel
 ) -> tuple[Experiment, preparation.Classes]:
-    if not (experiment.task.target.per_pixel and trained.task.target.per_pixel):
+    if not (experiment.task.target.is_spatial and trained.task.type == experiment.task.type):
         raise InputError(
-            "run_dir ranks masks, so the experiment and the run must both be for segmentation. "
-            "Other labels need no run: drop it."
+            "run_dir judges masks or boxes, so the experiment and the run must both be for "
+            "segmentation, or both for detection. Other labels need no run: drop it."
         )
     keys = {key: getattr(trained.experiment, key) for key in ("image_size", "bands", "tiles")}
     classes = preparation.Classes(
@@ -242,19 +247,20 @@ def _notes(examples: Examples, verdicts: Verdicts | None, embeddings: _Embedding
             f"{count:,} example(s) have no name that is theirs alone, so they are numbered. To "
             "find a table's rows again, give it a column 'id' with a different value in each."
         )
-    has_masks = examples.parts[0].split.target.per_pixel
+    target = examples.parts[0].split.target
+    things = "masks" if target.per_pixel else "boxes"
     if verdicts is None:
         yield (
-            "The masks were not ranked. Train a run, and give its folder as --run-dir."
-            if has_masks
+            f"The {things} were not ranked. Train a run, and give its folder as --run-dir."
+            if target.is_spatial
             else "The labels were not judged. The report of `evaluate` shows the worst examples."
         )
         return
     if count := int(np.isnan(verdicts.scores[embeddings.rows]).sum()):
-        masks = f"{count:,} mask(s) were not ranked, because they are unreadable or all ignored."
         yield (
-            masks
-            if has_masks
+            f"The {things} of {count:,} picture(s) were not ranked, because they are unreadable or "
+            "all ignored."
+            if target.is_spatial
             else (
                 f"{count:,} label(s) were not judged, because they are ignored or their class has "
                 f"fewer than {FEWEST} training examples, or all of them in one group."

@@ -107,7 +107,7 @@ def open_examples(
 
 
 def _check_size(count: int, train: Split) -> None:
-    classes = 1 if train.target.per_pixel else train.target.num_classes
+    classes = 1 if train.target.is_spatial else train.target.num_classes
     if count > (most := min(MAX_EXAMPLES, MAX_PROBABILITIES // classes)):
         raise InputError(
             f"The experiment has {count:,} examples, and an audit of such data takes at most "

@@ -11,12 +11,15 @@ import numpy as np
 from dbx_lib import storage
 from dbx_lib.inference.records import Sample
 from dbx_lib.reports import mask_errors, page
+from dbx_lib.reports.boxes import draw_boxes
 from dbx_lib.reports.outputs import csv_rows
 from dbx_lib.reports.page import NotebookResult
+from dbx_lib.targets.boxes import CLASS, SCORE
+from dbx_lib.tools.audit.boxes import SuspectBox
 from dbx_lib.tools.audit.examples import SIDE_NAMES, TRAIN
 
-FILES = LABELS, DUPLICATES, OUTLIERS, LEAVE_OUT, PAGE = (
-    *("labels.csv", "duplicates.csv", "outliers.csv", "leave_out.csv", "audit.html"),
+FILES = LABELS, BOXES, DUPLICATES, OUTLIERS, LEAVE_OUT, PAGE = (
+    *("labels.csv", "boxes.csv", "duplicates.csv", "outliers.csv", "leave_out.csv", "audit.html"),
 )
 # How much of each list the page shows.
 SHOWN_MASKS, _SHOWN_LABELS, _SHOWN_PAIRS, _SHOWN_OUTLIERS, _SHOWN_SWAPS = 18, 60, 18, 12, 10
@@ -57,7 +60,8 @@ class AuditFindings:
     left_out: list[str]  # by the experiment, and so not among the entries
     gaps: Sequence[str] = ()  # why other parts of the data are not among them
     samples: Mapping[int, Sample]  # of masks, by place
-    has_masks: bool
+    boxes: Sequence[SuspectBox] | None = None  # if a run has judged any
+    is_spatial: bool  # whether the labels are masks or boxes
     backbone: str
     notes: list[str]
 
@@ -74,7 +78,7 @@ class AuditFindings:
     def suspect_labels(self) -> int | None:
         """None for masks, and where no label could be judged."""
         judged = [entry.is_wrong for entry in self.entries if entry.score is not None]
-        return sum(judged) if judged and not self.has_masks else None
+        return sum(judged) if judged and not self.is_spatial else None
 
     def crosses(self, pair: Pair) -> bool:
         return self.entries[pair.one].split != self.entries[pair.twin].split
@@ -112,6 +116,8 @@ class Audit(NotebookResult):
     outliers: int
     to_leave_out: int
     notes: list[str]
+    boxes: str | None = None  # the path of those that are probably missing or wrongly named
+    suspect_boxes: int | None = None
 
     def __str__(self) -> str:
         suspect = f"{self.suspect_labels:,} probably wrong" if self.suspect_labels else "ranked"
@@ -119,6 +125,8 @@ class Audit(NotebookResult):
         lines = [
             f"Audited {self.examples:,} examples.",
             *[f"Labels:     {suspect}, in {self.labels}"] * bool(self.labels),
+            *[f"Boxes:      {self.suspect_boxes} probably missing or wrong, in {self.boxes}"]
+            * bool(self.boxes),
             f"Duplicates: {self.duplicates:,} pair(s), {self.duplicates_across_splits:,} of them "
             "on both sides of a split",
             f"Outliers:   {self.outliers:,}",
@@ -144,12 +152,15 @@ def summarise(findings: AuditFindings, folder: str, files: Mapping[str, bytes]) 
         outliers=len(findings.outliers),
         to_leave_out=len(findings.advised),
         notes=findings.notes,
+        boxes=storage.join(folder, BOXES) if BOXES in files else None,
+        suspect_boxes=None if findings.boxes is None else len(findings.boxes),
     )._showing_page(files[PAGE])
 
 
 def report_files(findings: AuditFindings, picture: Callable[[int], np.ndarray]) -> dict[str, bytes]:
     """`picture` gives the pixels of the entry at a place."""
     files = {LABELS: csv_rows(_label_rows(findings))} if findings.is_ranked else {}
+    files |= {} if findings.boxes is None else {BOXES: csv_rows(_box_rows(findings))}
     return files | {
         DUPLICATES: csv_rows(_duplicate_rows(findings)),
         OUTLIERS: csv_rows(_outlier_rows(findings)),
@@ -164,11 +175,37 @@ def _label_rows(findings: AuditFindings) -> Iterator[Sequence[object]]:
     titles = ["file", "label", "suggested", "score", "split", "probably_wrong", "error"]
     yield titles + ["id"] * has_ids
     for one in map(findings.entries.__getitem__, findings.ranking):
-        is_wrong = None if findings.has_masks or one.score is None else int(one.is_wrong)
+        is_wrong = None if findings.is_spatial or one.score is None else int(one.is_wrong)
         row = [one.file, one.label, one.suggested, one.score, one.split, is_wrong, one.error]
         yield [*row, one.id] if has_ids else row
     for problem in findings.gaps:
         yield [*[None] * 6, problem, *[None] * has_ids]
+
+
+def _box_rows(findings: AuditFindings) -> Iterator[Sequence[object]]:
+    yield [
+        "file",
+        "split",
+        "problem",
+        "label",
+        "suggested",
+        "score",
+        "left",
+        "top",
+        "right",
+        "bottom",
+    ]
+    for row, label, box, corners in findings.boxes or ():
+        entry, names = findings.entries[row], findings.class_names
+        problem = ["missing", ""] if label < 0 else ["wrong_class", names[label]]
+        yield [
+            entry.file,
+            entry.split,
+            *problem,
+            names[int(box[CLASS])],
+            float(box[SCORE]),
+            *corners,
+        ]
 
 
 def _duplicate_rows(findings: AuditFindings) -> Iterator[Sequence[object]]:
@@ -187,7 +224,7 @@ def _outlier_rows(findings: AuditFindings) -> Iterator[Sequence[object]]:
 def _identity(findings: AuditFindings, place: int) -> list[str]:
     """A mask's `label` is only where the run disagrees, so it does not describe the picture."""
     entry = findings.entries[place]
-    return [entry.file, entry.split, "" if findings.has_masks else entry.label]
+    return [entry.file, entry.split, "" if findings.is_spatial else entry.label]
 
 
 def _page(findings: AuditFindings, picture: Callable[[int], np.ndarray]) -> bytes:
@@ -211,6 +248,18 @@ def _page(findings: AuditFindings, picture: Callable[[int], np.ndarray]) -> byte
         lines += [f"Most errors: labelled {one.label}, predicted {one.suggested}"] * bool(one.label)
         return mask_errors.mask_card(sample, one.file, lines)
 
+    def box_card(suspect: SuspectBox) -> page.Card:
+        one, names, box = entries[suspect.row], findings.class_names, suspect.box
+        label = "no box here" if suspect.label < 0 else f"labelled {names[suspect.label]}"
+        lines = [
+            label,
+            f"looks like {names[int(box[CLASS])]}",
+            f"{one.split}, score {box[SCORE]:.2f}",
+        ]
+        return page.Card(
+            [page.thumbnail(draw_boxes(picture(suspect.row), box[None]))], one.file, lines
+        )
+
     def pair_card(pair: Pair) -> page.Card:
         likeness = "The same pixels" if pair.is_exact else f"Distance {pair.distance:.2f}"
         lines = [f"{entries[place].file} ({about(place)})" for place in pair[:2]]
@@ -229,6 +278,7 @@ def _page(findings: AuditFindings, picture: Callable[[int], np.ndarray]) -> byte
         wrong=Counter(entries[place].split for place in wrong),
         swaps=swaps.most_common(_SHOWN_SWAPS),
         labels=list(map(label_card, wrong[:_SHOWN_LABELS])),
+        boxes=list(map(box_card, (findings.boxes or ())[:_SHOWN_LABELS])),
         masks=list(map(mask_card, masks)),
         mask_titles=mask_errors.TITLES,
         legend=mask_errors.mask_legend([findings.samples[n] for n in masks], findings.class_names),

@@ -131,7 +131,7 @@ def _doubt_classes(split: Split, stats: Statistics) -> Iterator[str]:
     if len({*filter(None, map(split_named, names))}) > 1 and len(names) < 8:
         yield f"The classes {', '.join(names)} look like splits. Give each split its own source."
     lonely = sum(count == 1 for count in stats.values.values())
-    is_told = split.target.per_pixel or split.target.label_map
+    is_told = split.target.is_spatial or split.target.label_map
     if not is_told and lonely >= _LEAST_LONELY_CLASSES and 2 * lonely > len(split):
         yield (
             f"{lonely:,} of {len(split):,} pictures are the only ones of their class, so the "
@@ -153,7 +153,7 @@ def warn_of_framing(experiment: Experiment, train: Split, stats: Statistics) -> 
     if experiment.framing.keeps_scale or not stats.sizes:
         return
     shrinking = statistics.median(min(h / height, w / width) for h, w in stats.sizes.elements())
-    if train.target.per_pixel and shrinking > _MOST_SHRINKING:
+    if train.target.is_spatial and shrinking > _MOST_SHRINKING:
         yield (
             f"The pictures are shrunk {shrinking:.0f} times to image_size, so small objects "
             "vanish. If they are large scenes, set tiles: true."

@@ -10,6 +10,7 @@ from dbx_lib.data.prepare.statistics import Statistics
 from dbx_lib.data.sources.tiles import Tiles
 from dbx_lib.data.split import Split
 from dbx_lib.reports.page import NotebookResult
+from dbx_lib.targets.boxes import SIZE_NAMES
 from dbx_lib.targets.index import NO_DATA, list_values
 
 _MOST_CLASSES = 40
@@ -18,13 +19,15 @@ _MOST_CLASSES = 40
 @dataclass(frozen=True, kw_only=True)
 class SplitReport:
     examples: int
-    classes: dict[str, int]  # examples by class name; for masks, pixels
+    classes: dict[str, int]  # examples by class name; for masks pixels, and for boxes those
     ignored_pixels: int
     mask_values: list[int] | None  # as stored
     height: dict[str, int] | None  # `min`, `median` and `max`
     width: dict[str, int] | None
     unreadable: list[str]  # a message for each file or example, missing masks included
     notes: list[str]
+    # By class name, how many boxes are `small` (below 32 by 32 pixels), `medium`, and `large` (96).
+    box_sizes: dict[str, dict[str, int]] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +84,15 @@ def report_split(split: Split, stats: Statistics) -> SplitReport:
         sides = np.sort(np.repeat([size[axis] for size in stats.sizes], [*stats.sizes.values()]))
         return {"min": int(sides[0]), "median": int(sides[len(sides) // 2]), "max": int(sides[-1])}
 
+    def of_size(word: str) -> dict[str, int]:
+        counts = {value: count for (value, own), count in stats.objects.items() if own == word}
+        return split.target.tally(counts, names)[0]
+
+    sizes = {word: of_size(word) for word in SIZE_NAMES if split.target.per_box}
     return SplitReport(
+        box_sizes={n: {word: own[n] for word, own in sizes.items()} for n in names}
+        if sizes
+        else None,
         examples=len(split),
         classes=classes,
         ignored_pixels=ignored + stats.no_data,
@@ -119,8 +130,11 @@ def _describe(key: str, split: SplitReport) -> list[str]:
         *[("(ignored)", split.ignored_pixels)] * bool(split.ignored_pixels),
     ]
     unit, total = "Examples", max(1, split.examples)
-    if split.mask_values is not None:
-        unit, total = "Pixels", max(1, sum(count for _, count in rows))
+    if split.mask_values is not None or split.box_sizes:
+        unit, total = (
+            "Boxes" if split.box_sizes else "Pixels",
+            max(1, sum(count for _, count in rows)),
+        )
     if len(rows) > _MOST_CLASSES:
         lines.append(f"  {unit} by class, the 10 largest and 10 smallest of {len(rows):,}:")
         rows.sort(key=lambda row: -row[1])
@@ -128,7 +142,11 @@ def _describe(key: str, split: SplitReport) -> list[str]:
     elif rows:
         lines.append(f"  {unit} by class:")
     width = max((len(name) for name, _ in rows), default=0)
-    lines += [f"    {name:{width}} {n:{len(f'{total:,}')},} {n / total:6.1%}" for name, n in rows]
+    for name, count in rows:
+        sizes = "".join(
+            f"  {n:,} {word}" for word, n in (split.box_sizes or {}).get(name, {}).items()
+        )
+        lines.append(f"    {name:{width}} {count:{len(f'{total:,}')},} {count / total:6.1%}{sizes}")
     if split.unreadable:
         lines.append(f"  Unreadable or unpaired ({len(split.unreadable):,}):")
         lines += [f"    {problem}" for problem in split.unreadable]

@@ -10,6 +10,7 @@ from dbx_lib.config.schema import suggest
 from dbx_lib.driver.launching import prepare_and_run
 from dbx_lib.driver.run_data import SplitName
 from dbx_lib.errors import InputError
+from dbx_lib.inference.evaluation_job import EvaluationJobs
 from dbx_lib.inference.records import Evaluation
 from dbx_lib.inference.trained import TrainedModel
 from dbx_lib.launch.options import LaunchOptions
@@ -19,7 +20,6 @@ from dbx_lib.tools.compare.result import Comparison
 from dbx_lib.tools.compare.same_data import (
     SameData,
     Scored,
-    ScoringJobs,
     find_most_data,
     share_classes,
 )
@@ -54,7 +54,7 @@ def compare_runs(
     folder = OutputFolder(output, _FILES, kind="comparison") if output else None
     same: SameData
 
-    def prepare() -> ScoringJobs:
+    def prepare() -> EvaluationJobs:
         nonlocal same
         runs = find()
         classes = share_classes(names, runs)
@@ -65,9 +65,9 @@ def compare_runs(
         same = find_most_data(names, runs, classes, split, stack)
         count, owner = len(same.pictures), names[same.owner]
         console.say(f"Scoring {len(runs)} runs on {count:,} {split} pictures of '{owner}'.")
-        return ScoringJobs(same.jobs(split))
+        return EvaluationJobs(same.jobs(split))
 
-    def report(work: ScoringJobs, evaluations: list[Evaluation]) -> Comparison:
+    def report(work: EvaluationJobs, evaluations: list[Evaluation]) -> Comparison:
         comparison, page = _ranked(same, same.paired(work.jobs, evaluations), split, metric)
         if output and folder:
             summary = json.dumps(dataclasses.asdict(comparison), indent=2).encode()

@@ -133,7 +133,7 @@ def compare_scored(
         legend=[charts.key_of(n, run.name) for n, run in enumerate(runs)],
         keys={key: list(map(as_setting, row)) for key, row in comparison.keys.items()},
         curves=_curves(runs, metric, f"val_{task.step_metric}"),
-        figure=figure and FIGURE_TITLES[figure],
+        figure=figure and FIGURE_TITLES.get(figure, figure.upper()),
         classes=[(names[n], by_class[:, :, n], gaps[n]) for n in shown],
     )
     return comparison._showing_page(page), page

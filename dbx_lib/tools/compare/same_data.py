@@ -113,16 +113,6 @@ def share_classes(names: Sequence[str], runs: Sequence[TrainedModel]) -> SharedC
     )
 
 
-@dataclass(frozen=True)
-class ScoringJobs:
-    """What each rank runs: several evaluations in one launch."""
-
-    jobs: list[EvaluationJob]
-
-    def __call__(self) -> list[Evaluation]:
-        return [job()[0] for job in self.jobs]
-
-
 class OwnData(NamedTuple):
     run: TrainedModel
     data: Split
@@ -172,7 +162,8 @@ class SameData:
     def _as_seen_by(self, number: int, split: SplitName) -> Split:
         run, owner, data = self.runs[number], self.runs[self.owner], self.data
         numbers = zip(self.classes.numbers[self.owner], self.classes.numbers[number], strict=True)
-        decoder = replace(data.decoder, target=data.target.seen_by(run.target, dict(numbers)))
+        target = data.target.seen_by(run.target, dict(numbers))
+        decoder = replace(data.decoder, target=target)
         source = Subset.of(find_origins(data.source).whole, self.pictures)
         cut = PictureKeys.of(run.experiment).cut(source, decoder, training=False)
         if run.scaling != owner.scaling:
@@ -204,12 +195,11 @@ class SameData:
         pictures = find_origins(job.split.source).pictures[records.positions]
         records, pictures = records.pooled(pictures), np.unique(pictures)
         columns = np.add.outer(np.arange(3) * records.classes, numbers).ravel()
-        starts = np.arange(0, records.details.shape[1], records.classes)
         records = replace(
             records,
             positions=pictures,
             counts=records.counts[:, columns],
-            details=records.details[:, np.add.outer(starts, numbers).ravel()],
+            details=job.trained.task.shared_details(records.details, numbers, records.classes),
             groups=self._groups(pictures),
         )
         firsts = dict(zip(map(str, numbers), map(str, self.classes.numbers[0]), strict=True))

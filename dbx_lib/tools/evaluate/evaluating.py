@@ -20,6 +20,7 @@ from dbx_lib.reports.result import Result, Scoring, make_result
 from dbx_lib.runs import run_folder, side_run
 from dbx_lib.runs.tracker import find_link, linked_run_id
 from dbx_lib.tasks.base import Task
+from dbx_lib.tasks.metrics.boxes import THRESHOLD
 
 _WORST_SHOWN = 24
 
@@ -59,6 +60,9 @@ def evaluate_run(
 
     def report(job: EvaluationJob, outcome: tuple[Evaluation, list[str]]) -> Result:
         (found, digests), trained = outcome, job.trained
+        # Thresholds are no scores, and none may come from the test data.
+        scores = {k: x for k, x in found.metrics.items() if not k.startswith(f"val_{THRESHOLD}")}
+        found = replace(found, metrics=scores)
         scoring = _scoring(job, found, split)
         files = _report(job, found, scoring, report_folder, mlflow) if is_reported else {}
         progress = replace(trained.progress, metrics=found.metrics)
@@ -92,7 +96,8 @@ def _scoring(job: EvaluationJob, found: Evaluation, split: str) -> Scoring:
         repeats_validation=split == "test" and job.split.fingerprint == validation,
         resizes_masks=job.tta.resizes_masks(experiment),
         label_facts=job.trained.description.label_facts,
-        absent=[names[n] for n in experiment.task.absent(found.sums)],
+        kept_thresholds=job.trained.thresholds,
+        absent=[names[n] for n in experiment.task.absent(found.sums, len(names))],
     )
 
 

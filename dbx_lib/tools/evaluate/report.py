@@ -11,6 +11,7 @@ from dbx_lib.reports.outputs import csv_rows
 from dbx_lib.reports.page import Card, render
 from dbx_lib.reports.result import Scoring, describe_split, shown_name
 from dbx_lib.tasks.base import Task
+from dbx_lib.tools.evaluate.boxes import BoxSection
 from dbx_lib.tools.evaluate.classes import ClassSection, MaskSection, SetSection
 from dbx_lib.tools.evaluate.section import Columns, Section
 from dbx_lib.tools.evaluate.values import ValueSection
@@ -20,6 +21,7 @@ SECTIONS: dict[str, type[Section]] = {  # by the kind of target
     "set": SetSection,
     "mask": MaskSection,
     "values": ValueSection,
+    "boxes": BoxSection,
 }
 _WORST_LISTED = 12
 

@@ -8,7 +8,6 @@ from typing import Any
 from dbx_lib.data.sources.drawn import read_json
 from dbx_lib.data.stated import TRAIN, split_of, words
 from dbx_lib.errors import InputError
-from dbx_lib.tools.init.known import refuse_boxes
 from dbx_lib.tools.init.readings import LESSER, Evidence, Keys, Reading, Sources, in_order
 from dbx_lib.tools.init.tree import Folder, without_split
 
@@ -20,9 +19,8 @@ def _kind_of(document: Any) -> tuple[str, int]:
     with contextlib.suppress(TypeError, KeyError, AttributeError):
         if {"shapes", "imagePath"} <= set(document):
             return "labelme", 1
-        for kind, key in (("coco", "segmentation"), ("boxes", "bbox")):
-            if any(annotation.get(key) for annotation in document["annotations"]):
-                return kind, len(document["images"])
+        if any(one.get("segmentation") or one.get("bbox") for one in document["annotations"]):
+            return "coco", len(document["images"])
     return "", 0
 
 
@@ -64,9 +62,7 @@ def propose(root: Folder) -> Iterator[Reading]:
                 "The JSON files are LabelMe's.", Evidence.OUTLINES, share, in_order(found)
             )
             return
-        if kind == "boxes":
-            yield refuse_boxes(home.file(name), "COCO's boxes, without outlines")
-        elif kind:
+        if kind:
             split, path = split_of(name) or home.split or TRAIN, home.file(name)
             sources, counts = sets.setdefault(without_split(path), ({}, []))
             if split in sources:  # a rival, since their names do not tell them apart
@@ -75,7 +71,7 @@ def propose(root: Folder) -> Iterator[Reading]:
             counts.append(count)
     for sources, counts in sets.values():
         sources = in_order(sources) or {TRAIN: next(iter(sources.values()))}
-        why = f"{sources[TRAIN]['path']} has COCO's outlines."
+        why = f"{sources[TRAIN]['path']} has COCO's annotations."
         share = min(1, sum(counts) / max(1, len(root.pictures)))
         yield Reading(
             why, Evidence.OUTLINES, share, sources, weight=1 if len(sources) > 1 else LESSER

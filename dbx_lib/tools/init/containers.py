@@ -15,6 +15,7 @@ from dbx_lib.data.record import MAX_RECORD_BYTES
 from dbx_lib.data.sources import delta_place, fields
 from dbx_lib.data.stated import SPLIT_NAMES, TRAIN, split_named, words
 from dbx_lib.errors import InputError
+from dbx_lib.targets.box_index import holds_objects
 from dbx_lib.tools.init.columns import LABELS
 from dbx_lib.tools.init.quoting import flow
 from dbx_lib.tools.init.readings import Evidence, Keys, Reading, Sources, in_order
@@ -61,13 +62,15 @@ def _field_choices(kind: str, path: str) -> list[Keys]:
     large = [title for title in row if _size_of(row[title]) >= _LEAST_PICTURE]
     masks = [title for title in large if {*words(title)} & {*MASKS, "annotation"}]
     pictures = [title for title in large if title not in masks]
+    objects = [title for title in row if title not in large and holds_objects(row[title])]
     if not pictures or {"image", "label"} <= row.keys() or "content" in row:
-        image, labels = "image", ["label"]
+        image, labels = "image", ["label"] if "label" in row or not objects else objects
     else:
         image = "image" if "image" in row else max(pictures, key=lambda t: _size_of(row[t]))
         named = [t for t in row if t != image and not {*words(t)} & {"bbox", "object", "objects"}]
         ranks = [
             masks,
+            objects,
             *(
                 [t for t in named if {*words(t)[-1:]} & own]
                 for own in ({"label", "labels"}, LABELS)

@@ -62,12 +62,7 @@ KNOWN = (
         refusal="Save each slice as one picture, with its channels as the bands of a TIFF.",
     ),
 )
-# By suffix, how the start of a file of boxes looks, and what to call it.
-_BOXES = {
-    ".txt": (rb"\A\s*\d+( +[01](\.[\de-]+)?){4}", "YOLO's text labels"),
-    ".xml": (rb"<bndbox>", "Pascal VOC's boxes"),
-    ".csv": (rb"(?i)\A[^\n]*\b(x_?min|bbox)", "a sheet of boxes"),
-}
+_BOX_TITLES = re.compile(rb"(?i)\A[^\n]*\b(x_?min|bbox)")
 
 
 def recognise(root: Folder) -> Known:
@@ -79,23 +74,18 @@ def recognise(root: Folder) -> Known:
     return next((row for row in KNOWN if re.search(row.marks, paths, re.MULTILINE)), Known())
 
 
-def refuse_boxes(path: str, what: str, *, are_labels: bool = False) -> Reading:
-    """Class folders often come with boxes too, so those count only if they are called labels."""
-    why = (
-        f"{path} holds {what}, and dbx_lib does not train detectors. Export the outlines as COCO "
-        "JSON or as masks, or the pictures' classes as a sheet."
-    )
-    return Reading(why, Evidence.WORD if are_labels else Evidence.LAST, 1)
-
-
 def propose(root: Folder, known: Known) -> Iterator[Reading]:
     if known.refusal:
         yield Reading(
             f"{root.path} is laid out like {known.name}. {known.refusal}", Evidence.KNOWN, 1
         )
-    firsts = {(folder, name[-4:].lower()): name for folder, name in root.ending(*_BOXES)}
-    for (folder, suffix), name in itertools.islice(firsts.items(), _MOST_READ):
-        pattern, what = _BOXES[suffix]
-        if re.search(pattern, storage.read_range(path := folder.file(name), 0, 4096)):
+    firsts = dict(root.ending(".csv"))
+    for folder, name in itertools.islice(firsts.items(), _MOST_READ):
+        if _BOX_TITLES.search(storage.read_range(path := folder.file(name), 0, 4096)):
+            why = (
+                f"{path} is a sheet of boxes, which no source reads. Export them in the format of "
+                "COCO, Pascal VOC or YOLO, or the pictures' classes as a sheet."
+            )
+            # Class folders often come with boxes too, so those count only if called labels.
             are_labels = "/labels/" in path.removeprefix(root.path).lower()
-            yield refuse_boxes(path, what, are_labels=are_labels)
+            yield Reading(why, Evidence.WORD if are_labels else Evidence.LAST, 1)

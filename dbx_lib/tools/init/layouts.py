@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 from dbx_lib import storage
 from dbx_lib.data.formats.names import has_picture_suffix
+from dbx_lib.data.sources.yolo import YAML_SUFFIXES
 from dbx_lib.data.stated import TRAIN, split_of
 from dbx_lib.errors import InputError
-from dbx_lib.tools.init import annotations, classes, containers, known, pairs, sheets
+from dbx_lib.tools.init import annotations, boxes, classes, containers, known, pairs, sheets
 from dbx_lib.tools.init.readings import Evidence, Findings, Reading, Sources, choose
 from dbx_lib.tools.init.tree import Folder, without_split
 
@@ -31,6 +32,7 @@ def read_layout(
             *known.propose(root, row),
             *pairs.propose(root, row),
             *annotations.propose(root),
+            *boxes.propose(root),
         ]
         readings += [*sheets.propose(root), *classes.propose(root), *containers.propose(root)]
     else:
@@ -59,6 +61,10 @@ def _for_a_file(path: str, root: Folder) -> Iterator[Reading]:
     folder, name = posixpath.split(path)
     if has_picture_suffix(name) or name.lower().endswith(".npy"):
         yield Reading(f"{path} is one picture. Give the data set's folder.", Evidence.LAST, 1)
+    elif name.lower().endswith(YAML_SUFFIXES):
+        sources = boxes.yolo_sources(path)
+        why = "is YOLO's description" if sources else "names no training pictures as YOLO's does"
+        yield Reading(f"{path} {why}.", Evidence.LAST, 1, sources)
     elif name.lower().endswith(".json"):
         home = next(own for own in root.walk(1) if own.path == folder)
         yield Reading(

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -13,6 +13,7 @@ from dbx_lib.data.loading.fetching import fetch_in_order
 from dbx_lib.data.record import Record
 from dbx_lib.data.sources.base import Source
 from dbx_lib.errors import InputError
+from dbx_lib.targets.boxes import CLASS, CORNERS, SCORE, areas
 
 # Masks are shrunk to grids of this many cells a side, as a model's decisions are.
 GRIDS = (56, 84, 112)
@@ -52,6 +53,23 @@ class Shapes:
     rarest_holders: float  # the least share of the pictures that hold one of them
 
 
+class BoxSizes(NamedTuple):
+    """As the side of a square of equal area, over that of its picture."""
+
+    small: float  # the first quartile of the class for which that is least
+    large: float  # the ninth decile of all
+
+
+def pool_boxes(labels: Sequence[Any]) -> BoxSizes | None:
+    """From some pictures' stored labels, once they are placed."""
+    rows = np.array([row for label in labels for row in label if not row[SCORE]]).reshape(-1, 8)
+    if not len(rows):
+        return None
+    sides, classes = np.sqrt(areas(rows[:, CORNERS])), rows[:, CLASS]
+    small = min(np.quantile(sides[classes == own], 0.25) for own in np.unique(classes))
+    return BoxSizes(float(small), float(np.quantile(sides, 0.9)))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Measures:
     pictures: int = 1  # that were looked at
@@ -59,6 +77,7 @@ class Measures:
     whole: Orientation = Orientation()
     near: Orientation = Orientation()  # of crops at the stored resolution
     shapes: Shapes | None = None
+    boxes: BoxSizes | None = None
 
 
 class _Class(NamedTuple):
@@ -74,6 +93,7 @@ class _Seen(NamedTuple):
     near: np.ndarray
     label: int  # 0 unless the picture has a single class
     classes: dict[int, _Class]
+    boxes: Any
 
 
 def measure(
@@ -89,13 +109,21 @@ def measure(
             return None
         label = np.asarray(stored.label)
         is_one = decoder.target.kind == "class" and label.size == 1
-        grey = picture.mean(axis=2)
+        grey, random = picture.mean(axis=2), np.random.RandomState(position)
+        number = int(label.item()) if is_one else 0
+        if decoder.target.per_box:
+            if not len(label):
+                return None
+            # Whether an object has a side shows in its box. Around it, the lighting may have one.
+            box = label[random.randint(len(label))]
+            grey, number = _inside(grey, box[CORNERS]), int(box[CLASS])
         return _Seen(
             is_grey=bool(np.ptp(picture[::4, ::4], axis=2).mean() < _GREY_SPREAD),
             whole=_square(grey, _TEXTURE_SIDE),
-            near=_crop(grey, np.random.RandomState(position)),
-            label=int(label.item()) if is_one else 0,
+            near=_crop(grey, random),
+            label=number,
             classes=_measure_mask(label, classes) if decoder.target.per_pixel else {},
+            boxes=stored.label if decoder.target.per_box else (),
         )
 
     count = min(len(sample), _MOST_PICTURES, max(_LEAST_TO_TELL, _MOST_PIXELS // pixels))
@@ -112,6 +140,7 @@ def measure(
     ]
     wholes, nears = [one.whole for one in seen], [one.near for one in seen]
     layouts.append([_standardised(_square(one, _LAYOUT_SIDE)) for one in wholes])
+    layouts += [[_box_layout(one.boxes, n) for one in seen] for n in _commonest_boxes(seen)]
     labels = np.array([one.label for one in seen])
     return Measures(
         pictures=len(seen),
@@ -119,11 +148,29 @@ def measure(
         whole=find_orientation([wholes, nears], layouts, labels),
         near=find_orientation([nears], [], labels),
         shapes=_pool_shapes([one.classes for one in seen]),
+        boxes=pool_boxes([one.boxes for one in seen]),
     )
+
+
+def _commonest_boxes(seen: Sequence[_Seen]) -> list[int]:
+    counts = Counter(row[CLASS] for one in seen for row in one.boxes)
+    return [number for number, _ in counts.most_common(_MOST_CLASSES)]
+
+
+def _box_layout(boxes: Any, number: int) -> np.ndarray:
+    """Where the centres of a class's boxes lie."""
+    corners = np.array([row[CORNERS] for row in boxes if row[CLASS] == number]).reshape(-1, 2, 2)
+    x, y = corners.mean(axis=1).T
+    return np.histogram2d(y, x, _LAYOUT_SIDE // 2, [[0, 1]] * 2)[0]
 
 
 def _square(values: np.ndarray, side: int) -> np.ndarray:
     return cv2.resize(values, (side, side), interpolation=cv2.INTER_AREA)
+
+
+def _inside(grey: np.ndarray, corners: np.ndarray) -> np.ndarray:
+    left, top, right, bottom = corners * (grey.shape[::-1] * 2)
+    return grey[int(top) : int(np.ceil(bottom)), int(left) : int(np.ceil(right))]
 
 
 def _standardised(values: np.ndarray) -> np.ndarray:

@@ -14,23 +14,30 @@ from dbx_lib.data.sources.tiles import measure_pictures
 from dbx_lib.errors import InputError
 from dbx_lib.portable.ranges import Extent
 from dbx_lib.portable.scaling import Scaling
+from dbx_lib.tools.init.measures import BoxSizes, pool_boxes
 from dbx_lib.tools.init.readings import Findings, Keys
 
 TILE_SIDE = 256
 _MEASURED = 16
 # From these shorter sides on, a picture is taken for a scene. A camera's JPEG shows one subject.
 _SCENE_SIDES = {(".tif", ".tiff"): 1024, (".jpg", ".jpeg"): 4500, ("",): 2048}
+_SMALL_BOX = 1 / 40  # of its picture's side
 _LARGE_SIDE, _FEW_PICTURES = 1024, 20
 
 
 def wants_tiles(source: Source, decoder: Decoder, findings: Findings) -> bool:
-    if source.labels or not len(source):
+    if not (decoder.target.is_spatial and len(source)):
         return False
     few = Subset.of(source, np.arange(0, len(source), -(-len(source) // _MEASURED)))
-    found = [one for one in measure_pictures(few, decoder) if not one.problem]
+    measured = measure_pictures(few, decoder)
+    found = [one for one in measured if not one.problem]
     side = statistics.median_low([min(one.size) for one in found] or [0])
     if side < _LARGE_SIDE:
         return False
+    if few.labels:
+        places = ((few.labels.at(n), one.size) for n, one in enumerate(measured) if not one.problem)
+        boxes = pool_boxes([decoder.target.placed(own or (), size, "") for own, size in places])
+        return _have_small_boxes(boxes, side, findings)
     least = next(n for ends, n in _SCENE_SIDES.items() if found[0].name.lower().endswith(ends))
     if is_scene := side >= least or len(source) < _FEW_PICTURES:
         findings.assume(
@@ -43,6 +50,17 @@ def wants_tiles(source: Source, decoder: Decoder, findings: Findings) -> bool:
             "image_size. To keep their scale, set `tiles: true`."
         )
     return is_scene
+
+
+def _have_small_boxes(boxes: BoxSizes | None, side: int, findings: Findings) -> bool:
+    """Whether shrinking would lose them, while a tile holds them whole."""
+    if not boxes or boxes.small > _SMALL_BOX or boxes.large * side > TILE_SIDE / 2:
+        return False
+    findings.assume(
+        f"Boxes of about {boxes.small * side:.0f} pixels would vanish if pictures of {side:,} were "
+        "shrunk, so `tiles` cuts them up at their own scale."
+    )
+    return True
 
 
 def propose_pixels(

@@ -21,7 +21,7 @@ class Plan(NamedTuple):
 
 def make_plan(problem: Problem, budget: Budget, rule: Rule | None = None) -> Plan:
     recipe = (rule or list_rules(problem, budget)[0])(problem, budget)
-    is_lucky = problem.has_masks and problem.validated < _FEW_MASKS
+    is_lucky = problem.kind in ("mask", "boxes") and problem.validated < _FEW_MASKS
     length = fit_length(
         recipe.costs,
         budget,
@@ -62,7 +62,7 @@ def _losses(problem: Problem) -> list[Choice]:
         why = "Dice gives thin and rare classes the weight that they have in the mean IoU."
         choices.append(Choice(why, {"loss": ["cross_entropy", "dice"]}))
     why = ""
-    if problem.imbalance >= _UNEVEN:
+    if problem.imbalance >= _UNEVEN and problem.kind != "boxes":  # most pictures may hold them all
         why = f"One class has {problem.imbalance:,.0f} times the examples of another"
     elif (
         shapes and shapes.rarest_holders < _RARELY_HELD and problem.examples <= _MOST_BALANCED_MASKS
@@ -98,6 +98,8 @@ def _monitor(problem: Problem) -> Choice:
     why, metric = "This metric picks the best epoch.", "val_accuracy"
     if problem.has_masks:
         metric = "val_miou"
+    elif problem.kind == "boxes":
+        metric = "val_ap"
     elif problem.kind == "values":
         metric = "val_loss"
     elif problem.validated < _FEW_TO_VALIDATE:

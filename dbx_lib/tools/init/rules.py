@@ -15,6 +15,7 @@ _MANY_EXAMPLES = 5000  # from which a larger backbone has enough to learn from
 _MANY_CLASSES = 20  # for the 32 channels that a U-Net ends in
 _THIN, _KEPT, _KEPT_AT_HALF = 0.55, 0.8, 0.9  # of the IoU that survives shrinking
 _SMALL_SIDE = 96
+_BOX_SIDE, _LEAST_BOX_SIDE, _LARGE_BOX = 20, 10, 0.6  # in pixels, and last of the picture
 _CROP_OVERLAP, _CONTRAST = 0.25, 4
 
 # The GFLOP of a matrix product that takes as long as each of these, for 224 by 224 pixels. They
@@ -22,6 +23,7 @@ _CROP_OVERLAP, _CONTRAST = 0.25, 4
 _DINO_WORK = {"dinov2_small": 19.0, "dinov2_base": 65.0}
 _RESNET_WORK = {"resnet18": 5.4, "resnet34": 10.0, "resnet50": 13.0}
 _HEAD_WORK, _CROP_UNET_WORK, _FULL_RESOLUTION_WORK, _WIDE_HEAD_WORK = 3.0, 7.0, 2.0, 8.0
+_DETECTOR_WORK = {"convnext_atto": 2.0, "convnext_tiny": 13.0}
 _LEARNING = 3.5
 _UPDATE_WORK, _LIGHT_STEP_WORK = 18.0, 3.0  # of a step, whatever its batch
 _READING_WORK, _SCORING_WORK = 0.7e-6, 8e-6  # for each stored pixel
@@ -47,6 +49,8 @@ Rule = Callable[[Problem, Budget], Recipe]
 def list_rules(problem: Problem, budget: Budget) -> list[Rule]:
     """The first is the likeliest to be the best. There is a second where no fact decides."""
     shapes = problem.measures.shapes
+    if problem.kind == "boxes":
+        return [_detector]
     if shapes and shapes.survival[GRIDS[0]] < _THIN:
         return [_on_crops]
     if problem.bands not in (1, 3):
@@ -270,8 +274,8 @@ def _on_crops(problem: Problem, budget: Budget) -> Recipe:
     keys: Keys = {"name": "unet", "backbone": "resnet34" if budget.has_gpu else "resnet18"}
     keys |= {"weights": "pretrained", "contrast": _CONTRAST}
     why = (
-        "Fine shapes need all of a backbone to learn, and a U-Net keeps them. They show as contrast "
-        "within a crop, so that is raised over the lighting."
+        "Fine shapes need all of a backbone to learn, and a U-Net keeps them. They show as "
+        "contrast within a crop, so that is raised over the lighting."
     )
     work = _RESNET_WORK["resnet34"] + _WIDE_HEAD_WORK
     if not budget.has_gpu:
@@ -308,4 +312,37 @@ def _on_crops(problem: Problem, budget: Budget) -> Recipe:
         ),
         is_cropped=True,
         share_of_tile=side**2 / TILE_SIDE**2 if problem.is_tiled else 1.0,
+    )
+
+
+def _detector(problem: Problem, budget: Budget) -> Recipe:
+    small, large = problem.measures.boxes or (1.0, 1.0)
+    backbone = "convnext_tiny" if budget.has_gpu else "convnext_atto"
+    work, stored = _DETECTOR_WORK[backbone], max(_SIDE, math.sqrt(problem.pixels))
+    # Ten passes over the data come before more pixels, unless the small boxes would then be lost.
+    affordable = _SIDE * math.sqrt(budget.work / (10 * problem.examples * _LEARNING * work))
+    wanted = min(_BOX_SIDE * (1 + budget.has_gpu) / small, max(affordable, _LEAST_BOX_SIDE / small))
+    side = round(min(max(_SIDE, wanted), stored, 1024 if budget.has_gpu else 640) / 32) * 32
+    side = TILE_SIDE if problem.is_tiled else side
+    keys: Keys = {"name": "detector", "backbone": backbone, "weights": "pretrained"}
+    keys |= {} if budget.has_gpu else {"head_channels": 64}
+    why = "All of the backbone learns, since it was not pretrained to place boxes."
+    if small * side < _LEAST_BOX_SIDE:
+        keys, work = keys | {"finest_stride": 4, "pyramid_levels": 4}, 1.5 * work
+        why += " The smallest need a finer level."
+    elif large > _LARGE_BOX and side > _SIDE:
+        keys["pyramid_levels"] = 4
+        why += f" A tenth of them span over {large:.0%} of their picture, and get a coarser level."
+    why_moves, moves = choose_moves(problem)
+    batch = _batch(problem, 16 if budget.has_gpu else 8)
+    return Recipe(
+        side=side,
+        step=32,
+        why_side=f"The small boxes are then about {small * side:.0f} pixels wide.",
+        choices=[Choice(why, {"model": keys}), Choice(why_moves, {"augment": moves})],
+        optimizer={"learning_rate": 0.002, "weight_decay": 0.05, "backbone_rate_factor": 0.15},
+        why_optimizer="The backbone learns more slowly than the new head, and keeps what it knows.",
+        batch=batch,
+        steps=_steps(problem, batch, steps=3000, least=24, most=100),
+        costs=_learning_costs(problem, batch, work * _area(side)),
     )

@@ -172,7 +172,14 @@ def find_groups(train: Keys, root: Folder, findings: Findings, workspace: Worksp
                 f"Should pictures with the same {titles[0]!r} in {table.path} stay on one side of "
                 "the split? Then give the labels as a sheet with that column."
             )
-    if train["type"] in ("image_folder", "mask_folder", "coco", "labelme"):  # they have no columns
+    if train["type"] in (
+        "image_folder",
+        "mask_folder",
+        "coco",
+        "labelme",
+        "voc",
+        "yolo",
+    ):  # no columns
         return
     source = open_unlabelled(convert(train, AnySource, "data"), workspace)
     ranks = {title: rank for title in source.columns if (rank := group_rank(title)) is not None}

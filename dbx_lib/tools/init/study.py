@@ -26,8 +26,9 @@ from dbx_lib.redaction import redact_setting
 from dbx_lib.targets.classes import ListError, count_values
 from dbx_lib.targets.index import NO_DATA, NO_LABEL
 from dbx_lib.targets.values import Values, has_fractions
-from dbx_lib.tasks import Multilabel, Regression
+from dbx_lib.tasks import Detection, Multilabel, Regression
 from dbx_lib.tasks.base import Task
+from dbx_lib.tools.init.boxes import means_boxes
 from dbx_lib.tools.init.known import Known
 from dbx_lib.tools.init.layouts import read_layout
 from dbx_lib.tools.init.masks import name_numbers, propose_mask_keys
@@ -48,8 +49,9 @@ def study_data(
     masks: str | os.PathLike[str] | None,
     output: str,
     workspace: Workspace,
+    asked: str | None = None,
 ) -> Starter:
-    """Lists that the experiment needs are written beside `output`."""
+    """Lists that the experiment needs are written beside `output`. `asked` names a task."""
     findings, advice = Findings(), ""
     if data.lstrip().startswith("{") and not storage.exists(data):
         sources, known = _given_sources(data), Known()
@@ -81,7 +83,7 @@ def study_data(
             sources = divide(sources, root, known, findings, workspace)
             _save_listings(sources, output, findings, undo)
             find_groups(sources[TRAIN], root, findings, workspace)
-            facts, task = _study_any(sources[TRAIN], findings, workspace)
+            facts, task = _study_any(sources[TRAIN], asked, findings, workspace)
         except InputError as error:
             raise InputError(f"{error}{advice}") from None
         undo.pop_all()
@@ -115,6 +117,9 @@ def _tell_unused(sources: Sources, findings: Findings) -> None:
         if key in _PLACES
     ]
     whole = tuple(f"{keys['path']}/" for keys in sources.values() if keys["type"] == "image_folder")
+    whole += tuple(
+        f"{posixpath.dirname(keys['path'])}/" for keys in sources.values() if "split" in keys
+    )
     for path in findings.unused[:_MOST_UNUSED]:
         if not path.startswith(whole) and not any(f"{own}/".startswith(f"{path}/") for own in used):
             if split_of(posixpath.basename(path)) not in sources:
@@ -172,14 +177,27 @@ def _labelled(
             findings.leave_out(f"The {split} split")
 
 
-def _study_any(keys: Keys, findings: Findings, workspace: Workspace) -> tuple[Facts, Task | None]:
-    """Labels that are neither classes nor masks may be sets of classes, or numbers."""
-    errors, is_free = [], convert(keys, AnySource, "data").label_kind is None
-    for task in (None, Multilabel(), Regression()) if is_free else (None,):
+def _study_any(
+    keys: Keys, asked: str | None, findings: Findings, workspace: Workspace
+) -> tuple[Facts, Task | None]:
+    """Labels that are neither classes nor masks may be sets of classes, numbers, or boxes."""
+    errors, kinds = [], convert(keys, AnySource, "data").label_kinds
+    if asked and kinds and ("boxes" if asked == "detection" else "mask") not in kinds:
+        raise InputError(f"A source of type {keys['type']} has no labels for {asked}. Drop task.")
+    tasks: list[Task | None] = [None] if kinds else [None, Multilabel(), Regression(), Detection()]
+    if (
+        asked == "detection"
+        or kinds == ("boxes",)
+        or (kinds[1:] and not asked and means_boxes(keys, findings))
+    ):
+        tasks = [Detection()]
+    for task in tasks:
         try:
             return _study(keys, task, workspace, findings), task
         except InputError as error:
             errors.append(error)
+    if "box_format" in str(errors[-1]):
+        raise errors[-1]
     raise errors[isinstance(errors[0], ListError) and len(errors) > 1]
 
 
@@ -223,10 +241,10 @@ def _study(keys: Keys, task: Task | None, workspace: Workspace, findings: Findin
         findings.assume("The masks have one value beside their no-data, so that is a class too.")
     elif home and not (is_coded or source.class_names):
         more |= name_numbers(values, {} if labels else stats.values, home, findings)
-    if len(values) < 2:
+    if len(values) < 2 - decoder.target.per_box:
         raise InputError("The data has a single class. Give the folder that holds all of them.")
     counts = [1]
-    if labels and decoder.target.kind == "class":
+    if labels and decoder.target.kind in ("class", "boxes"):
         counts = [n for v, n in zip(*count_values(labels.values), strict=True) if v != NO_LABEL]
     elif labels and labels.ends is not None and decoder.target.kind == "set":
         _explain_sets(np.diff(labels.ends, prepend=0), findings, is_guess=bool(task) and is_sheet)

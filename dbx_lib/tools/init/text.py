@@ -22,7 +22,7 @@ from dbx_lib.tools.init.readings import Findings, Keys, Sources
 from dbx_lib.tools.init.rules import Recipe, list_rules
 from dbx_lib.tools.init.size import choose_size, common_aspect, small_common_size, typical_pixels
 
-_IGNORED = 255
+_IGNORED, _SPATIAL = 255, ("mask", "boxes")
 _FOLDS = (10, 20, 50, 100, 200, 500, 1000)  # of which one is held out
 _MOST_HELD, _MOST_HELD_MASKS, _VERY_FEW = 1000, 250, 30
 _SIDED = re.compile(r"Left|Right|(?i:(?<![a-z])(left|right)(?![a-z])|clockwise)")
@@ -39,7 +39,7 @@ class Facts:
     sizes: Counter[Size]  # in the sample
     kind: str
     values: Collection[int]  # the stored labels; of masks, those in the sample
-    imbalance: float  # among single labels, and else 1
+    imbalance: float  # among single labels or boxes, and else 1
     class_names: tuple[str, ...] | None
     problems: tuple[str, ...]  # a message for each example that cannot be used
     measures: Measures
@@ -125,7 +125,7 @@ def _hold_out(
             "Is there a second picture of each class to validate on? Now none is held out."
         )
         return 0, []
-    most = _MOST_HELD_MASKS if facts.kind == "mask" else max(_MOST_HELD, 10 * len(facts.values))
+    most = _MOST_HELD_MASKS if facts.kind in _SPATIAL else max(_MOST_HELD, 10 * len(facts.values))
     most *= 5 if has_gpu else 1
     folds = next((n for n in _FOLDS if facts.examples <= n * most), _FOLDS[-1])
     why = "held out of train_data" + ", since scoring more would take long" * (folds > _FOLDS[0])
@@ -144,7 +144,7 @@ def _image_size(facts: Facts, recipe: Recipe, findings: Findings) -> tuple[list[
         lines = [f"\n{comment(why)}", f"image_size: {recipe.side}"]
         return lines + ["tiles: true"] * facts.is_tiled, {}
     size = choose_size(facts.sizes, recipe.side, recipe.step)
-    if facts.kind != "mask" and (own := small_common_size(facts.sizes, size)):
+    if facts.kind not in _SPATIAL and (own := small_common_size(facts.sizes, size)):
         findings.assume("The pictures that were looked at have one size, so all the others do too.")
         why = (
             "The pictures' own size. The model enlarges them, and keeps more detail than the "
@@ -255,7 +255,7 @@ def _task(sources: Sources, facts: Facts, findings: Findings) -> tuple[int, Keys
         task = flow({"type": "segmentation", **classes, "ignore_label": _IGNORED})
         about = f"A sample of the masks holds the values {list_values(facts.values)}."
     else:
-        task = "multilabel" if facts.kind == "set" else "classification"
+        task = {"set": "multilabel", "boxes": "detection"}.get(facts.kind, "classification")
         if findings.class_names:
             task = flow({"type": task, "class_names": findings.class_names})
         listed = list_names(facts.class_names or ())

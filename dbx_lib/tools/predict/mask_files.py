@@ -65,13 +65,13 @@ class MaskWriter:
         (height, width), name = canvas.size, f"{stem}.png"
         fits_png = height * width <= MAX_PIXELS and (table is None or table.dtype.kind == "u")
         if fits_png and not canvas.georeference:
-            with self._file(name) as file:
+            with new_file(self.folder, name) as file:
                 if table is None:
                     file.write(mask_png(rows(0, height), self.classes))
                 else:
                     Image.fromarray(table[rows(0, height)]).save(file, "PNG")
         else:
-            with self._file(name := f"{stem}.tif") as file:
+            with new_file(self.folder, name := f"{stem}.tif") as file:
                 if height * width <= MAX_PIXELS and table is not None and not canvas.georeference:
                     Image.fromarray(table[rows(0, height)]).save(file, "TIFF")  # needs no extra
                 else:
@@ -83,27 +83,28 @@ class MaskWriter:
         mask = np.stack([rows(top, top + 1)[0, ::step] for top in range(0, canvas.size[0], step)])
         colours = np.concatenate([colours_of(np.arange(self.classes)), np.zeros((1, 3), np.uint8)])
         tint = Image.fromarray(colours[np.minimum(mask, self.classes)])
-        with self._file(name) as file:
+        with new_file(self.folder, name) as file:
             Image.blend(picture, tint, _OPACITY).save(file, "JPEG", quality=90)
         return name
 
-    @contextlib.contextmanager
-    def _file(self, name: str) -> Iterator[IO[bytes]]:
-        """It can seek, and is copied to the output in one pass."""
-        with tempfile.NamedTemporaryFile() as file:
-            yield file.file
-            try:
-                storage.create_file(path := storage.join(self.folder, name), file)
-            except FileExistsError:
-                raise WriteError(
-                    f"{path} has appeared since the command began, and predict overwrites nothing. "
-                    "Give an output that nothing else writes to."
-                ) from None
-            except OSError as error:
-                raise WriteError(
-                    f"Cannot write {path}: {error.strerror or error}. Give an output that has room "
-                    "and that every worker may write to."
-                ) from None
+
+@contextlib.contextmanager
+def new_file(folder: str, name: str) -> Iterator[IO[bytes]]:
+    """It can seek, and is copied to the output in one pass."""
+    with tempfile.NamedTemporaryFile() as file:
+        yield file.file
+        try:
+            storage.create_file(path := storage.join(folder, name), file)
+        except FileExistsError:
+            raise WriteError(
+                f"{path} has appeared since the command began, and predict overwrites nothing. "
+                "Give an output that nothing else writes to."
+            ) from None
+        except OSError as error:
+            raise WriteError(
+                f"Cannot write {path}: {error.strerror or error}. Give an output that has room "
+                "and that every worker may write to."
+            ) from None
 
 
 def _label_table(labels: list[Any], blank: int, has_gaps: bool) -> np.ndarray:

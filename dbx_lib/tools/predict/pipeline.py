@@ -3,7 +3,7 @@
 import contextlib
 import pickle
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import IO, NamedTuple
 
@@ -107,8 +107,12 @@ def answer_into_table(
     output: OutputFolder,
     write: Callable[[IO[bytes], Rows], None],
     advice: str = "",
+    further: Mapping[str, Callable[[IO[bytes], Rows], None]] | None = None,
 ) -> Counts:
-    """The table is the first of the output's names. Its rows wait on local disk, by rank."""
+    """The table is the first of the output's names. Its rows wait on local disk, by rank.
+
+    `further` tables of the same rows, by name, are written before it.
+    """
     (pictures,), waiting = job.parts, dict[int, IO[bytes]]()
 
     def rows() -> Rows:
@@ -128,7 +132,9 @@ def answer_into_table(
             pickle.dump(found, waiting[found.rank])
 
         unreadable = run_pipeline(job, options, command, keep, advice)
-        write(table := stack.enter_context(tempfile.TemporaryFile()), rows())
-        name = next(iter(output.names))
-        OutputFolder(output.path, [name]).write({name: table})
+        tables = {}
+        for name, own in {**(further or {}), next(iter(output.names)): write}.items():
+            tables[name] = stack.enter_context(tempfile.TemporaryFile())
+            own(tables[name], rows())
+        OutputFolder(output.path, [*tables]).write(tables)
     return Counts(len(pictures) - unreadable, unreadable + len(pictures.gaps))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from dbx_lib import storage
-from dbx_lib.data.prepare.unlabelled import FOLDERS, OVERLAYS, TABLE, open_pictures
+from dbx_lib.data.prepare.unlabelled import BOX_TABLE, FOLDERS, OVERLAYS, TABLE, open_pictures
 from dbx_lib.driver.preparation import temporary_workspace
 from dbx_lib.inference.pipeline import PictureJob
 from dbx_lib.inference.predictor import PredictOptions, Predictor
@@ -16,6 +16,7 @@ from dbx_lib.launch.options import LaunchOptions
 from dbx_lib.portable.scaling import Ranges
 from dbx_lib.reports.outputs import OutputFolder, csv_rows
 from dbx_lib.reports.page import NotebookResult
+from dbx_lib.tools.predict import box_files
 from dbx_lib.tools.predict.mask_files import MaskWriter
 from dbx_lib.tools.predict.pipeline import Rows, answer_into_table
 from dbx_lib.tools.predict.rows import RowMaker
@@ -29,11 +30,13 @@ class Predictions(NotebookResult):
     checkpoint: str
     predicted: int
     unreadable: int
+    boxes: str | None = None  # from a detector, the path of a CSV file with a row for each box
 
     def __str__(self) -> str:
         rest = f" {self.unreadable} could not be read: see its error column." * bool(
             self.unreadable
         )
+        rest += f"\n{self.boxes}" if self.boxes else ""
         return f"Predicted {self.predicted} picture(s) with {self.checkpoint}.\n{self.table}{rest}"
 
     def _pictures(self) -> list[str]:
@@ -52,16 +55,27 @@ def predict_to_folder(
     overlay: bool,
     ranges: Ranges,
 ) -> Predictions:
-    names, masks = trained.class_names, None
+    names, masks, overlays = trained.class_names, None, None
+    further = {BOX_TABLE: _write_boxes} if trained.task.target.per_box else {}
     if trained.task.target.per_pixel:
         labels = trained.mask_values
         masks = MaskWriter(folder=folder, classes=len(names), labels=labels, overlay=overlay)
-    output = OutputFolder(folder, (TABLE, *FOLDERS), holds="pictures" if masks else None)
+    elif overlay:
+        from dbx_lib.reports.drawing import USUAL, family_for
+
+        drawn = [
+            x if {*map(family_for, x)} <= {USUAL} else f"class {n}" for n, x in enumerate(names)
+        ]
+        overlays = box_files.BoxDrawer(folder=folder, names=drawn)
+    files = TABLE, *further, *FOLDERS
+    output = OutputFolder(folder, files, holds="pictures" if masks or overlays else None)
     output.check(trained.experiment.sources)
     with temporary_workspace(storage.join(folder, "_work")) as workspace:
         pictures = open_pictures(input, workspace, trained.scaling, ranges)
-        prediction = trained.task.prediction(names, predict_options.top_k)
-        maker = RowMaker(prediction=prediction, masks=masks, files=pictures.files)
+        prediction = trained.prediction(predict_options.top_k)
+        maker = RowMaker(
+            prediction=prediction, masks=masks, overlays=overlays, files=pictures.files
+        )
         job = PictureJob(
             open=functools.partial(Predictor, trained, predict_options, previews=overlay),
             parts=[pictures],
@@ -69,12 +83,13 @@ def predict_to_folder(
             finish=maker,
         )
         write = functools.partial(_write_csv, maker.titles)
-        counts = answer_into_table(job, options, "predict", output, write)
+        counts = answer_into_table(job, options, "predict", output, write, further=further)
     return Predictions(
         table=storage.join(folder, TABLE),
         checkpoint=trained.checkpoint.name,
         predicted=counts.answered,
         unreadable=counts.unreadable,
+        boxes=storage.join(folder, BOX_TABLE) if further else None,
     )
 
 
@@ -82,3 +97,9 @@ def _write_csv(titles: list[str], file: IO[bytes], rows: Rows) -> None:
     file.write(csv_rows([["file", *titles, "error"]]))
     for name, answer in rows:
         file.write(csv_rows([[name, *(answer.cells or [None] * len(titles)), answer.error]]))
+
+
+def _write_boxes(file: IO[bytes], rows: Rows) -> None:
+    file.write(csv_rows([box_files.TITLES]))
+    for name, answer in rows:
+        file.write(csv_rows([name, *box] for box in answer.details))

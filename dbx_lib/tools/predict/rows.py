@@ -15,6 +15,7 @@ from dbx_lib.errors import InputError
 from dbx_lib.inference.pipeline import Answer
 from dbx_lib.launch.heartbeat import heartbeat
 from dbx_lib.portable.predictions import MASK_COLUMN, Prediction
+from dbx_lib.tools.predict.box_files import BoxDrawer
 from dbx_lib.tools.predict.mask_files import MaskWriter, WriteError
 
 _LONGEST_STEM = 240  # in bytes: most disks allow a name 255
@@ -57,11 +58,13 @@ class RowMaker:
 
     prediction: Prediction
     masks: MaskWriter | None
+    overlays: BoxDrawer | None = None
     files: FileList | None  # where each picture is a file
 
     @property
     def titles(self) -> list[str]:
-        return [*self.prediction.sheet_titles(), *(self.masks.titles if self.masks else ())]
+        files = self.masks.titles if self.masks else ["overlay"] * bool(self.overlays)
+        return [*self.prediction.sheet_titles(), *files]
 
     @functools.cached_property
     def _stems(self) -> list[str]:
@@ -74,15 +77,19 @@ class RowMaker:
             raise
         except InputError as fault:  # in the middle of a scene
             return Answer(answer.name, error=str(fault))
-        return Answer(answer.name, error=answer.error, lost=answer.lost, cells=cells)
+        details = self.prediction.details(answer.fields) if answer.fields else ()
+        return Answer(answer.name, answer.error, lost=answer.lost, cells=cells, details=details)
 
     def _cells(self, position: int, answer: Answer) -> list[object] | list[str]:
+        stem = self._stems[position] if answer.canvas and self._stems else f"{position:08d}"
         if not (self.masks and answer.canvas):
-            return self.prediction.sheet_cells(answer.fields) if answer.fields else []
+            cells = self.prediction.sheet_cells(answer.fields) if answer.fields else []
+            if self.overlays and answer.fields and answer.canvas:
+                cells.append(self.overlays.write(answer.fields, answer.canvas, stem))
+            return cells
         strips: Iterable[np.ndarray] = [answer.fields[MASK_COLUMN]] if answer.fields else []
         if answer.strips:
             strips = _reporting(answer.strips, answer.name, answer.canvas.size[0])
-        stem = self._stems[position] if self._stems else f"{position:08d}"
         return self.masks.write(strips, answer.canvas, stem)
 
 

@@ -191,7 +191,8 @@ def test_labelme_paints_each_kind_of_shape_in_order(tmp_path):
 @pytest.mark.parametrize("kind", formats.MASK_WRITERS)
 def test_init_check_and_pack_keep_the_classes_names(kind, tmp_path):
     formats.MASK_WRITERS[kind](tmp_path / "data", [range(8)], masks=True)
-    experiment = yaml.safe_load(Path(dbx_lib.init(tmp_path / "data", "first.yaml")).read_text())
+    path = dbx_lib.init(tmp_path / "data", "first.yaml", task="segmentation")
+    experiment = yaml.safe_load(Path(path).read_text())
     assert (experiment["train_data"]["type"], experiment["task"]["num_classes"]) == (kind, 2)
     for keys in ({}, dbx_lib.pack(experiment, "packed")):
         report = dbx_lib.check(experiment | keys, output="check")

@@ -101,7 +101,7 @@ def loader(case):
 def test_the_contract_covers_every_type_of_source(cases):
     covered = {type(convert(case.keys, AnySource, "")) for case in cases.values()}
     wanted = cases["npz"].split.target.kind
-    unfit = {kind for kind in get_args(AnySource) if kind.label_kind not in (None, wanted)}
+    unfit = {kind for kind in get_args(AnySource) if wanted not in (kind.label_kinds or [wanted])}
     unfit |= set() if stack.IS_DBR15 else {Petastorm}  # only Petastorm can write its data sets
     assert covered == set(get_args(AnySource)) - unfit
 

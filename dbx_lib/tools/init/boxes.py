@@ -1,0 +1,114 @@
+"""Proposes the layouts that hold boxes, decides between boxes and outlines, and measures boxes."""
+
+import contextlib
+import itertools
+import posixpath
+import re
+from collections.abc import Iterator
+
+from dbx_lib import storage
+from dbx_lib.data.sources import yolo
+from dbx_lib.data.sources.coco import has_area
+from dbx_lib.data.sources.drawn import read_json
+from dbx_lib.data.stated import TRAIN, split_of
+from dbx_lib.errors import InputError
+from dbx_lib.tools.init.readings import LESSER, Evidence, Findings, Keys, Reading, Sources, in_order
+from dbx_lib.tools.init.tree import Folder
+
+_MOST_READ, _MOST_FILES = 12, 200
+_YOLO_LINE = re.compile(rb"(?m)^\W*\d+(\.0)?([ \t,;]+[01]?[.,]?[\de-]+){4}")
+
+
+def _starts_with(root: Folder, suffix: str, pattern: re.Pattern[bytes]) -> list[Folder]:
+    """The folders in which one of the first files with that suffix matches."""
+    found = []
+    for folder in itertools.islice((f for f in root.walk() if any(f.files.values())), _MOST_FILES):
+        names = (n for n, size in folder.files.items() if size and n.lower().endswith(suffix))
+        starts = (
+            storage.read_range(folder.file(n), 0, 4096) for n in itertools.islice(names, _MOST_READ)
+        )
+        found += [folder] * any(map(pattern.search, starts))
+    return found
+
+
+def _share(root: Folder, folders: list[Folder], suffix: str) -> float:
+    count = sum(name.lower().endswith(suffix) for folder in folders for name in folder.files)
+    return min(1, count / max(1, len(root.pictures)))
+
+
+def yolo_sources(path: str) -> Sources:
+    """A data.yaml needs a `val`, so people give it their test or their training pictures."""
+    places, sources = yolo.describe(path).places, {}
+    for key, own in sorted(places.items(), key=lambda item: item[0] != TRAIN):
+        named = split_of(own[0].removeprefix(posixpath.dirname(path)))
+        split = "test" if (key, named) == ("validation", "test") else key
+        if (key == TRAIN or own != places.get(TRAIN)) and all(map(storage.exists, own)):
+            sources[split] = {
+                "type": "yolo",
+                "path": path,
+                "split": key.replace("validation", "val"),
+            }
+    return in_order(sources)
+
+
+def _by_split(root: Folder, kind: str) -> Sources:
+    top = root.unwrapped()
+    pictures = next((f for f in top.folders.values() if f.name.lower() == "images"), top)
+    parts = top.parts() or (pictures.parts() if kind == "yolo" else {}) or {TRAIN: root}
+    return {split: {"type": kind, "path": folder.path} for split, folder in parts.items()}
+
+
+def propose(root: Folder) -> Iterator[Reading]:
+    """Class folders often come with boxes too, so those count for less if they are of no list."""
+    if folders := _starts_with(root, ".xml", re.compile(rb"(?i)<bndbox>")):
+        sources, share = _by_split(root, "voc"), _share(root, folders, ".xml")
+        if len(sources) == 1 and (home := folders[0].parent) and len(folders) == 1:
+            sources[TRAIN]["path"] = folders[0].path
+            beside = [f for f in home.filled if f.name.lower() in ("jpegimages", "images")]
+            sources[TRAIN] |= {} if folders[0].pictures else {"images": (beside or [home])[0].path}
+        evidence = Evidence.OUTLINES if len(folders) <= len(sources) else Evidence.HINT
+        yield Reading("The XML files have Pascal VOC's boxes.", evidence, share, sources, LESSER)
+    if folders := _starts_with(root, ".txt", _YOLO_LINE):
+        sources = {}
+        for home, name in itertools.islice(root.ending(*yolo.YAML_SUFFIXES), _MOST_READ):
+            with contextlib.suppress(InputError):
+                sources = sources or yolo_sources(home.file(name))
+        # Pictures of nothing need no file, so a few say enough where they are called labels.
+        is_sure = sources or "/labels/" in f"{folders[0].path.removeprefix(root.path)}/".lower()
+        share, sources = (
+            1 if is_sure else _share(root, folders, ".txt"),
+            sources or _by_split(root, "yolo"),
+        )
+        evidence = Evidence.OUTLINES if is_sure or len(folders) <= len(sources) else Evidence.HINT
+        yield Reading("The text files have YOLO's boxes.", evidence, share, sources, LESSER)
+
+
+def _outlined(keys: Keys) -> list[bool]:
+    """For some objects, whether each has an outline."""
+    if keys["type"] == "coco":
+        shapes = [one.get("segmentation") for one in read_json(keys["path"])["annotations"]]
+        return [*map(has_area, shapes)]
+    names = (file.name for file in storage.walk_files(keys["path"]))
+    files = itertools.islice(
+        (name for name in names if name.lower().endswith(".json")), _MOST_FILES
+    )
+    documents = (read_json(storage.join(keys["path"], name)) for name in files)
+    return [one.get("shape_type") != "rectangle" for own in documents for one in own["shapes"]]
+
+
+def means_boxes(keys: Keys, findings: Findings) -> bool:
+    """Of a source whose objects may be learned either as masks or as boxes."""
+    outlined = [True]
+    with contextlib.suppress(InputError, KeyError, TypeError, AttributeError):  # opening will say
+        outlined = _outlined(keys)
+    if 2 * sum(outlined) < len(outlined):
+        findings.assume(
+            "Most objects have only a box, so the task is detection. For masks of LabelMe's "
+            "rectangles, run `init` with --task segmentation."
+        )
+        return True
+    findings.ask(
+        "Are boxes around the objects what you need, such as to count them? Their outlines are now "
+        "learned as masks. For boxes, run `init` with --task detection."
+    )
+    return False
