@@ -307,9 +307,11 @@ class TrainingStep:
 
         zeros = [tf.zeros(weight.shape) for weight in self._model.trainable_weights]
         start = (0, tf.zeros(2), zeros, [tf.zeros_like(move) for move in drift.measure(0)])
-        _, scores, sums, moves = tf.while_loop(
-            lambda number, *_: number < len(passes), add, start, parallel_iterations=1
-        )
+        # Or ranks could begin the sum of the counts and one within the loop in different orders.
+        with tf.control_dependencies([counts]):
+            _, scores, sums, moves = tf.while_loop(
+                lambda number, *_: number < len(passes), add, start, parallel_iterations=1
+            )
         drift.settle(moves)
         return scores, [
             s if reached else None for s, reached in zip(sums, self._reached, strict=True)

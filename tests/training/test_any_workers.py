@@ -1,5 +1,7 @@
 """With no key set, a step's dropout and batch statistics do not depend on workers or on XLA."""
 
+import time
+
 import keras
 import numpy as np
 import pytest
@@ -152,6 +154,25 @@ def test_three_workers_reach_the_weights_of_one(ranks, name, in_process):
         assert uses_xla == (name == "whole groups")
         for key, wanted in alone.items():
             np.testing.assert_allclose(weights[key], wanted, atol=2e-5, err_msg=key)
+
+
+@pytest.mark.slow
+def test_no_sum_within_the_passes_overtakes_that_of_the_counts(in_process):
+    """Ranks that began them in different orders would wait for ever, if each had one thread."""
+    ended = []
+
+    def add_up(tensor, name):
+        def exchange(own):
+            time.sleep(0.2 * name.startswith("counts"))
+            ended.append(name.partition(".")[0])
+            return own
+
+        return tf.ensure_shape(tf.numpy_function(exchange, [tensor], tensor.dtype), tensor.shape)
+
+    model, batch, keys, _ = CASES["fixed passes"]
+    trained(model, batch, Worker(rank=0, size=3, add_up=add_up), **keys)
+    in_steps = [name for name in ended if name == "counts" or name.endswith("moments")]
+    assert in_steps[0] == "counts" and len({*in_steps}) > 1
 
 
 @pytest.mark.short
