@@ -136,7 +136,7 @@ def detector(input_shape: Shape, num_classes: int, **keys: object) -> "keras.Mod
     Raises:
         InputError: An argument is wrong, or the weights cannot be fetched or do not fit.
     """
-    return _build(Detector, input_shape, num_classes, **keys)
+    return _build(Detector, input_shape, num_classes, **{"name": "detector"} | keys)
 
 
 def resnet(

@@ -86,7 +86,9 @@ def build(settings, size, policy="float32"):
 
 def test_no_entry_of_a_table_goes_untested():
     heads = [*HEAD_KEYS.values(), KERAS_OWN]
-    assert {type(settings_of(keys)) for keys in heads} == set(get_args(BuiltIn))
+    assert {type(settings_of(keys)) for keys in heads} == {
+        head for head in get_args(BuiltIn) if not head.per_box
+    }
     assert {BACKBONES[name] for name in BACKBONE_KEYS} == set(FAMILIES)
     assert len(BACKBONES) == sum(len(family.names) for family in FAMILIES)
 

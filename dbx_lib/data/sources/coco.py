@@ -99,6 +99,20 @@ def _box(annotation: Any, name: str, frame: tuple[float, float]) -> Box:
     return Box(name, numbers or annotation["bbox"], is_ignored, frame)
 
 
+def _box_classes(categories: list[Any], boxes: dict[str, list[Box]]) -> list[str]:
+    """Roboflow lists the data set itself as a category without boxes, above all the others."""
+    used = {box.label for own in boxes.values() for box in own}
+    roots = {
+        _name(c.get("supercategory")) for c in categories if c.get("supercategory") != c["name"]
+    }
+    names = dict.fromkeys(_name(category["name"]) for category in categories)
+    return [name for name in names if name in used or not (name in roots or is_background(name))]
+
+
+def _name(given: Any) -> str:
+    return unicodedata.normalize("NFC", str(given))
+
+
 def _id(given: Any) -> Any:
     """Some tools write numbers as text, and not always in every place."""
     return (
@@ -138,7 +152,7 @@ class Coco(BoxSettings):
             return isinstance(own, str), own
 
         categories = sorted(document["categories"], key=place)
-        classes = {_id(c["id"]): unicodedata.normalize("NFC", str(c["name"])) for c in categories}
+        classes = {_id(c["id"]): _name(c["name"]) for c in categories}
         by_image = defaultdict(list)
         for annotation in document["annotations"]:
             if _id(annotation["category_id"]) not in classes:
@@ -186,22 +200,16 @@ class Coco(BoxSettings):
             drawings[name] = (int(image["height"]), int(image["width"])), shapes
         notes = finder.describe_unused(found, "are not in the annotations")
         if request.label_kind == Boxes.kind or not request.wants_labels:
-            used = {box.label for own in boxes.values() for box in own}
-            # Roboflow lists the data set itself as a category, above all the others.
-            roots = {
-                unicodedata.normalize("NFC", str(c["supercategory"]))
-                for c in categories
-                if c.get("supercategory") not in (None, c["name"])
-            }
-            names = [
-                n for n in classes.values() if n in used or not (n in roots or is_background(n))
-            ]
-            more: Any = {
-                "left_out": tuple(left_out),
-                "notes": notes,
-                "classes": [*dict.fromkeys(names)],
-            }
-            return open_boxes(boxes, finder, request, origin=self.path, is_listed=True, **more)
+            return open_boxes(
+                boxes,
+                finder,
+                request,
+                origin=self.path,
+                classes=_box_classes(categories, boxes),
+                is_listed=True,
+                left_out=tuple(left_out),
+                notes=notes,
+            )
         if empty := sum(not shapes for _, shapes in drawings.values()):
             notes += (f"{empty:,} picture(s) have no annotation, so they are all background.",)
         about = {

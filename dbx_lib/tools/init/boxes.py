@@ -16,6 +16,11 @@ from dbx_lib.tools.init.readings import LESSER, Evidence, Findings, Keys, Readin
 from dbx_lib.tools.init.tree import Folder
 
 _MOST_READ, _MOST_FILES = 12, 200
+_LEAST_MASKS = 0.1  # of the files
+_ASK_FOR_BOXES = (
+    "Are boxes around the objects what you need, such as to count them? Their outlines are now "
+    "learned as masks. For boxes, run `init` with --task detection."
+)
 _YOLO_LINE = re.compile(rb"(?m)^\W*\d+(\.0)?([ \t,;]+[01]?[.,]?[\de-]+){4}")
 
 
@@ -59,7 +64,7 @@ def _by_split(root: Folder, kind: str) -> Sources:
 
 
 def propose(root: Folder) -> Iterator[Reading]:
-    """Class folders often come with boxes too, so those count for less if they are of no list."""
+    """Class folders often come with boxes too, so those in many folders count for less."""
     if folders := _starts_with(root, ".xml", re.compile(rb"(?i)<bndbox>")):
         sources, share = _by_split(root, "voc"), _share(root, folders, ".xml")
         if len(sources) == 1 and (home := folders[0].parent) and len(folders) == 1:
@@ -75,12 +80,26 @@ def propose(root: Folder) -> Iterator[Reading]:
                 sources = sources or yolo_sources(home.file(name))
         # Pictures of nothing need no file, so a few say enough where they are called labels.
         is_sure = sources or "/labels/" in f"{folders[0].path.removeprefix(root.path)}/".lower()
-        share, sources = (
-            1 if is_sure else _share(root, folders, ".txt"),
-            sources or _by_split(root, "yolo"),
-        )
+        share = 1 if is_sure else _share(root, folders, ".txt")
+        sources = sources or _by_split(root, "yolo")
         evidence = Evidence.OUTLINES if is_sure or len(folders) <= len(sources) else Evidence.HINT
         yield Reading("The text files have YOLO's boxes.", evidence, share, sources, LESSER)
+
+
+def for_task(readings: list[Reading], asked: str | None, findings: Findings) -> list[Reading]:
+    """Where there are both masks and boxes, as in Pascal VOC, no score can tell which is meant."""
+
+    def of_type(*kinds: str) -> list[Reading]:
+        return [one for one in readings if one.sources and one.sources[TRAIN]["type"] in kinds]
+
+    boxes = of_type("voc", "yolo")
+    if asked == "detection":
+        return of_type("voc", "yolo", "coco", "labelme") or readings
+    if boxes and any(one.share >= _LEAST_MASKS for one in of_type("mask_folder")):
+        if not asked:
+            findings.ask(_ASK_FOR_BOXES)
+        return [one for one in readings if one not in boxes]
+    return readings
 
 
 def _outlined(keys: Keys) -> list[bool]:
@@ -107,8 +126,5 @@ def means_boxes(keys: Keys, findings: Findings) -> bool:
             "rectangles, run `init` with --task segmentation."
         )
         return True
-    findings.ask(
-        "Are boxes around the objects what you need, such as to count them? Their outlines are now "
-        "learned as masks. For boxes, run `init` with --task detection."
-    )
+    findings.ask(_ASK_FOR_BOXES)
     return False

@@ -14,7 +14,7 @@ from dbx_lib.tools.init.tree import Folder, without_split
 
 
 def read_layout(
-    path: str, masks: str | None, findings: Findings
+    path: str, masks: str | None, findings: Findings, asked: str | None = None
 ) -> tuple[Sources, Folder, known.Known]:
     """Also returns the listing, and the row of the data set if it is a known one."""
     for place in filter(None, (path, masks)):
@@ -37,7 +37,7 @@ def read_layout(
         readings += [*sheets.propose(root), *classes.propose(root), *containers.propose(root)]
     else:
         readings = [*_for_a_file(path, root)]
-    sources = choose(readings, path, findings)
+    sources = choose(boxes.for_task(readings, asked, findings), path, findings)
     tops = (f for f in root.walk(3) if f.split and f.parent and not f.parent.split)
     lists = (f.file(n) for f, n in root.ending(*sheets.SUFFIXES) if split_of(n) and not f.split)
     findings.unused += [*(folder.path for folder in tops if folder.pictures), *lists]

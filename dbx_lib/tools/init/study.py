@@ -61,7 +61,7 @@ def study_data(
     else:
         path = storage.absolute(data)
         sources, root, known = read_layout(
-            path, storage.absolute(masks) if masks else None, findings
+            path, storage.absolute(masks) if masks else None, findings, asked
         )
         name = posixpath.splitext(posixpath.basename(path))[0]
         advice = (

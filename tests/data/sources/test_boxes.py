@@ -142,6 +142,18 @@ def test_init_asks_where_objects_have_outlines(tmp_path, capsys):
     assert boxes_of(keys) == [data.scene(number)[1] for number in NUMBERS]
 
 
+def test_init_asks_where_there_are_masks_beside_the_boxes(tmp_path, capsys):
+    data.voc(root := tmp_path / "data", NUMBERS)
+    for number in range(4):
+        mask = data.scene(number)[0].max(axis=2) > 100
+        write(root / f"SegmentationClass/{number:03d}.png", mask.astype(np.uint8))
+    assert load_experiment(dbx_lib.init(root)).train_data.type == "mask_folder"
+    assert "--task detection" in "".join(capsys.readouterr())
+    assert (
+        load_experiment(dbx_lib.init(root, "boxes.yaml", task="detection")).train_data.type == "voc"
+    )
+
+
 def test_init_takes_a_val_that_is_named_test_for_the_test_split(tmp_path):
     data.yolo(root := tmp_path / "data", NUMBERS)
     data.yolo(root, range(20, 26), "test")
