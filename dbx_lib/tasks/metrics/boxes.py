@@ -96,7 +96,7 @@ class AveragePrecision(Metric):
         }
         values = {name: float(np.mean([*own.values()])) for name, own in by_class.items() if own}
         values |= {f"ap_{number}": value for number, value in by_class["ap"].items()}
-        best = ((one.number, one.best_threshold()) for one in rank(sums, _LEVELS["ap50"]))
+        best = enumerate(best_box_thresholds(sums))
         return values | {f"{THRESHOLD}{number}": own[0] for number, own in best if own}
 
     def names(self, classes: int) -> list[str]:

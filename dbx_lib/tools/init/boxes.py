@@ -1,4 +1,4 @@
-"""Proposes the layouts that hold boxes, decides between boxes and outlines, and measures boxes."""
+"""Proposes the layouts that hold boxes, and decides between boxes and outlines."""
 
 import contextlib
 import itertools
