@@ -41,7 +41,7 @@ def upend(pixels, boxes, random):
         {"name": "random_rotation", "degrees": 25},
         upend,
     ],
-    ids=str,
+    ids=lambda step: getattr(step, "__name__", str(step)),
 )
 def test_a_box_follows_its_pixels(step):
     steps, places = [convert(step, Augmentation, "")], set()
