@@ -13,7 +13,8 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,20 +28,23 @@ def dice(metrics: Metrics) -> float:
 class Race(NamedTuple):
     title: str
     layout: str
-    script: str  # the recipe of `short_script.py` that does best on this kind of data
-    score_name: str = "Accuracy"
-    score: Callable[[Metrics], float] = lambda metrics: metrics["val_accuracy"]
+    script: str | None  # the recipe of `short_script.py` that does best on this kind of data
+    scores: Mapping[str, Callable[[Metrics], float]]  # the script gives the first
 
 
 _FOLDERS = "train/ and test/, each with a folder for each class"
 _PAIRS = "train/ and test/, each with images/ and masks/"
+_ACCURACY, _DICE = {"Accuracy": itemgetter("val_accuracy")}, {"Dice": dice}
+_AP = {"AP50": itemgetter("val_ap50"), "AP": itemgetter("val_ap")}
 RACES = {
-    "cracks": Race("Road cracks", _PAIRS, "crops", "Dice", dice),
-    "tiles": Race("Magnetic tiles", _PAIRS, "crops", "Dice", dice),
-    "pets": Race("Pets", "the official layout", "masks", "mIoU", lambda own: own["val_miou"]),
-    "cells": Race("Solar cells", _FOLDERS, "tuned"),
-    "cifar10": Race("CIFAR-10", _FOLDERS, "classes"),
-    "fashion": Race("Fashion-MNIST", _FOLDERS, "tuned"),
+    "cracks": Race("Road cracks", _PAIRS, "crops", _DICE),
+    "tiles": Race("Magnetic tiles", _PAIRS, "crops", _DICE),
+    "pets": Race("Pets", "the official layout", "masks", {"mIoU": itemgetter("val_miou")}),
+    "cells": Race("Solar cells", _FOLDERS, "tuned", _ACCURACY),
+    "cifar10": Race("CIFAR-10", _FOLDERS, "classes", _ACCURACY),
+    "fashion": Race("Fashion-MNIST", _FOLDERS, "tuned", _ACCURACY),
+    "blood": Race("Blood cells", "Pascal VOC's layout, with its lists", None, _AP),
+    "steel": Race("Steel defects", "YOLO's layout, with a test split", None, _AP),
 }
 
 
@@ -61,21 +65,21 @@ def run_ours(race: Race, data: Path, seed: int, folder: Path) -> Metrics:
     _, seconds = timed(command, *training, folder=folder)
     report, _ = timed(command, "evaluate", run, "--split", "test", "--json", folder=folder)
     expected = re.findall(r"Training takes about (\d+) minute", experiment.read_text())[0]
-    score = race.score(json.loads(report)["metrics"])
-    return {"score": score, "minutes": seconds / 60, "expected": float(expected)}
+    scores = {name: score(json.loads(report)["metrics"]) for name, score in race.scores.items()}
+    return scores | {"minutes": seconds / 60, "expected": float(expected)}
 
 
 def run_script(race: Race, data: Path, seed: int, folder: Path, python: str) -> Metrics:
     script = Path(__file__).absolute().with_name("short_script.py")
     score, seconds = timed(python, script, race.script, data, seed, folder=folder)
-    return {"score": float(score), "minutes": seconds / 60}
+    return {next(iter(race.scores)): float(score), "minutes": seconds / 60}
 
 
-def summary(runs: list[Metrics]) -> str:
+def summary(runs: list[Metrics], name: str) -> str:
     """The time is the first seed's, so that the others may share the machine."""
     if not runs:
         return "not run"
-    scores = [run["score"] for run in runs]
+    scores = [run[name] for run in runs]
     each = f" ({', '.join(f'{score:.3f}' for score in scores)})" * (len(runs) > 1)
     return f"{statistics.mean(scores):.3f}{each} in {runs[0]['minutes']:.1f} min"
 
@@ -94,16 +98,17 @@ def main() -> None:
         for seed in arguments.seeds if (data := getattr(arguments, name)) else ():
             if not (file := folder / f"ours-{seed}.json").exists():
                 file.write_text(json.dumps(run_ours(race, data, seed, folder)))
-            if arguments.torch_python and not (file := folder / f"script-{seed}.json").exists():
+            is_raced = arguments.torch_python and race.script
+            if is_raced and not (file := folder / f"script-{seed}.json").exists():
                 found = run_script(race, data, seed, folder, arguments.torch_python)
                 file.write_text(json.dumps(found))
         ours, script = (
             [json.loads(file.read_text()) for file in sorted(folder.glob(f"{who}-*.json"))]
             for who in ("ours", "script")
         )
-        if ours:
-            cells = race.title, race.score_name, summary(ours), f"{ours[0]['expected']:.0f} min"
-            rows.append(f"| {' | '.join(cells)} | {summary(script)} |")
+        for score in race.scores if ours else ():
+            cells = race.title, score, summary(ours, score), f"{ours[0]['expected']:.0f} min"
+            rows.append(f"| {' | '.join(cells)} | {summary(script, score)} |")
     print("\n".join(rows))
 
 

@@ -7,7 +7,7 @@ model:
   backbone: convnext_atto
   weights: pretrained
   head_channels: 64
-image_size: [288, 384]
+image_size: [320, 448]
 train_data: {type: voc, path: "${env:BOXES}", list: "${env:BOXES}/ImageSets/Main/train.txt"}
 validation_data: {type: voc, path: "${env:BOXES}", list: "${env:BOXES}/ImageSets/Main/val.txt"}
 test_data: {type: voc, path: "${env:BOXES}", list: "${env:BOXES}/ImageSets/Main/test.txt"}
@@ -18,7 +18,7 @@ optimizer:
   weight_decay: 0.05
   backbone_rate_factor: 0.15
   schedule: {name: cosine, warmup_epochs: 1}
-global_batch_size: 8
+global_batch_size: 4
 epochs: 12
 monitor: val_ap
 loader: {cache: memory}

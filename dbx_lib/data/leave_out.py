@@ -36,7 +36,7 @@ def with_pictures(whole: Split, positions: np.ndarray, overlap: float | None = N
     """Only those. Tiles keep their overlap, unless another is given."""
     if not isinstance(source := whole.source, Tiles):
         return replace(whole, source=Subset.of(source, positions))
-    if overlap is not None and whole.target.per_box:  # boxes are scored on whole pictures
+    if overlap is not None and whole.target.spans_tiles:
         return replace(whole, source=Subset.of(source.whole, positions))
     overlap = source.overlap if overlap is None else overlap
     return replace(whole, source=source.of_pictures(positions, overlap))

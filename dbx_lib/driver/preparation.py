@@ -91,11 +91,8 @@ class PictureKeys:
         )
 
     def cut(self, source: Source, decoder: Decoder, *, training: bool) -> Source:
-        """Only training tiles overlap, so that evaluation counts each pixel once.
-
-        Boxes are scored on whole pictures, so that each counts once too.
-        """
-        if not self.tiles or (decoder.target.per_box and not training):
+        """Only training tiles overlap, so that evaluation counts each pixel once."""
+        if not self.tiles or (decoder.target.spans_tiles and not training):
             return source
         if not decoder.target.is_spatial:
             raise InputError(

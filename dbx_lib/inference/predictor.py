@@ -128,9 +128,11 @@ class Predictor(Answerer["Views"]):
             yield decide_mask(logits, answer.canvas.valid(slice(top, top := top + len(logits))))
 
     def _describe_overflow(self, name: str, logits: np.ndarray) -> str | None:
-        if self._precision != "float16" or np.isfinite(logits.max(initial=0)):
+        if np.isfinite(logits.max(initial=0)):
             return None
-        return f"The model overflows on {name} in float16. Pass --set precision=float32."
+        advice = "Check the picture's values, and train with a lower learning rate."
+        advice = "Pass --set precision=float32." if self._precision == "float16" else advice
+        return f"The model overflows on {name} in {self._precision}. {advice}"
 
     def whole_answers(self, prepared: Iterable[Prepared]) -> Iterator[Answer]:
         for answer in self.answers(prepared):

@@ -36,9 +36,13 @@ class Target:
     kind: ClassVar[str]  # in the names of stored indexes
     per_pixel: ClassVar[bool] = False  # whether it has a value, and the model too, for each pixel
     per_box: ClassVar[bool] = False  # whether it has one for each of any number of places
+    # Whether a thing may lie in several tiles, and so is scored on whole pictures to count once.
+    spans_tiles: ClassVar[bool] = False
+    size_names: ClassVar[tuple[str, ...]] = ()  # the words of `sizes`
     dtype: ClassVar[str] = "int32"
     blank: ClassVar[float] = IGNORED  # fills padding, and the label of a skipped example
     takes_columns: ClassVar[bool] = False  # whether `label_column` may list several
+    least_classes: ClassVar[int] = 2  # of the distinct labels, for there to be anything to learn
     least_shared: ClassVar[int] = 1  # how many outputs two runs need in common to be compared
 
     num_classes: int = 0  # how many outputs the model has; 0 if only the data can tell
@@ -176,6 +180,14 @@ class Target:
     def draw_place(self, label: np.ndarray, size: Size, random: Random) -> tuple[int, int] | None:
         """The row and column of something that a crop should not miss, if there is any."""
         return None
+
+    def lent(self, label: np.ndarray, size: Size) -> np.ndarray | None:
+        """A copy for the user's own augmentation to move, if geometry moves it."""
+        return None
+
+    def taken_back(self, label: Label, moved: np.ndarray, size: Size, origin: str) -> Label:
+        """From what that function, named `origin`, has returned for `lent`, at its new `size`."""
+        return label
 
     def only_where(self, label: Label, valid: np.ndarray) -> Label:
         """Blank at the pixels that have no data."""

@@ -72,7 +72,7 @@ class BoxLabels(Labels):
             rows[:, :4] = _as_corners(rows[:, :4], box_format or _usual_format(rows[is_box]))
         is_reversed = (rows[:, 2:4] < rows[:, :2]).any(axis=1)
         if (count := is_reversed.sum()) > max(1, _MOST_ODD * is_box.sum()):
-            raise InputError(
+            raise BoxFormatError(
                 f"{count:,} of {is_box.sum():,} boxes end before they begin, so their numbers are "
                 f"not meant as they are read. {_FORMAT_ADVICE * self.is_listed}"
                 + "Store left, top, right and bottom."
@@ -93,6 +93,10 @@ class BoxLabels(Labels):
         return kept, tuple(f"{count:,} {note}." for note, count in notes.items() if count)
 
 
+class BoxFormatError(InputError):
+    """The labels are boxes, but it is unclear what their four numbers mean."""
+
+
 _FORMAT_ADVICE = (
     "Give the source box_format: xywh for a corner and the sides, as COCO has them, xyxy for two "
     "corners, or cxcywh for the centre and the sides."
@@ -110,18 +114,18 @@ def _usual_format(rows: np.ndarray) -> BoxFormat:
     """COCO's, unless the numbers speak against it."""
     first, second, frame = rows[:, :2], rows[:, 2:4], rows[:, 5:]
     if len(rows) and (frame == SHARES).all():
-        raise InputError(
+        raise BoxFormatError(
             f"The boxes are lists of shares, which come in many forms. {_FORMAT_ADVICE}"
         )
     if len(rows) and frame.all():
         beyond = np.count_nonzero((first + second > _OVERSHOOT * frame).any(axis=1))
         if beyond > max(1, _MOST_ODD * len(rows)):
-            raise InputError(
+            raise BoxFormatError(
                 f"Read as a corner and the sides, {beyond:,} of {len(rows):,} boxes reach far "
                 f"beyond their pictures. {_FORMAT_ADVICE}"
             )
     elif len(rows) >= _LEAST_TO_TELL and (second >= first).all() and first.any():
-        raise InputError(
+        raise BoxFormatError(
             f"The four numbers of every box could be two corners, or a corner and the sides. "
             f"{_FORMAT_ADVICE}"
         )

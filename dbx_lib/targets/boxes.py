@@ -24,7 +24,7 @@ from dbx_lib.targets.index import Collector, LabelCells, Labels
 CLASS, CORNERS, SCORE = 0, slice(1, 5), 5
 PADDING = (IGNORED, 0, 0, 0, 0, 0)
 LEAST_FOUND = 100  # as COCO scores
-SIZE_NAMES, _SIZE_ENDS = ("small", "medium", "large"), (32, 96)  # COCO's, as sides in pixels
+_SIZE_ENDS = (32, 96)  # COCO's, as sides in pixels
 _LEAST_VISIBLE, _OVERSHOOT, _ASPECT_TOLERANCE = 0.5, 1.02, 0.02
 # From a corner's x and y to the new ones: whether they change places, and which are then reversed.
 _TURNS = {
@@ -72,7 +72,8 @@ def _rows(stored: Stored) -> np.ndarray:
 @dataclass(frozen=True, kw_only=True)
 class Boxes(ClassTarget):
     kind = "boxes"
-    per_box = True
+    per_box = spans_tiles = True
+    size_names = ("small", "medium", "large")
     dtype = "float32"
     blank = math.nan
     least_shared = least_classes = 1
@@ -185,16 +186,6 @@ class Boxes(ClassTarget):
     def in_pixels(self, answer: np.ndarray, size: Size) -> np.ndarray:
         return answer * np.array([1, *_sides(size), 1])
 
-    def from_pixels(self, rows: np.ndarray, size: Size, origin: str) -> Label:
-        """For what a function of the user's has made of `in_pixels`."""
-        is_shaped = rows.ndim == 2 and rows.shape[1] == len(PADDING) and len(rows) <= self.capacity
-        if not (is_shaped and np.isin(rows[:, CLASS], range(self.num_classes)).all()):
-            raise InputError(
-                f"{origin} returned boxes of the shape {rows.shape}, or of unknown classes. Return "
-                f"the rows that it was given, moved as the pixels are, and at most {self.capacity}."
-            )
-        return _moved(rows.astype(np.float32), rows[:, CORNERS] / _sides(size))
-
     def check_levels(self, levels: int) -> None:
         raise InputError(
             f"int8 would give a detector's corners and scores only {levels} levels between them. "
@@ -234,6 +225,18 @@ class Boxes(ClassTarget):
         )
         return self.array(both) if len(both) <= self.capacity else None
 
+    def lent(self, label: np.ndarray, size: Size) -> np.ndarray:
+        return self.in_pixels(label[label[:, CLASS] >= 0], size)
+
+    def taken_back(self, label: Label, moved: np.ndarray, size: Size, origin: str) -> Label:
+        is_shaped = moved.shape[1:] == (len(PADDING),) and len(moved) <= self.capacity
+        if not (is_shaped and np.isin(moved[:, CLASS], range(self.num_classes)).all()):
+            raise InputError(
+                f"{origin} returned boxes of shape {moved.shape}, or of unknown classes. Return "
+                f"the rows that it was given, moved as the pixels are, and at most {self.capacity}."
+            )
+        return _moved(moved.astype(np.float32), moved[:, CORNERS] / _sides(size))
+
     def draw_place(self, label: np.ndarray, size: Size, random: Random) -> tuple[int, int] | None:
         """Each class is as likely as any other, however few its boxes."""
         if not len(classes := np.unique((boxes := label[label[:, SCORE] > 0])[:, CLASS])):
@@ -252,7 +255,9 @@ class Boxes(ClassTarget):
         kinds = np.searchsorted(
             _SIZE_ENDS, np.sqrt(areas(rows[:, CORNERS] * _sides(size))), "right"
         )
-        return [(int(row[CLASS]), SIZE_NAMES[kind]) for row, kind in zip(rows, kinds, strict=True)]
+        return [
+            (int(row[CLASS]), self.size_names[kind]) for row, kind in zip(rows, kinds, strict=True)
+        ]
 
     def describe_sameness(self, holders: Mapping[Any, str], *, training: bool) -> str | None:
         return None if holders else "No picture has a box. Check the path of the labels."

@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from typing import Any, ClassVar, Self, cast
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -173,7 +173,6 @@ class ClassTarget(Target):
     """What one class, a set of classes, a mask and boxes have in common."""
 
     least_shared = 2
-    least_classes: ClassVar[int] = 2
 
     # For another run's model: the target that reads the data, and from its classes to these.
     shared: "tuple[ClassTarget, Mapping[int, int]] | None" = None

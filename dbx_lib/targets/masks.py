@@ -112,6 +112,22 @@ class Mask(ClassTarget):
         places = np.flatnonzero(label == classes[int(random.random() * len(classes))])
         return divmod(int(places[int(random.random() * len(places))]), label.shape[1])
 
+    def lent(self, label: np.ndarray, size: Size) -> np.ndarray:
+        return label.copy()
+
+    def taken_back(self, label: Label, moved: np.ndarray, size: Size, origin: str) -> Label:
+        if moved.shape != size or moved.dtype.kind not in "iu":
+            raise InputError(
+                f"{origin} returned a mask of shape {moved.shape} and type {moved.dtype} for "
+                f"pixels of shape {size}. Return whole numbers, moved alike."
+            )
+        if not IGNORED <= moved.min() <= moved.max() < self.num_classes:
+            raise InputError(
+                f"{origin} returned a mask with values from {moved.min()} to {moved.max()}. "
+                f"Return the classes 0 to {self.num_classes - 1}, and -1 for ignored."
+            )
+        return moved.astype(np.int32)
+
     def only_where(self, label: Label, valid: np.ndarray) -> Label:
         return np.where(valid, label, np.int32(IGNORED))
 

@@ -45,6 +45,8 @@ class Task(Settings):
     chief_metric: ClassVar[str]  # by which `compare` ranks runs
     chief_figure: ClassVar[str | None] = None  # by which a report ranks the classes
     class_metric: ClassVar[str] = "val_iou_"  # with a class's number, what a result lists for each
+    # What validation chooses and keeps among the metrics, by the start of its name.
+    chosen: ClassVar[tuple[str, ...]] = ()
     # What `shown` leaves out, by the start of its name.
     unshown: ClassVar[tuple[str, ...]] = ("examples", "skipped", "iou_")
 
@@ -136,6 +138,12 @@ class Task(Settings):
             name: value
             for name, value in metrics.items()
             if name == monitor or not name.removeprefix("val_").startswith(self.unshown)
+        }
+
+    def scores_in(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        """Without the choices, which are no scores and must not come from the test data."""
+        return {
+            k: x for k, x in metrics.items() if not k.removeprefix("val_").startswith(self.chosen)
         }
 
     def prediction(

@@ -36,7 +36,8 @@ class Detection(ClassTask):
     chief_metric = "val_ap"
     chief_figure = "ap"
     class_metric = "val_ap_"
-    unshown = (*ClassTask.unshown, "ap_", THRESHOLD)
+    chosen = (THRESHOLD,)
+    unshown = (*ClassTask.unshown, "ap_", *chosen)
 
     type: Literal["detection"] = "detection"
     # By default, as many as the training data has. The background is no class.
@@ -45,7 +46,7 @@ class Detection(ClassTask):
     class_names: (
         Annotated[tuple[str, ...], Must("one or more names", lambda n: bool(n) and all(n))] | None
     ) = None
-    suppression_iou: Share = 0.6  # of two boxes of a class that overlap by more, the surer stays
+    suppression_iou: Share = 0.5  # boxes of a class that overlap by more become one
     # The most boxes for one input. By default 100, or twice the most that a training example has.
     max_boxes: Annotated[Count, at_most(100_000)] | None = None
 

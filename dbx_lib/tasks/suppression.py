@@ -11,6 +11,8 @@ from dbx_lib.tasks.tensors import Tensor, tf
 
 LEAST_SCORE = 0.001
 _CANDIDATES = 20  # for each box that may be found
+_FULL_VOTE = 0.4  # of the way from the suppression's IoU to 1
+_MOST_VOTES = 2**23  # of a picture: its boxes times the candidates that are asked
 _SEAM_IOU = 0.5  # two windows may each see only most of an object
 _CUT_WORTH = 0.7  # of the score of a box that ends at a seam, so that a whole one wins
 _SEAM_SLACK = 1 / 32  # of a window, so that a centre on the border between two is lost by neither
@@ -30,6 +32,27 @@ def suppress(rows: Tensor, iou: float, most: Tensor) -> Tensor:
     return _blanked(tf.gather(rows, kept), scores > 0)  # TFLite fills them up to `most`
 
 
+def _voted(kept: Tensor, voters: Tensor, iou: float) -> Tensor:
+    """Each box becomes a mean with those that it suppressed (Gidaris and Komodakis, 2015).
+
+    A vote grows smoothly with the overlap, so that rounding hardly moves the result.
+    """
+    own, others = tf.split(kept, len(PADDING), 1), tf.split(tf.transpose(voters), len(PADDING))
+    width, height = (
+        tf.nn.relu(tf.minimum(own[n + 2], others[n + 2]) - tf.maximum(own[n], others[n]))
+        for n in (1, 2)
+    )
+    shared = width * height * tf.cast(own[CLASS] == others[CLASS], tf.float32)
+    both = sum((x[3] - x[1]) * (x[4] - x[2]) for x in (own, others))
+    beyond = shared / tf.maximum(both - shared, 1e-12) - iou
+    votes = tf.clip_by_value(beyond / (_FULL_VOTE * (1 - iou) + 1e-6), 0, 1)
+    votes *= tf.square(others[SCORE])
+    weight = tf.square(own[SCORE]) + 1e-12  # a vote more, since it may be no voter
+    corners = tf.matmul(votes, voters[:, CORNERS]) + weight * kept[:, CORNERS]
+    corners /= tf.reduce_sum(votes, axis=1, keepdims=True) + weight
+    return tf.concat([own[CLASS], tf.minimum(corners, 1), own[SCORE]], axis=1)
+
+
 def final_boxes(logits: Tensor, iou: float, most: int) -> Tensor:
     """Shaped (pictures, `most`, 6)."""
     corners, _, scores = split_cells(logits)
@@ -46,7 +69,7 @@ def final_boxes(logits: Tensor, iou: float, most: int) -> Tensor:
         chances = tf.sigmoid(own[2]) * tf.cast(has_area, tf.float32)
         rows = tf.concat([kinds[:, None], boxes, chances[:, None]], axis=1)
         filled = tf.concat([suppress(rows, iou, most), padding], axis=0)
-        return tf.reshape(filled[:most], padding.shape)
+        return _voted(tf.reshape(filled[:most], padding.shape), rows[: _MOST_VOTES // most], iou)
 
     kind = tf.TensorSpec(padding.shape, tf.float32)
     return tf.map_fn(of_picture, (corners, places, scores), fn_output_signature=kind)
@@ -72,11 +95,8 @@ def join_windows(
     columns, is_kept = tf.unstack(grid, axis=-1), grid[..., CLASS] >= 0
     is_cut = tf.zeros_like(is_kept)
     for axis, (first, last) in enumerate(((2, 4), (1, 3))):
-        own, side, length = (
-            tf.cast(starts[axis], tf.float32),
-            window[axis],
-            tf.cast(size[axis], tf.float32),
-        )
+        own, side = tf.cast(starts[axis], tf.float32), window[axis]
+        length = tf.cast(size[axis], tf.float32)
         shape, borders = [1] * axis + [-1] + [1] * (2 - axis), (own[:-1] + own[1:] + side) / 2
         is_cut |= (columns[first] < _SEAM_SLACK) & tf.reshape(own > 0, shape)
         is_cut |= (columns[last] > 1 - _SEAM_SLACK) & tf.reshape(own + side < length, shape)

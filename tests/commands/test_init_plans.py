@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,16 +19,23 @@ from dbx_lib.experiment.definition import load_experiment
 from dbx_lib.reports.progress_bar import TimeLeft
 from dbx_lib.tools.init import budget as budgets
 from dbx_lib.tools.init.budget import Budget, Costs, fit_length
-from dbx_lib.tools.init.measures import GRIDS, HALF, Measures, Orientation, Shapes
+from dbx_lib.tools.init.measures import GRIDS, HALF, BoxSizes, Measures, Orientation, Shapes
 from dbx_lib.tools.init.plan import make_plan
-from dbx_lib.tools.init.problem import Problem
+from dbx_lib.tools.init.problem import Problem, choose_moves
 from dbx_lib.tools.init.rules import list_rules
+from dbx_lib.tools.init.size import choose_size
 from dbx_lib.training.jobs import StepDone
 from tests.pictures import write
 from tests.splits import divided, open_split
 
 CPU = Budget(minutes=15, speed=150, memory=2**34)
 GPU = Budget.here(None, has_gpu=True)
+TASKS = {
+    "mask": "segmentation",
+    "set": "multilabel",
+    "class": "classification",
+    "boxes": "detection",
+}
 MIRRORS = {"random_flip", "random_vertical_flip"}
 
 
@@ -178,7 +186,7 @@ def problem(kind="class", examples=1000, side=500, **keys):
 
 def experiment_of(plan, kind):
     keys = {key: value for choice in plan.choices for key, value in choice.keys.items()}
-    task = {"mask": "segmentation", "set": "multilabel", "class": "classification"}[kind]
+    task = TASKS[kind]
     keys |= {"train_data": {"type": "parquet", "path": "a"}, "validation_fraction": 0.1}
     size = {"image_size": plan.recipe.side, "task": {"type": task, "num_classes": 3}}
     return load_experiment(keys | size)
@@ -221,6 +229,39 @@ def test_every_plan_is_a_valid_experiment_within_its_budget(kind, measures):
 def test_the_facts_and_the_budget_choose_the_backbone_and_the_size(given, budget, backbone, side):
     experiment = experiment_of(make_plan(given, budget), given.kind)
     assert (experiment.model.backbone_name, experiment.image_size[0]) == (backbone, side)
+
+
+@pytest.mark.parametrize(
+    ("examples", "stored", "small", "budget", "wanted"),
+    [
+        (1500, 200, 0.14, CPU, (160, 8, 8)),
+        (1500, 200, 0.14, replace(CPU, minutes=60), (192, 8, 8)),
+        (200, 550, 0.057, CPU, (416, 8, 4)),
+        (20_000, 550, 0.03, CPU, (320, 4, 4)),
+        (200, 550, 0.057, GPU, (544, 8, 16)),
+    ],
+)
+def test_the_boxes_and_the_budget_choose_the_size_stride_and_batch(
+    examples, stored, small, budget, wanted
+):
+    given = problem("boxes", examples, stored, measures=Measures(boxes=BoxSizes(small, 0.5)))
+    experiment = experiment_of(plan := make_plan(given, budget), "boxes")
+    found = experiment.image_size[0], experiment.model.finest_stride, experiment.global_batch_size
+    assert found == wanted and plan.length.seconds <= 60 * budget.minutes
+
+
+@pytest.mark.parametrize(
+    ("mirror", "upend", "moves"),
+    [(0.7, 0.76, MIRRORS), (0.56, 0.74, {"random_flip"}), (0.98, 0.94, set())],
+    ids=["lit from a corner", "animals", "words"],
+)
+def test_boxes_are_flipped_unless_their_objects_have_a_side_or_an_up(mirror, upend, moves):
+    measures = Measures(pictures=200, whole=Orientation(mirror=mirror, upend=upend))
+    assert {*choose_moves(problem("boxes", measures=measures))[1]} == moves
+
+
+def test_a_detector_gets_its_pixels_though_its_sides_go_in_coarse_steps():
+    assert choose_size(Counter({(480, 640): 9}), 384, 32) == (320, 448)
 
 
 def test_features_that_are_kept_are_paid_for_once():

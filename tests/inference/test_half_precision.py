@@ -24,6 +24,14 @@ def loud(input_shape, num_classes):
     return keras.Sequential([keras.Input(input_shape), *layers, last])
 
 
+def explosive(input_shape, num_classes):
+    import keras
+
+    layers = [keras.layers.GlobalMaxPooling2D(), keras.layers.Rescaling(1, -9)]
+    layers += [keras.layers.Activation("exponential"), keras.layers.Dense(num_classes)]
+    return keras.Sequential([keras.Input(input_shape), *layers])
+
+
 def test_only_a_gpu_predicts_in_the_runs_float16_and_an_overflow_is_that_pictures_error(
     tmp_path, in_process
 ):
@@ -48,6 +56,19 @@ def test_only_a_gpu_predicts_in_the_runs_float16_and_an_overflow_is_that_picture
     assert "--set precision=float32" in white["error"] and not on_cpu[1]["error"]
     layers = find_trained(run.run_dir, "last").open("float16").layers
     assert [layer.compute_dtype for layer in layers[-2:]] == ["float16", "float32"]
+
+
+def test_an_overflow_is_that_pictures_error_in_float32_too(tmp_path, in_process):
+    for number in range(4):
+        write(tmp_path / f"dark/{'ab'[number % 2]}/{number}.png", np.full((16, 16, 3), 9, "B"))
+    data = {"type": "image_folder", "path": str(tmp_path / "dark")}
+    keys = {"task": "classification", "model": {"builder": explosive}, "train_data": data}
+    keys |= {"validation_data": None, "augment": [], "epochs": 1, "eager": True}
+    run = dbx_lib.train(runs.tiny_experiment(tmp_path, **keys), tmp_path / "run")
+    pictures = np.uint8([9, 255])[:, None, None, None] * np.ones((16, 16, 3), np.uint8)
+    table = dbx_lib.predict(run, pictures, tmp_path / "out").table
+    dark, white = csv.DictReader(Path(table).read_text().splitlines())
+    assert dark["class_name"] and not white["class_name"] and "overflows" in white["error"]
 
 
 def test_a_built_in_model_opens_in_any_precision(trained):

@@ -152,7 +152,12 @@ def test_suppression_is_by_class_and_thresholds_leave_the_rest_in_order():
     logits[0, :, :4] = [[0, 0, 0.5, 0.5], [0, 0, 0.5, 0.45], [0.6, 0.6, 1.2, 1], [1.1, 0, 1.2, 1]]
     logits[0, :, 8:] = [[3, -20], [2, 1], [0, -20], [5, 5]]
     found = final_boxes(tf.constant(logits), 0.6, 5)
-    wanted = [[0, 0, 0, 0.5, 0.5, 0.9526], [1, 0, 0, 0.5, 0.45, 0.7311], [0, 0.6, 0.6, 1, 1, 0.5]]
+    bottom = np.average([0.5, 0.45], weights=[2 * 0.9526**2, 0.8808**2])  # within a class alone
+    wanted = [
+        [0, 0, 0, 0.5, bottom, 0.9526],
+        [1, 0, 0, 0.5, 0.45, 0.7311],
+        [0, 0.6, 0.6, 1, 1, 0.5],
+    ]
     np.testing.assert_allclose(found[0], [*wanted, PADDING, PADDING], atol=1e-4)
     np.testing.assert_allclose(
         sure_boxes(found, [0.4, 0.8])[0, :3], [*wanted[::2], PADDING], atol=1e-4

@@ -53,7 +53,7 @@ def framing_after(
     """How a model that was trained so is to see a picture. Only tiles have a `tile_overlap`."""
     crop = find_crop(augmentations)
     crop_overlap = crop.evaluation_overlap if isinstance(crop, RandomCrop) else 0
-    if target.per_box and (tile_overlap or isinstance(crop, RandomCrop)):
+    if target.spans_tiles and (tile_overlap or isinstance(crop, RandomCrop)):
         # Without an overlap, every object on a seam would be found in pieces.
         return Framing(kind="windows", overlap=max(tile_overlap or crop_overlap, SLIDING_OVERLAP))
     if overlap := tile_overlap or crop_overlap:

@@ -10,8 +10,7 @@ from dbx_lib.config.functions import FunctionSetting, find_function
 from dbx_lib.config.schema import Settings
 from dbx_lib.data.decode.example import Example
 from dbx_lib.errors import InputError
-from dbx_lib.specs import IGNORED, Size
-from dbx_lib.targets.boxes import Boxes
+from dbx_lib.specs import Size
 
 _CONTRACT = "Write function(pixels, mask, random), and return (pixels, mask)."
 
@@ -29,10 +28,7 @@ class OwnFunction(Settings):
 
     def apply(self, example: Example, image_size: Size, random: Random) -> Example:
         assert callable(self.function)
-        target = example.target
-        before = example.labels().copy() if target.per_pixel else None
-        if target.per_box:
-            before = target.in_pixels(example.label, example.size)
+        before = example.target.lent(example.labels(), example.size)
         generator = np.random.default_rng(random.getrandbits(64))
         name = getattr(self.function, "__name__", "The augmentation")
         try:
@@ -53,19 +49,6 @@ class OwnFunction(Settings):
                 raise InputError(f"{name} returned NaN or rescaled pixels. Keep them 0 to 255.")
             pixels = np.rint(pixels) if given.dtype == np.uint8 else pixels
             pixels = pixels.clip(0, 255).astype(given.dtype)
-        label, size = example.label, (pixels.shape[0], pixels.shape[1])
-        if isinstance(target, Boxes):
-            label = target.from_pixels(mask, size, name)
-        elif before is not None:
-            if mask.shape != pixels.shape[:2] or mask.dtype.kind not in "iu":
-                raise InputError(
-                    f"{name} returned a mask of shape {mask.shape} and type {mask.dtype} for "
-                    f"pixels of shape {pixels.shape}. Return whole numbers, moved alike."
-                )
-            if not IGNORED <= mask.min() <= mask.max() < (classes := example.target.num_classes):
-                raise InputError(
-                    f"Your augmentation returned a mask with values from {mask.min()} to "
-                    f"{mask.max()}. Return the classes 0 to {classes - 1}, and -1 for ignored."
-                )
-            label = mask.astype(np.int32)
+        size = pixels.shape[0], pixels.shape[1]
+        label = example.target.taken_back(example.label, mask, size, name)
         return Example(image=pixels.copy(), label=label, target=example.target, size=size)

@@ -198,6 +198,8 @@ def _noted_names(shards: Shards, indexes: list[ShardIndex], request: Request) ->
     names, known = list(next(iter(noted), ())), request.class_names
     if not all(index.labels and not index.labels.names for index in indexes if index.counts.sum()):
         return None
+    if len(names) < request.target.least_classes:  # it is the name of the pictures' folder
+        return None
     is_useful = not set(names).isdisjoint(known) if known else not request.is_numbered
     return names if is_useful and not all(map(is_whole_number, names)) else None
 

@@ -51,9 +51,8 @@ class Detector(ShapeSettings):
             name = f"level{number + 1}"
             if number:
                 finer = style.conv_norm_act(maps[number - 1], name + "_up_{}", channels, 3, 2)
-                finer = ResizeLike(name=f"{name}_resize")(
-                    [finer, x]
-                )  # patches may not halve evenly
+                # Patches may not halve evenly.
+                finer = ResizeLike(name=f"{name}_resize")([finer, x])
                 x = layers.Add(name=f"{name}_add")([x, finer])
                 x = maps[number] = style.conv_norm_act(x, name + "_{}", channels, 3)
             for depth in range(1, self.head_depth + 1):

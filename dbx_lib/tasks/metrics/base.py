@@ -69,6 +69,11 @@ def share(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
     return part / np.where(whole > 0, whole, np.nan)
 
 
+def mean_of_numbers(values: np.ndarray) -> np.ndarray:
+    """Over the last axis, without those that have none."""
+    return share(np.nansum(values, axis=-1), np.isfinite(values).sum(axis=-1))
+
+
 class Mean(Metric):
     """Of a value for each label that is not ignored."""
 

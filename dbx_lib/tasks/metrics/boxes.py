@@ -7,7 +7,7 @@ import numpy as np
 
 from dbx_lib.targets.boxes import CLASS, SCORE
 from dbx_lib.tasks.cells import Cells, count_boxes
-from dbx_lib.tasks.metrics.base import Mean, Metric, share
+from dbx_lib.tasks.metrics.base import Mean, Metric, mean_of_numbers
 from dbx_lib.tasks.metrics.matching import EXCUSES, HITS, IOUS, OUTCOME, Matches, Outcome, unpack
 from dbx_lib.tasks.tensors import Tensor
 
@@ -126,7 +126,7 @@ class AveragePrecision(Metric):
         return by_class
 
     def of_resamples(self, sums: np.ndarray) -> np.ndarray:
-        return share(np.nansum(sums, axis=1), np.isfinite(sums).sum(axis=1))
+        return mean_of_numbers(sums)
 
 
 class BoxIoU(Mean):

@@ -45,17 +45,13 @@ def match(found: np.ndarray, labels: np.ndarray) -> np.ndarray:
     is_taken, bits = np.zeros((len(IOUS), len(labels)), bool), 2 ** np.arange(len(IOUS))
     for start in range(0, len(said), _AT_ONCE):
         part = said[start : start + _AT_ONCE]
-        shared, own = (
-            intersections(part[:, CORNERS], true[:, CORNERS]),
-            areas(part[:, None, CORNERS]),
-        )
+        shared = intersections(part[:, CORNERS], true[:, CORNERS])
+        own = areas(part[:, None, CORNERS])
         unions = np.where(is_crowd, own, own + areas(true[:, CORNERS]) - shared)
         overlaps = shared / np.maximum(unions, 1e-300)
         for row in np.flatnonzero(overlaps.max(axis=1, initial=0) >= _NEAR):
-            entry, near = (
-                part[row],
-                np.flatnonzero(overlaps[row] >= _NEAR)[::-1],
-            )  # the last wins a tie
+            entry = part[row]
+            near = np.flatnonzero(overlaps[row] >= _NEAR)[::-1]  # the last wins a tie
             ious, is_same = overlaps[row, near], true[near, CLASS] == entry[CLASS]
             is_object, reaches = ~is_crowd[near], ious >= IOUS[:, None]
             free = np.where(reaches & is_same & is_object & ~is_taken[:, near], ious, 0)

@@ -6,13 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from dbx_lib.tasks.metrics.base import Mean, Metric, share
+from dbx_lib.tasks.metrics.base import Mean, Metric, mean_of_numbers, share
 from dbx_lib.tasks.tensors import Tensor, tf
-
-
-def _mean_of_numbers(values: np.ndarray) -> np.ndarray:
-    """Over the last axis, without those that have none."""
-    return share(np.nansum(values, axis=-1), np.isfinite(values).sum(axis=-1))
 
 
 def moments(details: np.ndarray) -> np.ndarray:
@@ -44,7 +39,7 @@ class ByNumber(Metric):
 
     def values(self, sums: np.ndarray) -> dict[str, float]:
         own = self.of_numbers(*sums)
-        pairs = zip(self.names(len(own)), [_mean_of_numbers(own), *own], strict=False)
+        pairs = zip(self.names(len(own)), [mean_of_numbers(own), *own], strict=False)
         return {name: float(value) for name, value in pairs if not np.isnan(value)}
 
     def names(self, classes: int) -> list[str]:
@@ -65,7 +60,7 @@ class ByNumber(Metric):
         return self.of_numbers(*np.split(sums, 5, axis=1))
 
     def of_resamples(self, sums: np.ndarray) -> np.ndarray:
-        return _mean_of_numbers(self.by_number(sums))
+        return mean_of_numbers(self.by_number(sums))
 
 
 class MAE(ByNumber, Mean):

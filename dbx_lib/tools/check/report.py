@@ -10,7 +10,6 @@ from dbx_lib.data.prepare.statistics import Statistics
 from dbx_lib.data.sources.tiles import Tiles
 from dbx_lib.data.split import Split
 from dbx_lib.reports.page import NotebookResult
-from dbx_lib.targets.boxes import SIZE_NAMES
 from dbx_lib.targets.index import NO_DATA, list_values
 
 _MOST_CLASSES = 40
@@ -88,7 +87,7 @@ def report_split(split: Split, stats: Statistics) -> SplitReport:
         counts = {value: count for (value, own), count in stats.objects.items() if own == word}
         return split.target.tally(counts, names)[0]
 
-    sizes = {word: of_size(word) for word in SIZE_NAMES if split.target.per_box}
+    sizes = {word: of_size(word) for word in split.target.size_names}
     return SplitReport(
         box_sizes={n: {word: own[n] for word, own in sizes.items()} for n in names}
         if sizes

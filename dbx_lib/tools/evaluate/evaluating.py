@@ -20,7 +20,6 @@ from dbx_lib.reports.result import Result, Scoring, make_result
 from dbx_lib.runs import run_folder, side_run
 from dbx_lib.runs.tracker import find_link, linked_run_id
 from dbx_lib.tasks.base import Task
-from dbx_lib.tasks.metrics.boxes import THRESHOLD
 
 _WORST_SHOWN = 24
 
@@ -60,9 +59,7 @@ def evaluate_run(
 
     def report(job: EvaluationJob, outcome: tuple[Evaluation, list[str]]) -> Result:
         (found, digests), trained = outcome, job.trained
-        # Thresholds are no scores, and none may come from the test data.
-        scores = {k: x for k, x in found.metrics.items() if not k.startswith(f"val_{THRESHOLD}")}
-        found = replace(found, metrics=scores)
+        found = replace(found, metrics=trained.task.scores_in(found.metrics))
         scoring = _scoring(job, found, split)
         files = _report(job, found, scoring, report_folder, mlflow) if is_reported else {}
         progress = replace(trained.progress, metrics=found.metrics)

@@ -1,6 +1,7 @@
 """Proposes the layouts that hold boxes, and decides between boxes and outlines."""
 
 import contextlib
+import heapq
 import itertools
 import posixpath
 import re
@@ -25,13 +26,12 @@ _YOLO_LINE = re.compile(rb"(?m)^\W*\d+(\.0)?([ \t,;]+[01]?[.,]?[\de-]+){4}")
 
 
 def _starts_with(root: Folder, suffix: str, pattern: re.Pattern[bytes]) -> list[Folder]:
-    """The folders in which one of the first files with that suffix matches."""
+    """The folders in which one of the largest files with that suffix matches. Many have no box."""
     found = []
     for folder in itertools.islice((f for f in root.walk() if any(f.files.values())), _MOST_FILES):
         names = (n for n, size in folder.files.items() if size and n.lower().endswith(suffix))
-        starts = (
-            storage.read_range(folder.file(n), 0, 4096) for n in itertools.islice(names, _MOST_READ)
-        )
+        largest = heapq.nlargest(_MOST_READ, names, key=folder.files.__getitem__)
+        starts = (storage.read_range(folder.file(name), 0, 4096) for name in largest)
         found += [folder] * any(map(pattern.search, starts))
     return found
 
@@ -41,19 +41,25 @@ def _share(root: Folder, folders: list[Folder], suffix: str) -> float:
     return min(1, count / max(1, len(root.pictures)))
 
 
-def yolo_sources(path: str) -> Sources:
-    """A data.yaml needs a `val`, so people give it their test or their training pictures."""
-    places, sources = yolo.describe(path).places, {}
-    for key, own in sorted(places.items(), key=lambda item: item[0] != TRAIN):
+def read_yolo(path: str, by_split: Sources | None = None) -> tuple[Sources, str]:
+    """A data.yaml's splits, and a sentence on each that is not where it says.
+
+    The file needs a `val`, so people give it their test or their training pictures.
+    """
+    places, sources, told = yolo.describe(path).places, Sources(), ""
+    for key, own in places.items():
         named = split_of(own[0].removeprefix(posixpath.dirname(path)))
-        split = "test" if (key, named) == ("validation", "test") else key
-        if (key == TRAIN or own != places.get(TRAIN)) and all(map(storage.exists, own)):
-            sources[split] = {
-                "type": "yolo",
-                "path": path,
-                "split": key.replace("validation", "val"),
-            }
-    return in_order(sources)
+        is_test = own == places["test"] if "test" in places else named == "test"
+        split = "test" if key == "validation" and is_test else key
+        if lost := [place for place in own if not storage.exists(place)]:
+            other = (by_split or {}).get(split) if split != TRAIN else None
+            sources |= {split: other} if other else {}
+            instead = f"{other['path']} is taken for it" if other else "it is left out"
+            told += f" The {key} split of {path} is not at {lost[0]}, so {instead}."
+        elif key == TRAIN or own != places.get(TRAIN):
+            word = key.replace("validation", "val")
+            sources[split] = {"type": "yolo", "path": path, "split": word}
+    return in_order(sources), told
 
 
 def _by_split(root: Folder, kind: str) -> Sources:
@@ -74,16 +80,17 @@ def propose(root: Folder) -> Iterator[Reading]:
         evidence = Evidence.OUTLINES if len(folders) <= len(sources) else Evidence.HINT
         yield Reading("The XML files have Pascal VOC's boxes.", evidence, share, sources, LESSER)
     if folders := _starts_with(root, ".txt", _YOLO_LINE):
-        sources = {}
+        sources, told, by_split = {}, "", _by_split(root, "yolo")
         for home, name in itertools.islice(root.ending(*yolo.YAML_SUFFIXES), _MOST_READ):
             with contextlib.suppress(InputError):
-                sources = sources or yolo_sources(home.file(name))
+                sources, told = (sources, told) if sources else read_yolo(home.file(name), by_split)
         # Pictures of nothing need no file, so a few say enough where they are called labels.
         is_sure = sources or "/labels/" in f"{folders[0].path.removeprefix(root.path)}/".lower()
         share = 1 if is_sure else _share(root, folders, ".txt")
-        sources = sources or _by_split(root, "yolo")
+        why = "The text files have YOLO's boxes." + told * bool(sources)
+        sources = sources or by_split
         evidence = Evidence.OUTLINES if is_sure or len(folders) <= len(sources) else Evidence.HINT
-        yield Reading("The text files have YOLO's boxes.", evidence, share, sources, LESSER)
+        yield Reading(why, evidence, share, sources, LESSER)
 
 
 def for_task(readings: list[Reading], asked: str | None, findings: Findings) -> list[Reading]:

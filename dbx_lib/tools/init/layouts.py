@@ -62,9 +62,9 @@ def _for_a_file(path: str, root: Folder) -> Iterator[Reading]:
     if has_picture_suffix(name) or name.lower().endswith(".npy"):
         yield Reading(f"{path} is one picture. Give the data set's folder.", Evidence.LAST, 1)
     elif name.lower().endswith(YAML_SUFFIXES):
-        sources = boxes.yolo_sources(path)
+        sources, told = boxes.read_yolo(path)
         why = "is YOLO's description" if sources else "names no training pictures as YOLO's does"
-        yield Reading(f"{path} {why}.", Evidence.LAST, 1, sources)
+        yield Reading(f"{path} {why}.{told}", Evidence.LAST, 1, sources)
     elif name.lower().endswith(".json"):
         home = next(own for own in root.walk(1) if own.path == folder)
         yield Reading(

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from dbx_lib.tools.init.measures import Measures
 from dbx_lib.tools.init.readings import Keys
 
+_PLAINLY_TOLD, _UP_MARGIN = 0.85, 0.12
+
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
@@ -28,7 +30,7 @@ class Problem:
     @property
     def told(self) -> float:
         """From this share on, a moved picture is another kind. Few pictures reach 0.7 by luck."""
-        return min(max(0.7, 0.5 + 1.5 / self.measures.pictures**0.5), 0.85)
+        return min(max(0.7, 0.5 + 1.5 / self.measures.pictures**0.5), _PLAINLY_TOLD)
 
     @property
     def is_photos(self) -> bool:
@@ -50,7 +52,12 @@ def choose_moves(problem: Problem, *, of_crops: bool = False) -> tuple[str, list
         return "Add random_flip, unless a number is a place or an angle, which it would change.", []
     if problem.sided_name:
         return f"The class {problem.sided_name!r} has a side, so nothing is mirrored or turned.", []
-    may_mirror, has_up = whole.mirror < told, seen.upend >= told
+    side_bar = up_bar = told
+    if problem.kind == "boxes":
+        # In a box, light from one corner shows a little both ways. An up shows in one way alone.
+        side_bar, up_bar = _PLAINLY_TOLD, min(max(told, whole.mirror + _UP_MARGIN), _PLAINLY_TOLD)
+    may_mirror, has_up = whole.mirror < side_bar, seen.upend >= up_bar
+    bars = " and ".join(dict.fromkeys(f"{bar:.0%}" for bar in (side_bar, up_bar)))
     moves = {
         "random_flip": may_mirror,
         "random_vertical_flip": may_mirror and not has_up,
@@ -62,7 +69,7 @@ def choose_moves(problem: Problem, *, of_crops: bool = False) -> tuple[str, list
         f"A simple test told a picture from its mirror image {whole.mirror:.0%} of the time, and "
         f"{thing} that was upside down {seen.upend:.0%}"
         + f" or turned {seen.turn:.0%}" * of_crops
-        + f". Chance is 50%, and from {told:.0%} on that move is not made."
+        + f". Chance is 50%, and from {bars} on that move is not made."
         + " Remove the flips if left and right matter all the same." * may_mirror
     )
     return why, [name for name, is_safe in moves.items() if is_safe]

@@ -15,7 +15,8 @@ _MANY_EXAMPLES = 5000  # from which a larger backbone has enough to learn from
 _MANY_CLASSES = 20  # for the 32 channels that a U-Net ends in
 _THIN, _KEPT, _KEPT_AT_HALF = 0.55, 0.8, 0.9  # of the IoU that survives shrinking
 _SMALL_SIDE = 96
-_BOX_SIDE, _LEAST_BOX_SIDE, _LARGE_BOX = 20, 10, 0.6  # in pixels, and last of the picture
+_BOX_SIDE, _LEAST_BOX_SIDE, _LARGE_BOX = 24, 10, 0.6  # in pixels, and last of the picture
+_LEAST_DETECTOR_SIDE, _DETECTOR_PASSES, _FEW_STEPS = 160, 24, 2000
 _CROP_OVERLAP, _CONTRAST = 0.25, 4
 
 # The GFLOP of a matrix product that takes as long as each of these, for 224 by 224 pixels. They
@@ -318,11 +319,16 @@ def _on_crops(problem: Problem, budget: Budget) -> Recipe:
 def _detector(problem: Problem, budget: Budget) -> Recipe:
     small, large = problem.measures.boxes or (1.0, 1.0)
     backbone = "convnext_tiny" if budget.has_gpu else "convnext_atto"
-    work, stored = _DETECTOR_WORK[backbone], max(_SIDE, math.sqrt(problem.pixels))
+    work, stored = _DETECTOR_WORK[backbone], max(_LEAST_DETECTOR_SIDE, math.sqrt(problem.pixels))
+
+    def affordable(passes: int) -> float:
+        return _SIDE * math.sqrt(budget.work / (passes * problem.examples * _LEARNING * work))
+
     # Ten passes over the data come before more pixels, unless the small boxes would then be lost.
-    affordable = _SIDE * math.sqrt(budget.work / (10 * problem.examples * _LEARNING * work))
-    wanted = min(_BOX_SIDE * (1 + budget.has_gpu) / small, max(affordable, _LEAST_BOX_SIDE / small))
-    side = round(min(max(_SIDE, wanted), stored, 1024 if budget.has_gpu else 640) / 32) * 32
+    wanted = _BOX_SIDE * (1 + budget.has_gpu) / small
+    wanted = min(wanted, max(affordable(10), _LEAST_BOX_SIDE / small))
+    least = min(max(_LEAST_DETECTOR_SIDE, affordable(_DETECTOR_PASSES)), _SIDE)
+    side = round(min(max(least, wanted), stored, 1024 if budget.has_gpu else 640) / 32) * 32
     side = TILE_SIDE if problem.is_tiled else side
     keys: Keys = {"name": "detector", "backbone": backbone, "weights": "pretrained"}
     keys |= {} if budget.has_gpu else {"head_channels": 64}
@@ -334,7 +340,9 @@ def _detector(problem: Problem, budget: Budget) -> Recipe:
         keys["pyramid_levels"] = 4
         why += f" A tenth of them span over {large:.0%} of their picture, and get a coarser level."
     why_moves, moves = choose_moves(problem)
-    batch = _batch(problem, 16 if budget.has_gpu else 8)
+    # Where the time allows few steps, smaller batches make more of them.
+    is_short = budget.work < _FEW_STEPS * 8 * _LEARNING * work * _area(side)
+    batch = _batch(problem, 16 if budget.has_gpu else 4 if is_short else 8)
     return Recipe(
         side=side,
         step=32,
@@ -343,6 +351,6 @@ def _detector(problem: Problem, budget: Budget) -> Recipe:
         optimizer={"learning_rate": 0.002, "weight_decay": 0.05, "backbone_rate_factor": 0.15},
         why_optimizer="The backbone learns more slowly than the new head, and keeps what it knows.",
         batch=batch,
-        steps=_steps(problem, batch, steps=3000, least=24, most=100),
+        steps=_steps(problem, batch, steps=3000, least=_DETECTOR_PASSES, most=100),
         costs=_learning_costs(problem, batch, work * _area(side)),
     )

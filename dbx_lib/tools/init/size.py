@@ -8,7 +8,9 @@ from collections import Counter
 from dbx_lib.specs import Size, as_size
 
 _AGREEING_SHARE, _ASPECT_TOLERANCE, _LONG = 0.8, 1.1, 2.5
-_ASPECT_WEIGHT = 10  # against a miss in the number of pixels, which distorts nothing
+# Against a miss in the number of pixels, which distorts nothing. Sides that go in coarse steps
+# seldom have the exact aspect, and to insist on it would cost a quarter of the pixels.
+_ASPECT_WEIGHT, _COARSE_ASPECT_WEIGHT, _COARSE_STEP = 10, 2, 32
 
 
 def typical_pixels(sizes: Counter[Size]) -> int:
@@ -27,10 +29,11 @@ def common_aspect(sizes: Counter[Size]) -> float | None:
 def choose_size(sizes: Counter[Size], side: int, step: int) -> int | Size:
     """About as many pixels as a square of `side`, in multiples of `step`."""
     aspect = common_aspect(sizes) or 1
+    weight = _ASPECT_WEIGHT if step < _COARSE_STEP else _COARSE_ASPECT_WEIGHT
 
     def miss(size: Size) -> float:
         distortion, growth = size[1] / size[0] / aspect, size[0] * size[1] / side**2
-        return _ASPECT_WEIGHT * abs(math.log(distortion)) + abs(math.log(growth))
+        return weight * abs(math.log(distortion)) + abs(math.log(growth))
 
     sides = range(2 * step, 4 * side + 1, step)
     height, width = min(itertools.product(sides, sides), key=miss)

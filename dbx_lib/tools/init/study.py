@@ -23,6 +23,7 @@ from dbx_lib.data.stated import TRAIN, split_of
 from dbx_lib.driver import preparation
 from dbx_lib.errors import InputError
 from dbx_lib.redaction import redact_setting
+from dbx_lib.targets.box_index import BoxFormatError
 from dbx_lib.targets.classes import ListError, count_values
 from dbx_lib.targets.index import NO_DATA, NO_LABEL
 from dbx_lib.targets.values import Values, has_fractions
@@ -182,8 +183,12 @@ def _study_any(
 ) -> tuple[Facts, Task | None]:
     """Labels that are neither classes nor masks may be sets of classes, numbers, or boxes."""
     errors, kinds = [], convert(keys, AnySource, "data").label_kinds
-    if asked and kinds and ("boxes" if asked == "detection" else "mask") not in kinds:
-        raise InputError(f"A source of type {keys['type']} has no labels for {asked}. Drop task.")
+    wanted = asked and ("boxes" if asked == "detection" else "mask")
+    unsuited = InputError(
+        f"This source of type {keys['type']} has no labels for {asked}. Drop task."
+    )
+    if wanted and kinds and wanted not in kinds:
+        raise unsuited
     tasks: list[Task | None] = [None] if kinds else [None, Multilabel(), Regression(), Detection()]
     if (
         asked == "detection"
@@ -193,11 +198,15 @@ def _study_any(
         tasks = [Detection()]
     for task in tasks:
         try:
-            return _study(keys, task, workspace, findings), task
+            facts = _study(keys, task, workspace, findings)
+        except BoxFormatError:
+            raise
         except InputError as error:
             errors.append(error)
-    if "box_format" in str(errors[-1]):
-        raise errors[-1]
+            continue
+        if wanted and facts.kind != wanted:
+            raise unsuited
+        return facts, task
     raise errors[isinstance(errors[0], ListError) and len(errors) > 1]
 
 
@@ -241,7 +250,7 @@ def _study(keys: Keys, task: Task | None, workspace: Workspace, findings: Findin
         findings.assume("The masks have one value beside their no-data, so that is a class too.")
     elif home and not (is_coded or source.class_names):
         more |= name_numbers(values, {} if labels else stats.values, home, findings)
-    if len(values) < 2 - decoder.target.per_box:
+    if len(values) < decoder.target.least_classes:
         raise InputError("The data has a single class. Give the folder that holds all of them.")
     counts = [1]
     if labels and decoder.target.kind in ("class", "boxes"):

@@ -165,6 +165,32 @@ def test_init_takes_a_val_that_is_named_test_for_the_test_split(tmp_path):
     assert experiment.test_data.split == "val" and experiment.validation_fraction
 
 
+def test_init_loses_no_split_of_a_data_yaml_in_silence(tmp_path):
+    data.yolo(root := tmp_path / "data", NUMBERS)
+    data.yolo(root, range(20, 26), "val")
+    about = f"train: images/train\nval: images/valid\ntest: images/test\nnames: {data.NAMES}"
+    write(root / "data.yaml", about.encode())
+    path = dbx_lib.init(root)
+    assert load_experiment(path).validation_data.path == str(root / "images/val")
+    comments = Path(path).read_text().replace("\n# ", " ")
+    assert "images/test, so it is left out" in comments and "val is taken for it" in comments
+    report = dbx_lib.check(path, output="check")
+    assert [*report.splits["validation_data"].classes] == data.NAMES
+
+
+def test_init_sees_boxes_behind_many_pictures_of_nothing(tmp_path):
+    data.voc(root := tmp_path / "data", range(20))
+    for number in range(14):
+        write(root / f"Annotations/{number:03d}.xml", data.voc_text([]))
+    assert load_experiment(dbx_lib.init(root)).train_data.type == "voc"
+
+
+def test_init_refuses_a_task_that_a_table_has_no_labels_for(tmp_path):
+    FORMATS["hub"](root := tmp_path / "data", NUMBERS)
+    with pytest.raises(InputError, match="has no labels for segmentation"):
+        dbx_lib.init(root, task="segmentation")
+
+
 def test_init_finds_the_lists_of_voc_and_tiles_scenes(tmp_path):
     data.voc(root := tmp_path / "voc", NUMBERS)
     for split, numbers in (("train", range(8)), ("val", range(8, 11)), ("test", range(11, 14))):
