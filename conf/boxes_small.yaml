@@ -7,7 +7,7 @@ model:
   backbone: convnext_atto
   weights: pretrained
   head_channels: 64
-image_size: [320, 448]
+image_size: [352, 480]
 train_data: {type: voc, path: "${env:BOXES}", list: "${env:BOXES}/ImageSets/Main/train.txt"}
 validation_data: {type: voc, path: "${env:BOXES}", list: "${env:BOXES}/ImageSets/Main/val.txt"}
 test_data: {type: voc, path: "${env:BOXES}", list: "${env:BOXES}/ImageSets/Main/test.txt"}

@@ -236,7 +236,7 @@ def test_the_facts_and_the_budget_choose_the_backbone_and_the_size(given, budget
     [
         (1500, 200, 0.14, CPU, (160, 8, 8)),
         (1500, 200, 0.14, replace(CPU, minutes=60), (192, 8, 8)),
-        (200, 550, 0.057, CPU, (416, 8, 4)),
+        (200, 550, 0.065, CPU, (416, 8, 4)),
         (20_000, 550, 0.03, CPU, (320, 4, 4)),
         (200, 550, 0.057, GPU, (544, 8, 16)),
     ],

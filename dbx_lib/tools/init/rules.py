@@ -15,8 +15,8 @@ _MANY_EXAMPLES = 5000  # from which a larger backbone has enough to learn from
 _MANY_CLASSES = 20  # for the 32 channels that a U-Net ends in
 _THIN, _KEPT, _KEPT_AT_HALF = 0.55, 0.8, 0.9  # of the IoU that survives shrinking
 _SMALL_SIDE = 96
-_BOX_SIDE, _LEAST_BOX_SIDE, _LARGE_BOX = 24, 10, 0.6  # in pixels, and last of the picture
-_LEAST_DETECTOR_SIDE, _DETECTOR_PASSES, _FEW_STEPS = 160, 24, 2000
+_BOX_SIDE, _LEAST_BOX_SIDE, _LARGE_BOX = 27, 10, 0.6  # in pixels, and last of the picture
+_LEAST_DETECTOR_SIDE, _PASSES, _FEW_STEPS = 160, 20, 2000
 _CROP_OVERLAP, _CONTRAST = 0.25, 4
 
 # The GFLOP of a matrix product that takes as long as each of these, for 224 by 224 pixels. They
@@ -24,9 +24,9 @@ _CROP_OVERLAP, _CONTRAST = 0.25, 4
 _DINO_WORK = {"dinov2_small": 19.0, "dinov2_base": 65.0}
 _RESNET_WORK = {"resnet18": 5.4, "resnet34": 10.0, "resnet50": 13.0}
 _HEAD_WORK, _CROP_UNET_WORK, _FULL_RESOLUTION_WORK, _WIDE_HEAD_WORK = 3.0, 7.0, 2.0, 8.0
-_DETECTOR_WORK = {"convnext_atto": 2.0, "convnext_tiny": 13.0}
+_DETECTOR_WORK = {"convnext_atto": 2.3, "convnext_tiny": 13.0}
 _LEARNING = 3.5
-_UPDATE_WORK, _LIGHT_STEP_WORK = 18.0, 3.0  # of a step, whatever its batch
+_UPDATE_WORK, _SMALL_UPDATE_WORK, _LIGHT_STEP_WORK = 18.0, 4.0, 3.0  # of a step, whatever its batch
 _READING_WORK, _SCORING_WORK = 0.7e-6, 8e-6  # for each stored pixel
 
 
@@ -91,9 +91,11 @@ def _validation_work(problem: Problem, model_work: float) -> float:
     return problem.validated * (model_work + per_pixel * problem.pixels)
 
 
-def _learning_costs(problem: Problem, batch: int, work: float) -> Costs:
+def _learning_costs(
+    problem: Problem, batch: int, work: float, update: float = _UPDATE_WORK
+) -> Costs:
     """Of a model that learns throughout, and takes `work` to predict."""
-    step = batch * (_LEARNING * work + _READING_WORK * problem.pixels) + _UPDATE_WORK
+    step = batch * (_LEARNING * work + _READING_WORK * problem.pixels) + update
     return Costs(step, _validation_work(problem, work))
 
 
@@ -320,15 +322,12 @@ def _detector(problem: Problem, budget: Budget) -> Recipe:
     small, large = problem.measures.boxes or (1.0, 1.0)
     backbone = "convnext_tiny" if budget.has_gpu else "convnext_atto"
     work, stored = _DETECTOR_WORK[backbone], max(_LEAST_DETECTOR_SIDE, math.sqrt(problem.pixels))
-
-    def affordable(passes: int) -> float:
-        return _SIDE * math.sqrt(budget.work / (passes * problem.examples * _LEARNING * work))
-
-    # Ten passes over the data come before more pixels, unless the small boxes would then be lost.
-    wanted = _BOX_SIDE * (1 + budget.has_gpu) / small
-    wanted = min(wanted, max(affordable(10), _LEAST_BOX_SIDE / small))
-    least = min(max(_LEAST_DETECTOR_SIDE, affordable(_DETECTOR_PASSES)), _SIDE)
-    side = round(min(max(least, wanted), stored, 1024 if budget.has_gpu else 640) / 32) * 32
+    # The passes over the data come before more pixels, unless the small boxes would then be lost.
+    affordable = _SIDE * math.sqrt(budget.work / (_PASSES * problem.examples * _LEARNING * work))
+    least = max(_LEAST_DETECTOR_SIDE, _LEAST_BOX_SIDE / small)
+    most = max(_SIDE, _BOX_SIDE * (1 + budget.has_gpu) / small)
+    largest = min(most, stored, 1024 if budget.has_gpu else 640)
+    side = round(min(max(least, affordable), largest) / 32) * 32
     side = TILE_SIDE if problem.is_tiled else side
     keys: Keys = {"name": "detector", "backbone": backbone, "weights": "pretrained"}
     keys |= {} if budget.has_gpu else {"head_channels": 64}
@@ -351,6 +350,6 @@ def _detector(problem: Problem, budget: Budget) -> Recipe:
         optimizer={"learning_rate": 0.002, "weight_decay": 0.05, "backbone_rate_factor": 0.15},
         why_optimizer="The backbone learns more slowly than the new head, and keeps what it knows.",
         batch=batch,
-        steps=_steps(problem, batch, steps=3000, least=_DETECTOR_PASSES, most=100),
-        costs=_learning_costs(problem, batch, work * _area(side)),
+        steps=_steps(problem, batch, steps=3000, least=24, most=100),
+        costs=_learning_costs(problem, batch, work * _area(side), _SMALL_UPDATE_WORK),
     )
