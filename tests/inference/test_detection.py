@@ -152,7 +152,6 @@ def test_the_better_detector_wins_whatever_the_order_of_its_classes(run, experim
 
 
 def test_the_audit_finds_planted_faults_among_the_boxes(run, experiment, tmp_path):
-
     source, document = data.coco(tmp_path / "faulty", TESTED), data.coco_document(TESTED)
     renamed, removed = document["annotations"][::8], document["annotations"][4::8]
     for one in renamed:
@@ -170,6 +169,8 @@ def test_the_audit_finds_planted_faults_among_the_boxes(run, experiment, tmp_pat
 
 def test_tiles_find_small_objects_in_scenes_once(tmp_path):
     keys = {"tiles": {"overlap": 0.25}, "epochs": 16, "evaluation": {"every_epochs": 16}}
+    # At the usual weight, some seeds of so narrow a network learn the corners and not the colours.
+    keys["loss"] = {"name": "boxes", "corners": 0.5}
     experiment = data.experiment(
         tmp_path, **keys, balanced_sampling=0.5, loader={"cache": "memory"}
     )
@@ -201,6 +202,26 @@ def test_any_workers_and_a_pause_give_the_same_weights_and_scores(tmp_path, monk
         parts = dbx_lib.train(experiment, "parts", workers=2, launcher="local")
     assert parts.workers == 2 and runs.largest_difference("whole", "parts") < 1e-5
     assert parts.metrics == pytest.approx(whole.metrics, abs=1e-4) and whole.metrics["val_ap50"] > 0
+
+
+@pytest.mark.release
+def test_xla_compiles_the_step_and_gives_the_same_weights(tmp_path):
+    experiment = data.experiment(tmp_path, epochs=1, optimizer={"name": "sgd"})
+    experiment["model"] = {"builder": f"{data.__file__}:smooth_detector"}
+    for name in ("plain", "compiled"):
+        dbx_lib.train(experiment | {"xla": name == "compiled"}, name)
+    assert runs.largest_difference("plain", "compiled") < 1e-4
+
+
+@pytest.mark.release
+@pytest.mark.cluster
+def test_a_search_takes_the_trial_with_the_highest_ap(tmp_path, monkeypatch):
+    monkeypatch.setattr(membership, "_launched", False)
+    monkeypatch.setattr(membership, "_worker", None)
+    experiment = data.experiment(tmp_path, epochs=4)
+    experiment["model"] = {"builder": f"{data.__file__}:smooth_detector"}
+    search = dbx_lib.tune(experiment, "search", search={"optimizer.learning_rate": [1e-9, 0.02]})
+    assert load_experiment(search.best_experiment).optimizer.learning_rate == 0.02
 
 
 @pytest.mark.parametrize(
