@@ -260,6 +260,15 @@ def test_boxes_are_flipped_unless_their_objects_have_a_side_or_an_up(mirror, upe
     assert {*choose_moves(problem("boxes", measures=measures))[1]} == moves
 
 
+@pytest.mark.parametrize(
+    ("minutes", "aspect", "ratios"), [(15, 2, []), (90, 2, [(1.6, 2.5)]), (90, None, [])]
+)
+def test_a_long_run_on_boxes_gets_crops_of_the_pictures_aspect(minutes, aspect, ratios):
+    given = problem("boxes", 1500, aspect=aspect, measures=Measures(boxes=BoxSizes(0.14, 0.5)))
+    experiment = experiment_of(make_plan(given, replace(CPU, minutes=minutes)), "boxes")
+    assert [step.ratio for step in experiment.augment] == ratios
+
+
 def test_a_detector_gets_its_pixels_though_its_sides_go_in_coarse_steps():
     assert choose_size(Counter({(480, 640): 9}), 384, 32) == (320, 448)
 

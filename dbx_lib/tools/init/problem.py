@@ -19,6 +19,7 @@ class Problem:
     bands: int = 3
     shorter_side: int  # of a typical picture
     pixels: int  # of a typical picture
+    aspect: float | None = None  # width over height, if most pictures agree on it
     is_tiled: bool = False
     sided_name: str | None = None  # a class such as "left lung"
     measures: Measures = field(default_factory=Measures)

@@ -17,6 +17,7 @@ _THIN, _KEPT, _KEPT_AT_HALF = 0.55, 0.8, 0.9  # of the IoU that survives shrinki
 _SMALL_SIDE = 96
 _BOX_SIDE, _LEAST_BOX_SIDE, _LARGE_BOX = 27, 10, 0.6  # in pixels, and last of the picture
 _LEAST_DETECTOR_SIDE, _PASSES, _FEW_STEPS = 160, 20, 2000
+_TO_SPARE = 1.1  # of a side, so about a fifth more passes
 _CROP_OVERLAP, _CONTRAST = 0.25, 4
 
 # The GFLOP of a matrix product that takes as long as each of these, for 224 by 224 pixels. They
@@ -339,6 +340,11 @@ def _detector(problem: Problem, budget: Budget) -> Recipe:
         keys["pyramid_levels"] = 4
         why += f" A tenth of them span over {large:.0%} of their picture, and get a coarser level."
     why_moves, moves = choose_moves(problem)
+    augment: list[object] = [*moves]
+    if affordable >= _TO_SPARE * side and problem.aspect and not problem.is_tiled:
+        ratio = [float(f"{problem.aspect * factor:.3g}") for factor in (0.8, 1.25)]
+        augment.insert(0, {"name": "random_resized_crop", "area": [0.6, 1], "ratio": ratio})
+        why_moves = f"The time allows many epochs, so crops vary the boxes' sizes. {why_moves}"
     # Where the time allows few steps, smaller batches make more of them.
     is_short = budget.work < _FEW_STEPS * 8 * _LEARNING * work * _area(side)
     batch = _batch(problem, 16 if budget.has_gpu else 4 if is_short else 8)
@@ -346,7 +352,7 @@ def _detector(problem: Problem, budget: Budget) -> Recipe:
         side=side,
         step=32,
         why_side=f"The small boxes are then about {small * side:.0f} pixels wide.",
-        choices=[Choice(why, {"model": keys}), Choice(why_moves, {"augment": moves})],
+        choices=[Choice(why, {"model": keys}), Choice(why_moves, {"augment": augment})],
         optimizer={"learning_rate": 0.002, "weight_decay": 0.05, "backbone_rate_factor": 0.15},
         why_optimizer="The backbone learns more slowly than the new head, and keeps what it knows.",
         batch=batch,

@@ -205,6 +205,7 @@ class Starter:
             shorter_side=TILE_SIDE if facts.is_tiled else facts.shorter_side,
             pixels=TILE_SIDE**2 if facts.is_tiled else typical_pixels(facts.sizes),
             is_tiled=facts.is_tiled,
+            aspect=common_aspect(facts.sizes),
             sided_name=next(filter(_SIDED.search, names), None),
             measures=facts.measures,
         )
