@@ -83,7 +83,9 @@ def propose(root: Folder) -> Iterator[Reading]:
         sources, told, by_split = {}, "", _by_split(root, "yolo")
         for home, name in itertools.islice(root.ending(*yolo.YAML_SUFFIXES), _MOST_READ):
             with contextlib.suppress(InputError):
-                sources, told = (sources, told) if sources else read_yolo(home.file(name), by_split)
+                sources, told = read_yolo(home.file(name), by_split)
+            if sources:
+                break
         # Pictures of nothing need no file, so a few say enough where they are called labels.
         is_sure = sources or "/labels/" in f"{folders[0].path.removeprefix(root.path)}/".lower()
         share = 1 if is_sure else _share(root, folders, ".txt")
